@@ -1,0 +1,1 @@
+"""Bytes on disk: headers, the manifest, shards, checksums and the commit. Imports no torch."""

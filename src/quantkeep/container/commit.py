@@ -1,0 +1,201 @@
+"""Replacing a checkpoint so that a crash at any moment leaves the old one or the new one.
+
+A folder's *head* is its single file if there is one, and otherwise its index. That is also how
+transformers chooses. New files are written under names that the head does not use, and one rename
+or unlink then changes the head. A journal names all that may need removing afterwards.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from quantkeep.container import system
+from quantkeep.container.layout import SUFFIX, Names, encode_index, is_inside, read_index
+from quantkeep.container.limits import MAX_TENSORS
+from quantkeep.container.writer import Blob, ShardPlan, plan_shards, write_file, write_shards
+from quantkeep.errors import CorruptCheckpointError, UnsupportedError, UsageError
+from quantkeep.progress import Advance, Progress, track
+
+_STAGED = ".quantkeep-new"
+
+
+@dataclass(frozen=True)
+class _Target:
+    folder: Path
+    names: Names
+    indexed: bool
+    """False for a path that names one file, which leaves any index beside it alone."""
+    durable: bool
+
+    def own(self, role: str) -> Path:
+        return self.folder / f".{self.names.single}.quantkeep-{role}"
+
+    def staged(self, name: str) -> str:
+        return f".{self.names.single}.{name}{_STAGED}"
+
+    def sync(self) -> None:
+        if self.durable:
+            system.sync_folder(self.folder)
+
+
+def is_single_file(path: Path) -> bool:
+    return path.suffix == SUFFIX and not path.is_dir()
+
+
+def commit_checkpoint(
+    path: Path,
+    groups: Sequence[Sequence[Blob]],
+    manifest: str,
+    *,
+    names: Names,
+    side_files: Mapping[str, bytes],
+    durable: bool,
+    progress: Progress,
+) -> None:
+    """Write one shard for each group of blobs, and make them the checkpoint at ``path``.
+
+    Side files are written before the commit and renamed just after it, so a full disk cannot part
+    them from the weights. A single file gets none.
+    """
+    if sum(map(len, groups)) > MAX_TENSORS:
+        raise UnsupportedError(f"A checkpoint holds at most {MAX_TENSORS:,} tensors.")
+    if is_single_file(path):
+        target = _Target(path.parent, Names(path.stem), False, durable)
+        groups, side_files = [list(itertools.chain.from_iterable(groups))], {}
+    elif path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is a file. Save to a folder, or to a path ending in {SUFFIX}.")
+    else:
+        target = _Target(path, names, True, durable)
+    plans = plan_shards(groups, manifest)
+    total = sum(blob.nbytes for group in groups for blob in group)
+    with (
+        system.reporting(f"save {path}"),
+        _created(target),
+        _locked(target),
+        track(progress, "Saving", total) as advance,
+    ):
+        _recover(target)
+        _replace(target, plans, side_files, advance)
+
+
+def _replace(
+    target: _Target, plans: list[ShardPlan], side_files: Mapping[str, bytes], advance: Advance
+) -> None:
+    folder, names = target.folder, target.names
+    sharded = len(plans) > 1
+    head = names.index if sharded else names.single
+    shards = _unused_names(target, len(plans)) if sharded else [target.staged(head)]
+    new = list(dict.fromkeys([*shards, *map(target.staged, [head, *side_files])]))
+    old = _indexed_files(target)
+    committing = False
+    try:
+        journal = msgspec.json.encode([*new, *old, *([head] if sharded else [])])
+        write_file(target.own("journal"), journal, durable=target.durable)
+        target.sync()
+        paths = [folder / name for name in shards]
+        stamp = write_shards(plans, paths, durable=target.durable, advance=advance)
+        staged = dict(side_files)
+        if sharded:
+            staged[head] = _index(plans, shards, stamp)
+        for name, content in staged.items():
+            write_file(folder / target.staged(name), content, durable=target.durable)
+        target.sync()
+
+        committing = True
+        os.replace(folder / target.staged(head), folder / head)
+        if sharded and os.path.lexists(folder / names.single):
+            target.sync()
+            os.unlink(folder / names.single)
+        for name in side_files:
+            os.replace(folder / target.staged(name), folder / name)
+        target.sync()
+    except BaseException:
+        with suppress(OSError):  # Whatever stays is in the journal, for the next save.
+            if committing:
+                _recover(target)
+            else:
+                _sweep(target, new)
+        raise
+    _recover(target)
+
+
+def _index(plans: list[ShardPlan], shards: list[str], stamp: str) -> bytes:
+    files = {key: name for plan, name in zip(plans, shards, strict=True) for key in plan.entries}
+    total = sum(blob.nbytes for plan in plans for blob in plan.blobs)
+    return encode_index(dict(sorted(files.items())), total, stamp)
+
+
+def _unused_names(target: _Target, count: int) -> list[str]:
+    taken = {*os.listdir(target.folder), *_indexed_files(target)}
+    choices = (target.names.shards(count, generation) for generation in itertools.count())
+    return next(names for names in choices if taken.isdisjoint(names))
+
+
+def _indexed_files(target: _Target) -> list[str]:
+    """The folder's index and the shards that it names."""
+    index = target.folder / target.names.index
+    if not (target.indexed and index.exists()):
+        return []
+    try:
+        return [index.name, *sorted(set(read_index(index).weight_map.values()))]
+    except CorruptCheckpointError:
+        return [index.name]
+
+
+def _recover(target: _Target) -> None:
+    """Remove what the journal names and the head does not use."""
+    try:
+        listed = msgspec.json.decode(target.own("journal").read_bytes(), type=list[str])
+    except FileNotFoundError:
+        return
+    except (msgspec.MsgspecError, UnicodeError):
+        listed = []  # Its writer died before it made any other file.
+    _sweep(target, listed)
+
+
+def _sweep(target: _Target, listed: Iterable[str]) -> None:
+    single = target.names.single
+    live = {single} if (target.folder / single).exists() else set(_indexed_files(target))
+    for name in listed:
+        # An index or a journal may come from a stranger, so it can name nothing but weights.
+        removable = name == target.names.index or name.endswith((SUFFIX, _STAGED))
+        if removable and name not in live and is_inside(name) and Path(name).name == name:
+            with suppress(FileNotFoundError):
+                os.unlink(target.folder / name)
+    with suppress(FileNotFoundError):
+        os.unlink(target.own("journal"))
+
+
+@contextmanager
+def _created(target: _Target) -> Iterator[None]:
+    """Make the folder, and take it away again if the save leaves it empty."""
+    missing = [path for path in (target.folder, *target.folder.parents) if not path.exists()]
+    target.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        if target.durable:
+            for path in missing:
+                system.sync_folder(path.parent)
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in missing:
+                path.rmdir()
+        raise
+
+
+@contextmanager
+def _locked(target: _Target) -> Iterator[None]:
+    path = target.own("lock")
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            # A waiter that wins a lock on an unlinked file notices, and starts again.
+            with suppress(OSError):
+                os.unlink(path)

@@ -1,0 +1,109 @@
+"""The Hugging Face folder layout: file names, the index, and dividing tensors among shards."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import msgspec
+
+from quantkeep.container.header import DAMAGE_REMEDY
+from quantkeep.container.limits import MAX_HEADER_BYTES, MAX_TENSORS
+from quantkeep.errors import CorruptCheckpointError, UsageError
+
+SUFFIX = ".safetensors"
+_UNITS = {"": 1, "b": 1}
+for _power, _prefix in enumerate("kmgt", start=1):
+    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+
+
+@dataclass(frozen=True)
+class Names:
+    """The names of one checkpoint's files. Several checkpoints may share a folder."""
+
+    stem: str = "model"
+    variant: str | None = None
+
+    @property
+    def _tag(self) -> str:
+        return f".{self.variant}" if self.variant else ""
+
+    @property
+    def single(self) -> str:
+        return f"{self.stem}{self._tag}{SUFFIX}"
+
+    @property
+    def index(self) -> str:
+        return f"{self.stem}{SUFFIX}.index{self._tag}.json"
+
+    def shards(self, count: int, generation: int = 0) -> list[str]:
+        """Generation 0 gives the usual names, and later ones give names that differ."""
+        stem = self.stem + self._tag + (f"-r{generation}" if generation else "")
+        return [f"{stem}-{number:05d}-of-{count:05d}{SUFFIX}" for number in range(1, count + 1)]
+
+
+class Index(msgspec.Struct, kw_only=True):
+    metadata: dict[str, Any] | None = None
+    weight_map: dict[str, str]
+
+
+def encode_index(weight_map: dict[str, str], total_size: int, stamp: str) -> bytes:
+    metadata = {"total_size": total_size, "quantkeep_stamp": stamp}
+    index = Index(metadata=metadata, weight_map=weight_map)
+    return msgspec.json.format(msgspec.json.encode(index), indent=2) + b"\n"
+
+
+def read_index(path: Path) -> Index:
+    """Parse an index, and refuse shard names that lead out of its folder."""
+    with path.open("rb") as file:
+        if path.stat().st_size > MAX_HEADER_BYTES:
+            raise CorruptCheckpointError(f"{path} is past the limit of {MAX_HEADER_BYTES:,} bytes.")
+        text = file.read().removeprefix(b"\xef\xbb\xbf")
+    try:
+        index = msgspec.json.decode(text, type=Index)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise CorruptCheckpointError(
+            f"{path} is not a valid index ({error}). {DAMAGE_REMEDY}."
+        ) from None
+    if not 0 < len(index.weight_map) <= MAX_TENSORS:
+        raise CorruptCheckpointError(f"{path} must list from 1 to {MAX_TENSORS:,} tensors.")
+    for name in set(index.weight_map.values()):
+        if not is_inside(name):
+            raise CorruptCheckpointError(
+                f"{path} names the shard {name!r}, which is not a file inside its folder."
+            )
+    return index
+
+
+def is_inside(name: str) -> bool:
+    """Judge the name alone: the hub's cache links files to places outside their folder."""
+    return (
+        name.isprintable()
+        and bool(PurePosixPath(name).name)
+        and not (path := PureWindowsPath(name)).anchor
+        and ".." not in path.parts
+    )
+
+
+def parse_size(size: int | str) -> int:
+    """Turn ``5_000``, ``"5GB"`` or ``"1.5 GiB"`` into a number of bytes."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(size).lower())
+    if match and match[2] in _UNITS and (count := int(Fraction(match[1]) * _UNITS[match[2]])):
+        return count
+    raise UsageError(
+        f"{size!r} is not a size. Give a positive number of bytes, or text such as '5GB', "
+        "'200KB' or '1.5 GiB'."
+    )
+
+
+def assign_shards(sizes: Iterable[int], limit: int) -> list[int]:
+    """Give each item a shard, in order. An item above the limit gets one to itself."""
+    shards, current, filled = [], 0, 0
+    for size in sizes:
+        if size and filled and filled + size > limit:
+            current, filled = current + 1, 0
+        filled += size
+        shards.append(current)
+    return shards

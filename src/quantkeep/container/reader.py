@@ -1,0 +1,181 @@
+"""Opening a checkpoint: find its files, check that they belong together, and map them."""
+
+import mmap
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantkeep.container import system
+from quantkeep.container.header import DAMAGE_REMEDY, Entry, Header, Seal, read_header
+from quantkeep.container.layout import SUFFIX, Index, Names, read_index
+from quantkeep.container.limits import MAX_TENSORS
+from quantkeep.container.manifest import Manifest, StateRecord, decode_manifest
+from quantkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    QuantkeepError,
+    UsageError,
+    listing,
+)
+
+StrPath = str | os.PathLike[str]
+
+_ATTEMPTS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    path: Path
+    header: Header
+    memory: mmap.mmap
+
+    def data(self, entry: Entry) -> memoryview:
+        start, end = entry.data_offsets
+        return memoryview(self.memory)[self.header.size + start : self.header.size + end]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """One save, whole. Its mappings outlive any later save to the same place."""
+
+    path: Path
+    shards: list[Shard]
+    homes: dict[str, Shard]
+    """The shard of each stored key."""
+    manifest: Manifest
+    """For another tool's files, a state dict of all their tensors."""
+
+    @property
+    def sealed(self) -> bool:
+        """Whether quantkeep wrote it, so that it has checksums."""
+        return self.shards[0].header.seal is not None
+
+    def entry(self, key: str) -> Entry:
+        if key not in self.homes:
+            raise self.corrupt(f"the manifest needs the tensor {key!r}, which no shard holds")
+        return self.homes[key].header.entries[key]
+
+    def corrupt(self, cause: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(f"{self.path}: {cause}. {DAMAGE_REMEDY}.")
+
+
+def open_checkpoint(path: StrPath, variant: str | None = None) -> Checkpoint:
+    """Open a folder, a safetensors file or an index. Tensor bytes are not read yet.
+
+    Readers take no lock. If a save commits while the files are being opened, this starts again.
+    """
+    path = Path(path)
+    with system.reporting(f"read {path}"):
+        for _ in range(_ATTEMPTS - 1):
+            before = _heads(path, variant)
+            try:
+                return _open(path, variant)
+            except QuantkeepError:
+                if _heads(path, variant) == before:
+                    raise
+        return _open(path, variant)
+
+
+def _candidates(path: Path, variant: str | None) -> list[Path]:
+    """The files that could head the checkpoint, best first."""
+    if not path.is_dir():
+        return [path]
+    known = [Names(stem, variant) for stem in ("model", "diffusion_pytorch_model")]
+    return [path / name for names in known for name in (names.single, names.index)]
+
+
+def _heads(path: Path, variant: str | None) -> list[tuple[Path, int, int]]:
+    """What a commit changes."""
+    found = []
+    for head in _candidates(path, variant):
+        try:
+            status = head.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        found.append((head, status.st_ino, status.st_ctime_ns))
+    return found
+
+
+def find_head(path: Path, variant: str | None = None) -> Path:
+    """Return the single file or the index that stands for the checkpoint at ``path``."""
+    for head in _candidates(path, variant):
+        if head.exists():
+            return head
+    if not path.is_dir():
+        raise CheckpointNotFoundError(f"{path} does not exist. Check the path.")
+    others = sorted(path.glob(f"*{SUFFIX}.index.json")) or sorted(
+        file for file in path.glob(f"*{SUFFIX}") if not re.search(r"-\d+-of-\d+\.", file.name)
+    )
+    if variant is None and len(others) == 1:
+        return others[0]
+    if variant is None and others:
+        found = listing(file.name for file in others)
+        raise UsageError(f"{path} holds several checkpoints ({found}). Give the path of one.")
+    names = Names(variant=variant)
+    raise CheckpointNotFoundError(
+        f"{path} holds no checkpoint: it has neither {names.single} nor {names.index}."
+    )
+
+
+def _open(path: Path, variant: str | None) -> Checkpoint:
+    head = find_head(path, variant)
+    try:
+        index = read_index(head) if head.suffix == ".json" else None
+        files = sorted(set(index.weight_map.values())) if index else [head.name]
+        shards = [_open_shard(head.parent / name) for name in files]
+    except FileNotFoundError as error:
+        raise CheckpointNotFoundError(f"{error.filename} is missing. {DAMAGE_REMEDY}.") from None
+    seals = _check_seals(head, shards, index)
+    homes: dict[str, Shard] = {}
+    for shard in shards:
+        if repeated := homes.keys() & shard.header.entries.keys():
+            raise CorruptCheckpointError(
+                f"{shard.path} repeats tensors of another shard: {listing(sorted(repeated))}."
+            )
+        homes.update(dict.fromkeys(shard.header.entries, shard))
+    if len(homes) > MAX_TENSORS:
+        raise CorruptCheckpointError(f"{path} is past the limit of {MAX_TENSORS:,} tensors.")
+    if index:
+        _check_index(head, index, dict(zip(files, shards, strict=True)))
+    if not seals:
+        return Checkpoint(path, shards, homes, Manifest(state=StateRecord(list(homes))))
+    first = min(seals, key=lambda seal: seal.number)
+    return Checkpoint(path, shards, homes, decode_manifest(first.manifest or "", str(path)))
+
+
+def _open_shard(path: Path) -> Shard:
+    if path.exists() and not path.is_file():
+        raise CorruptCheckpointError(f"{path} is not a regular file.")
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        header = read_header(file, size, str(path))
+        return Shard(path, header, system.map_private(file.fileno(), size))
+
+
+def _check_seals(head: Path, shards: list[Shard], index: Index | None) -> list[Seal]:
+    seals = [shard.header.seal for shard in shards if shard.header.seal]
+    stamp = (index.metadata or {}).get("quantkeep_stamp") if index else None
+    if not seals and stamp is None:
+        return []
+    stamp = stamp or seals[0].stamp
+    for shard in shards:
+        if shard.header.seal is None or shard.header.seal.stamp != stamp:
+            raise CorruptCheckpointError(
+                f"{shard.path} is from another save than {head.name}. {DAMAGE_REMEDY}."
+            )
+    count = seals[0].count
+    if len(seals) != count or sorted(seal.number for seal in seals) != [*range(1, count + 1)]:
+        remedy = DAMAGE_REMEDY if index else "Open the folder that holds them all"
+        raise CorruptCheckpointError(
+            f"{head} gives {len(seals)} of the {count} shards of its save. {remedy}."
+        )
+    return seals
+
+
+def _check_index(head: Path, index: Index, shards: dict[str, Shard]) -> None:
+    for key, name in index.weight_map.items():
+        if key not in shards[name].header.entries:
+            raise CorruptCheckpointError(
+                f"{head} puts tensor {key!r} in {name}, which does not hold it. {DAMAGE_REMEDY}."
+            )

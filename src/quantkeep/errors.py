@@ -1,0 +1,50 @@
+"""The one exception family. Each member also derives from the built-in that fits it."""
+
+from collections.abc import Iterable
+
+
+class QuantkeepError(Exception):
+    """Base of every failure that quantkeep expects."""
+
+
+class CheckpointNotFoundError(QuantkeepError, FileNotFoundError):
+    """A checkpoint, or one of its files, is not there."""
+
+
+class CorruptCheckpointError(QuantkeepError, ValueError):
+    """A file is damaged, contradicts itself or breaks a limit of the format."""
+
+
+class StorageError(QuantkeepError, OSError):
+    """The operating system refused a read or a write, as on a full disk."""
+
+
+class ModelMismatchError(QuantkeepError, ValueError):
+    """The model to load into is not the architecture that was saved."""
+
+
+class UnsupportedError(QuantkeepError, ValueError):
+    """A module, tensor, value or option cannot be handled exactly."""
+
+
+class UntrustedError(QuantkeepError, ValueError):
+    """A checkpoint names something outside the adapters' tables and ``trusted``."""
+
+
+class LibraryError(QuantkeepError, ImportError):
+    """A library that the job needs is missing, or too different from the one that saved."""
+
+
+class UsageError(QuantkeepError, ValueError):
+    """An argument is wrong."""
+
+
+class QuantkeepWarning(UserWarning):
+    """Something that the caller allowed was left out."""
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Join names for a message, and count those that would make it too long."""
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
