@@ -1,0 +1,1 @@
+"""Tensors and plain values to records and back: identity, ties, subclasses and the codec."""

@@ -1,0 +1,185 @@
+"""Turning tensors into manifest records and blobs to store."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantkeep.container.header import METADATA_KEY
+from quantkeep.container.limits import MAX_NESTING
+from quantkeep.container.manifest import (
+    Dense,
+    Inline,
+    LayerRecord,
+    TensorRecord,
+    Value,
+    View,
+    Wrapper,
+)
+from quantkeep.container.writer import Blob
+from quantkeep.errors import UnsupportedError
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.memory import CODE_BY_DTYPE, borrow, dtype_name, is_dense, pieces
+from quantkeep.tensors.native import QUANTIZED, QUANTIZED_DTYPES
+from quantkeep.tensors.overlap import find_overlaps
+from quantkeep.tensors.types import TensorType, Types
+from quantkeep.tensors.values import encode_value
+
+PLAIN = (torch.Tensor, nn.Parameter)
+_INLINE_BYTES = 64 << 10
+_INLINE_BUDGET = 1 << 20
+
+
+class Encoder:
+    """Collects one checkpoint's tensors. Nothing is copied, and no tensor is changed."""
+
+    def __init__(self, types: Types, reserved: Iterable[str] = ()) -> None:
+        """``reserved`` names go only to the tensors that ask for them through ``add_as``."""
+        self.types = types
+        self.records: dict[str, TensorRecord] = {}
+        self.dense: dict[str, torch.Tensor] = {}
+        self._taken = {METADATA_KEY, *reserved}
+        # Holding each tensor keeps its id from passing to another.
+        self._seen: dict[int, tuple[str, torch.Tensor]] = {}
+        self._small: list[str] = []
+
+    def value(self, value: Any, name: str) -> Value:
+        return encode_value(value, name, self)
+
+    def add(self, tensor: torch.Tensor, name: str, depth: int = 0) -> str:
+        """Add a tensor under this name or a free one like it, unless it is here already."""
+        seen = self._seen.get(id(tensor))
+        return seen[0] if seen else self.add_as(tensor, self.unique(name), depth)
+
+    def add_as(self, tensor: torch.Tensor, name: str, depth: int = 0) -> str:
+        """Add a tensor under a reserved name. One that is here already keeps its first name."""
+        if seen := self._seen.get(id(tensor)):
+            return seen[0]
+        if type(tensor) in PLAIN and tensor.dtype not in QUANTIZED_DTYPES:
+            _check_storable(tensor, name)
+            self.dense[name] = tensor
+        else:
+            self.records[name] = self._wrapper(tensor, name, depth)
+        self._seen[id(tensor)] = name, tensor
+        return name
+
+    def add_unlisted(self, tensor: torch.Tensor, name: str) -> str:
+        """Add a tensor that other tools should not see, where it is small enough to hide."""
+        known = id(tensor) in self._seen
+        name = self.add(tensor, name)
+        if not known:
+            self._small.append(name)
+        return name
+
+    def unique(self, name: str) -> str:
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def tensor_type(self, tensor: torch.Tensor) -> TensorType | None:
+        if type(tensor) in PLAIN:
+            return QUANTIZED if tensor.dtype in QUANTIZED_DTYPES else None
+        return self.types.for_tensor(type(tensor))
+
+    def describe(self, tensor: torch.Tensor) -> Layer | None:
+        tensor_type = self.tensor_type(tensor)
+        return tensor_type.describe(tensor) if tensor_type and tensor_type.describe else None
+
+    def layer(self, layer: Layer, key: str) -> LayerRecord:
+        parts = {role: self.add(part, f"{key}.{role}") for role, part in layer.parts.items()}
+        return LayerRecord(layer.scheme, dtype_name(layer.dtype), tuple(layer.shape), parts)
+
+    def finish(self) -> list[Blob]:
+        """Settle which tensors share memory, and return those whose bytes must be written."""
+        for members, base, start, end in list(find_overlaps(self.dense)):
+            if base is None:
+                first = self.dense[members[0].name]
+                whole = first.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage())
+                base = self.add(whole[start:end], f"{members[0].name}.storage")
+            for name, position, _ in members:
+                if name != base:
+                    tensor = self.dense.pop(name)
+                    offset = (position - start) // tensor.itemsize
+                    self.records[name] = View(base, **_geometry(tensor), offset=offset)
+        self._inline_small()
+        for name, tensor in self.dense.items():
+            strides = _notable_strides(tensor)
+            if strides or tensor.requires_grad or type(tensor) is nn.Parameter:
+                self.records[name] = Dense(strides, **_flags(tensor))
+        return [to_blob(name, tensor) for name, tensor in self.dense.items()]
+
+    def _inline_small(self) -> None:
+        budget = _INLINE_BUDGET
+        for name in self._small:
+            tensor = self.dense.get(name)
+            if tensor is None or tensor.nbytes > min(budget, _INLINE_BYTES):
+                continue
+            if tensor.is_contiguous():
+                budget -= tensor.nbytes
+                data = b"".join(pieces(self.dense.pop(name)))
+                dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+                self.records[name] = Inline(dtype, shape, data, **_flags(tensor))
+
+    def _wrapper(self, tensor: torch.Tensor, name: str, depth: int) -> Wrapper:
+        cls = type(tensor)
+        if depth >= MAX_NESTING:
+            raise UnsupportedError(f"{name[:200]!r} is nested past the limit of {MAX_NESTING}.")
+        if nn.parameter.is_lazy(tensor):
+            raise UnsupportedError(f"{name!r} is not initialized. Run the lazy module once first.")
+        tensor_type = self.tensor_type(tensor)
+        if tensor_type is None:
+            raise UnsupportedError(
+                f"{name!r} is a {cls.__module__}.{cls.__qualname__}, which no adapter covers. "
+                "Dequantize it, register an adapter, or define __tensor_flatten__ on your class."
+            )
+        inner, context = tensor_type.take_apart(tensor)
+        parts = {key: self.add(part, f"{name}.{key}", depth + 1) for key, part in inner.items()}
+        context = encode_value(context, f"{name}.context", self, depth + 1)
+        return Wrapper(tensor_type.tag, **_geometry(tensor), parts=parts, context=context)
+
+
+def to_blob(key: str, tensor: torch.Tensor) -> Blob:
+    code, shape = CODE_BY_DTYPE[tensor.dtype], tuple(tensor.shape)
+    if code == "F4":
+        shape = (*shape[:-1], shape[-1] * 2)
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return Blob(key, code, shape, tensor.nbytes, borrow(tensor))
+    return Blob(key, code, shape, tensor.nbytes, partial(pieces, tensor))
+
+
+def _check_storable(tensor: torch.Tensor, name: str) -> None:
+    if tensor.is_meta:
+        raise UnsupportedError(
+            f"{name!r} is a meta tensor, which has no data. Load or initialize it before saving."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise UnsupportedError(f"{name!r} is sparse or nested. Make it dense before saving.")
+    code = CODE_BY_DTYPE.get(tensor.dtype)
+    if code is None or (code == "F4" and not tensor.ndim):
+        raise UnsupportedError(
+            f"Safetensors cannot hold {name!r}, a {tensor.ndim}-d tensor of {tensor.dtype}. "
+            "View it as another dtype before saving."
+        )
+    if not tensor.data_ptr() and tensor.numel():
+        raise UnsupportedError(f"The memory of {name!r} was freed. Gather it before saving.")
+
+
+def _notable_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """Kernels are chosen by memory order, so exact outputs need it kept."""
+    strides = tensor.stride()
+    # A 1x1 convolution's weight is contiguous even when it is channels-last.
+    if tensor.is_contiguous() and (not strides or strides[-1] == 1):
+        return None
+    return strides if is_dense(tensor.shape, strides) else None
+
+
+def _flags(tensor: torch.Tensor) -> dict[str, Any]:
+    return {"parameter": isinstance(tensor, nn.Parameter), "requires_grad": tensor.requires_grad}
+
+
+def _geometry(tensor: torch.Tensor) -> dict[str, Any]:
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    return {"dtype": dtype_name(tensor.dtype), "shape": shape, "strides": strides, **_flags(tensor)}

@@ -1,0 +1,69 @@
+"""Moving between tensors and raw bytes, without a copy wherever that is possible."""
+
+import ctypes
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from quantkeep.container.dtypes import DTYPES
+from quantkeep.container.writer import BATCH_BYTES
+
+DTYPE_BY_NAME = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DTYPE_BY_CODE = {
+    code: DTYPE_BY_NAME[dtype.name] for code, dtype in DTYPES.items() if dtype.name in DTYPE_BY_NAME
+}
+CODE_BY_DTYPE = {dtype: code for code, dtype in DTYPE_BY_CODE.items()}
+
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def borrow(tensor: torch.Tensor) -> memoryview:
+    """View the bytes of a contiguous CPU tensor. The view keeps the tensor alive."""
+    if not (size := tensor.nbytes):
+        return memoryview(b"")
+    array = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")
+
+
+def pieces(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """Yield any tensor's bytes in row-major order, copying only a little at a time."""
+    tensor = tensor.detach()
+    if tensor.nbytes <= BATCH_BYTES:
+        yield borrow(as_integers(tensor.resolve_conj().resolve_neg()).contiguous().cpu())
+    elif len(tensor) == 1:
+        yield from pieces(tensor[0])
+    else:
+        for rows in tensor.split(max(1, BATCH_BYTES * len(tensor) // tensor.nbytes)):
+            yield from pieces(rows)
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Copying is defined, and keeps every bit, for integers. For some rare dtypes it is not."""
+    return tensor.view(_SAME_WIDTH[tensor.itemsize])
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Count the elements from a tensor's first to its last, gaps included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the elements fill their span once each, in any order of dimensions."""
+    expected = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return math.prod(shape) > 0

@@ -1,0 +1,63 @@
+"""Torch's own quantized tensors (qint8 and its kin), which safetensors has no dtype for."""
+
+from typing import Any
+
+import torch
+
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.memory import dtype_name
+from quantkeep.tensors.types import Flat, TensorType, require_tensor
+
+_CODE_DTYPES = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+_CODES_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
+
+
+def _flatten(tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    parts = {"codes": tensor.int_repr()}
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return parts, {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    parts["scale"] = tensor.q_per_channel_scales()
+    parts["zero_point"] = tensor.q_per_channel_zero_points()
+    return parts, {"axis": tensor.q_per_channel_axis()}
+
+
+def _check(flat: Flat) -> None:
+    if flat.dtype in _CODES_PER_BYTE:
+        packed = -(-flat.shape.numel() // _CODES_PER_BYTE[flat.dtype])
+        require_tensor(flat.parts.get("codes"), "codes", [packed], torch.uint8)
+    else:
+        require_tensor(flat.parts.get("codes"), "codes", flat.shape, _CODE_DTYPES[flat.dtype])
+    if "axis" in flat.context:
+        for name in ("scale", "zero_point"):
+            require_tensor(flat.parts.get(name), name, [flat.shape[flat.context["axis"]]])
+
+
+def _unflatten(flat: Flat) -> torch.Tensor:
+    codes, context = flat.parts["codes"], flat.context
+    options = {"dtype": flat.dtype, "device": codes.device}
+    if "axis" in context:
+        tensor = torch._empty_per_channel_affine_quantized(
+            flat.shape,
+            scales=flat.parts["scale"].clone(),
+            zero_points=flat.parts["zero_point"].clone(),
+            axis=context["axis"],
+            **options,
+        )
+    else:
+        tensor = torch._empty_affine_quantized(
+            flat.shape, scale=context["scale"], zero_point=context["zero_point"], **options
+        )
+    # Filling the storage serves the sub-byte dtypes too, which no constructor takes codes for.
+    memory = codes.new_empty(0).set_(tensor.untyped_storage())
+    memory[: codes.numel()] = codes.reshape(-1)
+    return tensor
+
+
+def _describe(tensor: torch.Tensor) -> Layer:
+    per = "tensor" if tensor.qscheme() == torch.per_tensor_affine else "channel"
+    scheme = f"{dtype_name(tensor.dtype)} per-{per}"
+    return Layer(scheme, tensor.shape, torch.float32, {"weight": tensor})
+
+
+QUANTIZED = TensorType("torch.quantized", torch.Tensor, _check, _describe, _flatten, _unflatten)
+QUANTIZED_DTYPES = frozenset({*_CODE_DTYPES, *_CODES_PER_BYTE})
