@@ -1,0 +1,75 @@
+"""Save and restore any quantized PyTorch model: exactly, without pickle, never half-written.
+
+The names in ``__all__``, here and in ``quantkeep.adapters``, are the public surface. Those that
+need torch import it on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from quantkeep.container.report import InspectReport, LayerReport, VerifyReport, inspect, verify
+from quantkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    LibraryError,
+    ModelMismatchError,
+    QuantkeepError,
+    QuantkeepWarning,
+    StorageError,
+    UnsupportedError,
+    UntrustedError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from quantkeep.api.loading import load, load_extra, load_state_dict
+    from quantkeep.api.saving import save
+    from quantkeep.tensors.storage import ShardSplit, split_into_shards, storage_id, storage_size
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointNotFoundError",
+    "CorruptCheckpointError",
+    "InspectReport",
+    "LayerReport",
+    "LibraryError",
+    "ModelMismatchError",
+    "QuantkeepError",
+    "QuantkeepWarning",
+    "ShardSplit",
+    "StorageError",
+    "UnsupportedError",
+    "UntrustedError",
+    "UsageError",
+    "VerifyReport",
+    "inspect",
+    "load",
+    "load_extra",
+    "load_state_dict",
+    "save",
+    "split_into_shards",
+    "storage_id",
+    "storage_size",
+    "verify",
+]
+
+_LAZY = {
+    "api.loading": ("load", "load_extra", "load_state_dict"),
+    "api.saving": ("save",),
+    "tensors.storage": ("ShardSplit", "split_into_shards", "storage_id", "storage_size"),
+}
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for a lazy one.
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _LAZY.items():
+            if name in names:
+                value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from quantkeep.cli.main import main
+
+raise SystemExit(main())

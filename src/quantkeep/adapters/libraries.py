@@ -1,0 +1,76 @@
+"""The quantization libraries that quantkeep recognizes, with an adapter or without one."""
+
+from functools import cache
+from importlib import metadata
+from typing import NamedTuple
+
+
+class Library(NamedTuple):
+    package: str
+    """The name that pip installs it by."""
+    modules: tuple[str, ...]
+    """Where its classes and functions are defined."""
+    adapter: str | None = None
+    """The module of this package whose ``ADAPTER`` covers it."""
+
+
+# A key begins every tag of its adapter, and so never changes. The longest module name wins.
+LIBRARIES = {
+    "torchao": Library("torchao", ("torchao",), "torchao_tensors"),
+    "torchao_qat": Library("torchao", ("torchao.quantization.qat",), "torchao_qat"),
+    "torchao_pt2e": Library("torchao", ("torchao.quantization.pt2e",), "torchao_pt2e"),
+    "quanto": Library("optimum-quanto", ("optimum.quanto",), "quanto"),
+    "modelopt": Library("nvidia-modelopt", ("modelopt",), "modelopt"),
+    "torch_ao": Library("torch", ("torch.ao", "torch.quantization"), "torch_ao"),
+    "fx": Library("torch", ("torch.fx", "torch.export"), "fx"),
+    "bitsandbytes": Library("bitsandbytes", ("bitsandbytes",), "bitsandbytes"),
+    "hqq": Library("hqq", ("hqq",), "hqq"),
+    "compressed_tensors": Library(
+        "compressed-tensors", ("compressed_tensors",), "compressed_tensors"
+    ),
+    "peft": Library("peft", ("peft",), "peft"),
+    "transformers": Library(
+        "transformers",
+        ("transformers.quantizers", "transformers.utils.quantization_config"),
+        "transformers",
+    ),
+    "diffusers": Library("diffusers", ("diffusers.quantizers",), "diffusers"),
+    # Known only so that their models are refused, instead of being taken for a user's own classes.
+    "aimet": Library("aimet-torch", ("aimet_torch",)),
+    "aqlm": Library("aqlm", ("aqlm",)),
+    "auto_gptq": Library("auto-gptq", ("auto_gptq",)),
+    "auto_round": Library("auto-round", ("auto_round", "auto_round_extension")),
+    "awq": Library("autoawq", ("awq",)),
+    "brevitas": Library("brevitas", ("brevitas",)),
+    "gptqmodel": Library("gptqmodel", ("gptqmodel",)),
+    "llmcompressor": Library("llmcompressor", ("llmcompressor",)),
+    "neural_compressor": Library("neural-compressor", ("neural_compressor",)),
+    "nncf": Library("nncf", ("nncf",)),
+    "pytorch_quantization": Library("pytorch-quantization", ("pytorch_quantization",)),
+    "quark": Library("amd-quark", ("quark",)),
+}
+
+_BY_MODULE = {module: name for name, library in LIBRARIES.items() for module in library.modules}
+
+
+@cache
+def library_of(module_name: object) -> str | None:
+    """Name the library that a ``__module__`` belongs to."""
+    name = module_name if isinstance(module_name, str) else ""
+    while name and name not in _BY_MODULE:
+        name = name.rpartition(".")[0]
+    return _BY_MODULE.get(name)
+
+
+@cache
+def class_libraries(cls: type) -> frozenset[str]:
+    """Name the libraries that a class and its bases come from."""
+    return frozenset(filter(None, (library_of(base.__module__) for base in cls.__mro__)))
+
+
+@cache
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,98 @@
+"""What an adapter is made of."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.types import TensorType, ValueType, require_known
+
+
+@dataclass(frozen=True)
+class Claim:
+    """An adapter's account of one module.
+
+    Parameters, buffers, children and the training flag are saved for every module, and need no
+    mention here.
+    """
+
+    state: Any = None
+    """What rebuilds the module: plain data, tensors and instances of value types."""
+    attributes: Collection[str] = ()
+    """The instance attributes that the adapter restores, or knows to be safe to drop."""
+    hooks: Collection[int] = ()
+    """The ids of the hooks that the adapter restores, or knows to be safe to drop."""
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    """Quantized weights by their name in the float module, unless their tensor type tells."""
+    transparent: Collection[str] = ()
+    """Children that are the float module itself, as the base layer of a LoRA layer is."""
+
+
+@dataclass(frozen=True)
+class ModuleType:
+    """One kind of module that a library makes, or one kind of change that it makes to modules."""
+
+    tag: str
+    """The name in checkpoints. It must never change."""
+    capture: Callable[[Any], Claim | None]
+    """Claims a module or returns ``None``. It must leave the module unchanged."""
+    rebuild: Callable[[Any, Any], nn.Module] | None = None
+    """Makes the module from its state and the skeleton's module in its place, which may be ``None``.
+
+    Tensors and children are put in afterwards. Without ``rebuild`` the skeleton's module stays, and
+    several such types may claim one module.
+    """
+    finish: Callable[[Any, Any], None] | None = None
+    """Receives the state and the module once its tensors and children are in place."""
+    check: Callable[[Any], None] | None = None
+    """Raises if the state names anything outside the adapter's tables. Runs before any rebuild."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """All that quantkeep knows about one library."""
+
+    package: str
+    """The name that pip installs it by."""
+    types: Sequence[TensorType | ValueType | ModuleType]
+
+
+def blank(cls: type[nn.Module]) -> Any:
+    """Make an empty module of a class without its constructor, and so without any weights."""
+    module = object.__new__(cls)
+    nn.Module.__init__(module)
+    return module
+
+
+def module_class(
+    tag: str,
+    cls: type[nn.Module],
+    attributes: Collection[str],
+    *,
+    ignored: Collection[str] = (),
+    layers: Callable[[Any], Mapping[str, Layer]] | None = None,
+    transparent: Collection[str] = (),
+) -> ModuleType:
+    """Describe a class whose whole state is its tensors, its children and these attributes.
+
+    ``ignored`` attributes, such as caches, are dropped. Subclasses are not claimed.
+    """
+
+    def capture(module: nn.Module) -> Claim | None:
+        if type(module) is not cls:
+            return None
+        state = {name: vars(module)[name] for name in attributes if name in vars(module)}
+        found = layers(module) if layers else {}
+        return Claim(state, [*attributes, *ignored], layers=found, transparent=transparent)
+
+    def check(state: dict[str, Any]) -> None:
+        require_known(state, attributes, f"An attribute of {tag}")
+
+    def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
+        module: nn.Module = blank(cls)
+        vars(module).update({name: state[name] for name in attributes if name in state})
+        return module
+
+    return ModuleType(tag, capture, rebuild, check=check)

@@ -1,0 +1,196 @@
+"""optimum-quanto: its modules, frozen or not, their activation hooks and their packed weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from optimum import quanto
+from optimum.quanto.tensor.packed import PackedTensor
+from optimum.quanto.tensor.weights.qbits import WeightQBitsTensor
+from optimum.quanto.tensor.weights.qbytes import WeightQBytesTensor
+from optimum.quanto.tensor.weights.tinygemm.packed import TinyGemmPackedTensor
+from optimum.quanto.tensor.weights.tinygemm.qbits import TinyGemmWeightQBitsTensor
+from torch import nn
+
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, module_class
+from quantkeep.errors import UnsupportedError
+from quantkeep.tensors import int4_layout
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.storage import inner_tensors
+from quantkeep.tensors.types import Flat, TensorType, ValueType, require_known, require_tensor
+
+_Flattened = tuple[dict[str, torch.Tensor], Any]
+
+
+def _scheme(qtype: Any, group_size: int | None) -> str:
+    return f"{qtype.name} g{group_size}" if group_size else f"{qtype.name} per-row"
+
+
+def _describe(tensor: Any) -> Layer:
+    scheme = _scheme(tensor.qtype, getattr(tensor, "_group_size", None))
+    return Layer(scheme, tensor.shape, tensor.dtype, {"weight": tensor})
+
+
+# quanto's own contexts are strings that it passes to literal_eval, so these hold values instead.
+
+
+def _flattener(*attributes: str) -> Callable[[Any], _Flattened]:
+    def flatten(tensor: Any) -> _Flattened:
+        context = {name.lstrip("_"): getattr(tensor, name) for name in attributes}
+        return inner_tensors(tensor) or {}, context
+
+    return flatten
+
+
+def _bytes(flat: Flat) -> torch.Tensor:
+    qtype, axis = flat.context["qtype"], flat.context["axis"]
+    data, scale = flat.parts["_data"], flat.parts["_scale"]
+    require_tensor(data, "_data", flat.shape, qtype.dtype)
+    if scale.numel() != (1 if axis is None else flat.shape[axis]):
+        raise ValueError(f"_scale has shape {list(scale.shape)}, which does not fit axis {axis}")
+    activations = flat.context["activation_qtype"]
+    return WeightQBytesTensor(qtype, axis, flat.shape, flat.strides, data, scale, activations)
+
+
+def _bits(flat: Flat) -> torch.Tensor:
+    qtype, axis, group_size = (flat.context[name] for name in ("qtype", "axis", "group_size"))
+    data, scale, shift = (flat.parts[name] for name in ("_data", "_scale", "_shift"))
+    if data.numel() != flat.shape.numel() or data.bits != qtype.bits:
+        raise ValueError(f"_data does not hold {flat.shape.numel()} codes of {qtype.bits} bits")
+    groups = flat.shape.numel() // group_size if group_size else flat.shape[axis]
+    if not scale.numel() == shift.numel() == groups:
+        raise ValueError(f"_scale and _shift must each have {groups} values")
+    return WeightQBitsTensor(qtype, axis, group_size, flat.shape, flat.strides, data, scale, shift)
+
+
+def _packed(flat: Flat) -> torch.Tensor:
+    bits, (rows, *rest) = flat.context["bits"], flat.shape
+    require_tensor(flat.parts["_data"], "_data", [math.ceil(rows * bits / 8), *rest], torch.uint8)
+    return PackedTensor(flat.parts["_data"], bits, flat.shape, flat.strides)
+
+
+def _flatten_tinygemm(tensor: Any) -> _Flattened:
+    codes = tensor._data._data
+    layout = tuple(int4_layout.native_layout()) if codes.dtype == torch.uint8 else None
+    context = {"group_size": tensor._group_size, "layout": layout}
+    return {"_data": codes, "_scale_shift": tensor._scale_shift}, context
+
+
+def _tinygemm(flat: Flat) -> torch.Tensor:
+    (rows, columns), group_size = flat.shape, flat.context["group_size"]
+    codes, scale_shift = flat.parts["_data"], flat.parts["_scale_shift"]
+    require_tensor(scale_shift, "_scale_shift", [columns // group_size, rows, 2], torch.bfloat16)
+    if codes.nbytes * 2 != rows * columns:
+        raise ValueError(f"_data does not hold {rows * columns} codes of 4 bits")
+    if not codes.is_meta and codes.is_cpu != (flat.context["layout"] is not None):
+        raise UnsupportedError(
+            "quanto packed a bfloat16 qint4 weight for another kind of device. Load it on the "
+            "kind that saved it, and move the model afterwards."
+        )
+    if flat.context["layout"] is not None:
+        codes = int4_layout.to_native(codes.view(rows, columns // 2), flat.context["layout"])
+    data = TinyGemmPackedTensor(codes, flat.shape, flat.strides)
+    return TinyGemmWeightQBitsTensor(
+        quanto.qint4, 0, group_size, flat.shape, flat.strides, data, scale_shift
+    )
+
+
+def _qtype(name: str) -> Any:
+    require_known([name], quanto.qtypes, "A quanto type")
+    return quanto.qtypes[name]
+
+
+def _optimizer(name: str, cls: type, settings: tuple[str, ...] = ()) -> ValueType:
+    def decode(state: dict[str, Any]) -> Any:
+        require_known(state, settings, f"A setting of {cls.__name__}")
+        return cls(**state)
+
+    return ValueType(f"quanto.{name}", cls, lambda it: {k: vars(it)[k] for k in settings}, decode)
+
+
+# Modules.
+
+
+def _unfrozen_layers(module: Any) -> dict[str, Layer]:
+    if module.weight_qtype is None or module.frozen:
+        return {}
+    scheme = "fake " + _scheme(module.weight_qtype, module.weight_group_size)
+    return {
+        "weight": Layer(scheme, module.weight.shape, module.weight.dtype, {"weight": module.weight})
+    }
+
+
+def _module(name: str, cls: type[nn.Module], *settings: str) -> ModuleType:
+    quantization = ("weight_qtype", "weight_group_size", "activation_qtype", "optimizer", "name")
+    return module_class(f"quanto.{name}", cls, settings + quantization, layers=_unfrozen_layers)
+
+
+def _capture_hooks(module: Any) -> Claim | None:
+    """Calibration removes some output hooks, and only their absence tells which."""
+    if not isinstance(module, quanto.QModuleMixin):
+        return None
+    live = module._forward_pre_hooks.keys() | module._forward_hooks.keys()
+    handles = module._quantize_hooks
+    state = {side: handle.id in live for side, handle in handles.items()}
+    return Claim(state, ["_quantize_hooks"], [handle.id for handle in handles.values()])
+
+
+def _finish_hooks(state: dict[str, bool], module: Any) -> None:
+    module._quantize_hooks = {}
+    for side, live in state.items():
+        if side == "input":
+            handle = module.register_forward_pre_hook(module.quantize_input)
+        else:
+            handle = module.register_forward_hook(module.quantize_output)
+        module._quantize_hooks[side] = handle
+        if not live:
+            handle.remove()
+
+
+ADAPTER = Adapter(
+    "optimum-quanto",
+    [
+        TensorType(
+            "quanto.bytes",
+            WeightQBytesTensor,
+            describe=_describe,
+            flatten=_flattener("qtype", "axis", "activation_qtype"),
+            unflatten=_bytes,
+        ),
+        TensorType(
+            "quanto.bits",
+            WeightQBitsTensor,
+            describe=_describe,
+            flatten=_flattener("qtype", "axis", "_group_size"),
+            unflatten=_bits,
+        ),
+        TensorType(
+            "quanto.tinygemm",
+            TinyGemmWeightQBitsTensor,
+            describe=_describe,
+            flatten=_flatten_tinygemm,
+            unflatten=_tinygemm,
+        ),
+        TensorType("quanto.packed", PackedTensor, flatten=_flattener("bits"), unflatten=_packed),
+        ValueType("quanto.qtype", quanto.qtype, lambda qtype: qtype.name, _qtype),
+        _optimizer("absmax", quanto.AbsmaxOptimizer),
+        _optimizer("max", quanto.MaxOptimizer),
+        _optimizer("hqq", quanto.HqqOptimizer, ("lp_norm", "beta", "kappa", "iters", "verbose")),
+        _module("linear", quanto.QLinear, "in_features", "out_features"),
+        _module("layer_norm", quanto.QLayerNorm, "normalized_shape", "eps", "elementwise_affine"),
+        _module(
+            "conv2d",
+            quanto.QConv2d,
+            *nn.Conv2d.__constants__,
+            "transposed",
+            "_reversed_padding_repeated_twice",
+        ),
+        ModuleType(
+            "quanto.hooks",
+            _capture_hooks,
+            finish=_finish_hooks,
+            check=lambda state: require_known(state, ("input", "output"), "A quanto hook"),
+        ),
+    ],
+)

@@ -1,0 +1,278 @@
+"""torchao's tensor subclasses: the weights that ``quantize_`` makes, and optimizer state."""
+
+import math
+import types
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torchao.float8.inference import Float8MMConfig
+from torchao.optim.subclass_4bit import OptimState4bit
+from torchao.optim.subclass_8bit import OptimState8bit
+from torchao.optim.subclass_fp8 import OptimStateFp8
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, QuantizeTensorToNVFP4Kwargs
+from torchao.prototype.quantization.int4.int4_opaque_tensor import Int4OpaqueTensor
+from torchao.quantization import granularity
+from torchao.quantization.quant_primitives import MappingType, TorchAODType
+from torchao.quantization.quantize_ import workflows
+from torchao.quantization.quantize_.common import KernelPreference
+from torchao.quantization.quantize_.workflows.intx.intx_unpacked_to_int8_tensor import (
+    IntxUnpackedToInt8TensorActivationQuantization,
+)
+from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor, SubclassTensorArgs
+from torchao.quantization.utils import _module_extra_repr
+
+from quantkeep.adapters.libraries import library_of
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
+from quantkeep.errors import UnsupportedError
+from quantkeep.tensors import int4_layout
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.memory import dtype_name
+from quantkeep.tensors.storage import inner_tensors
+from quantkeep.tensors.types import (
+    Flat,
+    TensorType,
+    enum_type,
+    record_type,
+    require_known,
+    require_tensor,
+)
+
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+# Checks. torchao's constructors accept parts that do not fit, and its kernels then misread them.
+
+
+def _require_count(flat: Flat, name: str, count: int, *dtypes: torch.dtype) -> None:
+    require_tensor(flat.parts.get(name), name, None, *dtypes)
+    if flat.parts[name].numel() != count:
+        raise ValueError(f"{name} has {flat.parts[name].numel()} values, not {count}")
+
+
+def _block_count(shape: Sequence[int], block: Sequence[int]) -> int:
+    return math.prod(-(-size // step) for size, step in zip(shape, block, strict=True))
+
+
+def _check_affine(flat: Flat, *codes: torch.dtype) -> None:
+    require_tensor(flat.parts.get("qdata"), "qdata", flat.shape, *codes)
+    blocks = _block_count(flat.shape, flat.context["block_size"] or flat.shape)
+    _require_count(flat, "scale", blocks, *_FLOATS)
+    if "zero_point" in flat.parts:
+        _require_count(flat, "zero_point", blocks)
+
+
+def _check_microscaled(flat: Flat) -> None:
+    nibbles = flat.context.get("elem_dtype", torch.float4_e2m1fn_x2) == torch.float4_e2m1fn_x2
+    _require_count(flat, "qdata", flat.shape.numel() // (2 if nibbles else 1))
+    blocks = flat.shape.numel() // flat.context["block_size"]
+    if not flat.context["is_swizzled_scales"]:
+        _require_count(flat, "scale", blocks)
+    elif flat.parts["scale"].numel() < blocks:  # Swizzling pads the grid.
+        raise ValueError(f"scale has fewer than {blocks} values")
+
+
+def _check_int4(flat: Flat) -> None:
+    _require_count(flat, "qdata", flat.shape.numel() // 2, torch.uint8, torch.int8)
+    for name in ("scale", "zero_point"):
+        _require_count(flat, name, _block_count(flat.shape, flat.context["block_size"]), *_FLOATS)
+
+
+def _check_int4_tiled(flat: Flat) -> None:
+    require_tensor(flat.parts.get("qdata"), "qdata", None, torch.int32)
+    padded = flat.parts["qdata"].numel() * 8
+    if padded < flat.shape.numel():
+        raise ValueError("qdata is too small for the weight")
+    _require_count(flat, "scale_and_zero", 2 * padded // flat.context["block_size"][-1])
+
+
+def _check_int4_cpu(flat: Flat) -> None:
+    rows, columns = flat.shape
+    require_tensor(flat.parts.get("qdata"), "qdata", [rows, columns // 2], torch.uint8)
+    groups = columns // flat.context["block_size"][1]
+    require_tensor(flat.parts.get("scale_and_zero"), "scale_and_zero", [groups, rows, 2], *_FLOATS)
+
+
+def _check_nf4(flat: Flat) -> None:
+    blocks = flat.shape.numel() // flat.context["block_size"]
+    _require_count(flat, "quantized_data", flat.shape.numel() // 2, torch.uint8)
+    _require_count(flat, "quantized_scalers", blocks, torch.int8)
+    _require_count(flat, "quantization_factor", blocks // flat.context["scaler_block_size"])
+    _require_count(flat, "scaler_mean", 1)
+    _require_count(flat, "nf4", 16)
+
+
+def _check_optimizer_state(flat: Flat, per_byte: int) -> None:
+    _require_count(flat, "codes", flat.shape.numel() // per_byte)
+    if flat.shape.numel() % max(1, flat.parts["scale"].numel()):
+        raise ValueError("scale does not divide the codes into blocks")
+
+
+# Tensors that need more than their own flatten and unflatten.
+
+
+def _flatten_int4_cpu(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    if tensor.act_mapping_type is not None:
+        raise UnsupportedError(
+            "torchao packs CPU int4 weights with int8 activations for one processor, in a layout "
+            "that cannot be checked on another. Use Int8DynamicActivationIntxWeightConfig."
+        )
+    context = tensor.__tensor_flatten__()[1] | {"layout": tuple(int4_layout.native_layout())}
+    return inner_tensors(tensor) or {}, context
+
+
+def _unflatten_int4_cpu(flat: Flat) -> torch.Tensor:
+    parts = flat.parts | {
+        "qdata": int4_layout.to_native(flat.parts["qdata"], flat.context["layout"])
+    }
+    return Int4OpaqueTensor.__tensor_unflatten__(parts, flat.context, flat.shape, flat.strides)
+
+
+def _flatten_nf4(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    context = tensor.__tensor_flatten__()[1]
+    # The rest repeats the outer tensor's geometry, and names the device that it happened to be on.
+    del context["tensor_meta"]
+    return inner_tensors(tensor) or {}, context
+
+
+def _unflatten_nf4(flat: Flat) -> torch.Tensor:
+    device = flat.parts["quantized_data"].device
+    meta = SubclassTensorArgs(flat.shape, flat.strides, 0, flat.dtype, device, False)
+    context = flat.context | {"tensor_meta": meta}
+    return NF4Tensor.__tensor_unflatten__(flat.parts, context, flat.shape, flat.strides)
+
+
+# Schemes.
+
+
+def _blocks(tensor: Any) -> str:
+    block = list(tensor.block_size or tensor.shape)
+    if block == list(tensor.shape):
+        return "per-tensor"
+    if math.prod(block) == block[-1]:
+        return "per-row" if block[-1] == tensor.shape[-1] else f"g{block[-1]}"
+    return "block " + "x".join(map(str, block))
+
+
+def _mx_scheme(tensor: Any) -> str:
+    element = str(tensor.elem_dtype)
+    return "mxfp4" if "float4" in element else "mxfp8" if "float8" in element else "mxfp6"
+
+
+def _weight(
+    name: str,
+    cls: Any,
+    check: Callable[[Flat], None],
+    scheme: Callable[[Any], str],
+    **conversions: Any,
+) -> TensorType:
+    def describe(tensor: Any) -> Layer:
+        activations = ("act_quant_kwargs", "activation_quantization")
+        suffix = ", activations" if any(getattr(tensor, a, None) for a in activations) else ""
+        return Layer(scheme(tensor) + suffix, tensor.shape, tensor.dtype, {"weight": tensor})
+
+    def checked(flat: Flat) -> None:
+        if hasattr(cls, "tensor_data_names"):
+            parts = cls.tensor_data_names + getattr(cls, "optional_tensor_data_names", [])
+            fields = cls.tensor_attribute_names + getattr(
+                cls, "optional_tensor_attribute_names", []
+            )
+            require_known(flat.parts, parts, f"A part of {cls.__name__}")
+            require_known(flat.context, [*fields, "layout"], f"A field of {cls.__name__}")
+        check(flat)
+
+    return TensorType(f"torchao.{name}", cls, checked, describe, **conversions)
+
+
+# quantize_ binds an extra_repr that shows the weight's type. It has no other effect.
+
+
+def _capture_repr(module: nn.Module) -> Claim | None:
+    method = vars(module).get("extra_repr")
+    function = getattr(method, "__func__", method)
+    if library_of(getattr(getattr(function, "func", function), "__module__", None)) != "torchao":
+        return None
+    return Claim(getattr(function, "keywords", {}).get("parameter_name", "weight"), ["extra_repr"])
+
+
+def _finish_repr(name: str, module: nn.Module) -> None:
+    require_known([name], module._parameters, "The quantized parameter")
+    original = types.MethodType(type(module).extra_repr, module)
+    function = partial(_module_extra_repr, original_extra_repr=original, parameter_name=name)
+    vars(module)["extra_repr"] = types.MethodType(function, module)
+
+
+_GRANULARITIES = ("PerTensor", "PerAxis", "PerGroup", "PerRow", "PerToken", "PerBlock")
+
+ADAPTER = Adapter(
+    "torchao",
+    [
+        _weight(
+            "int8",
+            workflows.Int8Tensor,
+            lambda flat: _check_affine(flat, torch.int8),
+            lambda t: f"int8 {_blocks(t)}",
+        ),
+        _weight(
+            "float8",
+            workflows.Float8Tensor,
+            lambda flat: _check_affine(flat, *_FLOAT8),
+            lambda t: f"{dtype_name(t.qdata.dtype)} {_blocks(t)}",
+        ),
+        _weight(
+            "intx",
+            workflows.IntxUnpackedToInt8Tensor,
+            lambda flat: _check_affine(flat, torch.int8),
+            lambda t: f"{dtype_name(t.target_dtype)} {_blocks(t)}",
+        ),
+        _weight("int4", workflows.Int4Tensor, _check_int4, lambda t: f"int4 {_blocks(t)}"),
+        _weight(
+            "int4_tiled",
+            workflows.Int4TilePackedTo4dTensor,
+            _check_int4_tiled,
+            lambda t: f"int4 {_blocks(t)}",
+        ),
+        _weight(
+            "int4_cpu",
+            Int4OpaqueTensor,
+            _check_int4_cpu,
+            lambda t: f"int4 {_blocks(t)}",
+            flatten=_flatten_int4_cpu,
+            unflatten=_unflatten_int4_cpu,
+        ),
+        _weight(
+            "nf4",
+            NF4Tensor,
+            _check_nf4,
+            lambda t: f"nf4 g{t.block_size}",
+            flatten=_flatten_nf4,
+            unflatten=_unflatten_nf4,
+        ),
+        _weight("mx", MXTensor, _check_microscaled, _mx_scheme),
+        _weight("nvfp4", NVFP4Tensor, _check_microscaled, lambda t: "nvfp4"),
+        TensorType(
+            "torchao.optim_8bit", OptimState8bit, partial(_check_optimizer_state, per_byte=1)
+        ),
+        TensorType(
+            "torchao.optim_4bit", OptimState4bit, partial(_check_optimizer_state, per_byte=2)
+        ),
+        TensorType("torchao.optim_fp8", OptimStateFp8, partial(_check_optimizer_state, per_byte=1)),
+        record_type("torchao.int8_activations", workflows.QuantizeTensorToInt8Kwargs),
+        record_type("torchao.float8_activations", workflows.QuantizeTensorToFloat8Kwargs),
+        record_type("torchao.mx_activations", QuantizeTensorToMXKwargs),
+        record_type("torchao.nvfp4_activations", QuantizeTensorToNVFP4Kwargs),
+        record_type("torchao.float8_matmul", Float8MMConfig),
+        *(record_type(f"torchao.{name}", vars(granularity)[name]) for name in _GRANULARITIES),
+        enum_type("torchao.intx_activations", IntxUnpackedToInt8TensorActivationQuantization),
+        enum_type("torchao.kernel", KernelPreference),
+        enum_type("torchao.mapping", MappingType),
+        enum_type("torchao.scale_mode", ScaleCalculationMode),
+        enum_type("torchao.dtype", TorchAODType),
+        ModuleType("torchao.repr", _capture_repr, finish=_finish_repr),
+    ],
+)

@@ -1,0 +1,185 @@
+"""``save``."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.container.commit import commit_checkpoint
+from quantkeep.container.header import METADATA_KEY
+from quantkeep.container.layout import assign_shards, parse_size
+from quantkeep.container.manifest import Manifest, StateRecord, Wrapper, encode_manifest, join
+from quantkeep.container.reader import StrPath
+from quantkeep.container.system import collector_paused
+from quantkeep.container.writer import Blob
+from quantkeep.errors import UsageError
+from quantkeep.models import blueprint
+from quantkeep.models.capture import capture, own_tensors, state_keys
+from quantkeep.models.survey import Node, survey
+from quantkeep.progress import Progress
+from quantkeep.tensors.encoder import Encoder, to_blob
+
+
+def save(
+    model_or_state_dict: nn.Module | Mapping[str, Any],
+    path: StrPath,
+    *,
+    max_shard_size: int | str = "5GB",
+    extra: Mapping[str, Any] | None = None,
+    durable: bool = True,
+    progress: Progress = False,
+) -> None:
+    """Save a model or a state dict exactly, without pickle, replacing any checkpoint at ``path``.
+
+    The model is left unchanged. Whenever the save fails or is killed, the old checkpoint or the
+    new one is there, whole.
+
+    Args:
+        model_or_state_dict: A module, quantized or not, or a mapping with string keys.
+        path: A folder, or one file if it ends in ``.safetensors``.
+        max_shard_size: The most tensor bytes in each of a folder's files.
+        extra: More state to commit with the weights, such as an optimizer's. See ``load_extra``.
+        durable: Wait until the disk has the data. Without that, a save still survives a killed
+            process, but not a power cut.
+        progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
+
+    Raises:
+        UnsupportedError: Something could not be restored exactly. Nothing has been written.
+        StorageError: The disk is full, or refused a write.
+
+    >>> save(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
+    """
+    limit = parse_size(max_shard_size)
+    with collector_paused():
+        plan = plan_save(model_or_state_dict, extra)
+        write_plan(plan, Path(path), limit, durable=durable, progress=progress)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a save will write."""
+
+    manifest: Manifest
+    blobs: list[Blob]
+    side_files: dict[str, bytes] = field(default_factory=dict)
+
+
+def plan_save(source: object, extra: Mapping[str, Any] | None = None) -> Plan:
+    if not (extra is None or isinstance(extra, Mapping)):
+        raise UsageError(f"extra must be a dict, not a {type(extra).__name__}.")
+    extra = None if extra is None else dict(extra)
+    if isinstance(source, nn.Module):
+        return _plan_model(source, extra)
+    if isinstance(source, Mapping):
+        return _plan_state(source, extra)
+    raise UsageError(
+        f"save takes a module or a state dict and then a path, but got a {type(source).__name__}."
+    )
+
+
+def write_plan(
+    plan: Plan,
+    path: Path,
+    shard_limit: int,
+    *,
+    durable: bool = True,
+    progress: Progress = False,
+    variant: str | None = None,
+) -> None:
+    numbers = assign_shards((blob.nbytes for blob in plan.blobs), shard_limit)
+    groups: list[list[Blob]] = [[] for _ in range(max(numbers, default=0) + 1)]
+    for number, blob in zip(numbers, plan.blobs, strict=True):
+        groups[number].append(blob)
+    commit_checkpoint(
+        path,
+        groups,
+        encode_manifest(plan.manifest),
+        names=blueprint.file_names(plan.manifest.blueprint, variant),
+        side_files=plan.side_files,
+        durable=durable,
+        progress=progress,
+    )
+
+
+def _plan_state(source: Mapping[str, Any], extra: dict[str, Any] | None) -> Plan:
+    state = dict(source)
+    for key in state:
+        if not isinstance(key, str):
+            raise UsageError(f"A state dict's keys must be strings, but one is {key!r}.")
+    registry = Registry()
+    encoder = Encoder(registry, state)
+    values, layers = {}, {}
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and key != METADATA_KEY:
+            if (name := encoder.add_as(value, key)) != key:
+                values[key] = {"tensor": name}
+            if name in encoder.records and (layer := encoder.describe(value)):
+                layers[key] = encoder.layer(layer, key)
+        else:
+            values[key] = encoder.value(value, key)
+    metadata = encoder.value(getattr(source, "_metadata", None), "_metadata")
+    manifest = Manifest(state=StateRecord(list(state), values, metadata), layers=layers)
+    blobs = _finish(manifest, encoder, registry, extra)
+    packed = [key for key in state if key in layers or _is_wrapper(manifest, key)]
+    return Plan(manifest, _with_decoys(manifest, blobs, list(map(_guard, packed))))
+
+
+def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
+    registry = Registry()
+    nodes = survey(model, registry)
+    keys = state_keys(nodes)
+    encoder = Encoder(registry, keys)
+    captured = capture(nodes, encoder, registry)
+    manifest = Manifest(modules=captured.modules, layers=captured.layers)
+    # The last of these is the float model itself, inside whatever a library wrapped it in.
+    root = [node.module for node in nodes if not node.float_path][-1]
+    manifest.blueprint = blueprint.draw_blueprint(root)
+    blobs = _finish(manifest, encoder, registry, extra)
+    guarded = captured.quantized | {key for key in keys if _is_wrapper(manifest, key)}
+    decoys = list(map(_guard, sorted(guarded)))
+    quantized = bool(guarded) or any(node.claims for node in nodes)
+    if manifest.blueprint and not quantized:
+        decoys += _copies(nodes, root, encoder)
+    side_files = blueprint.config_files(manifest.blueprint, quantized)
+    return Plan(manifest, _with_decoys(manifest, blobs, decoys), side_files)
+
+
+def _finish(
+    manifest: Manifest, encoder: Encoder, registry: Registry, extra: dict[str, Any] | None
+) -> list[Blob]:
+    manifest.extra = encoder.value(extra, "extra")
+    blobs = encoder.finish()
+    manifest.tensors, manifest.libraries = encoder.records, registry.versions()
+    return blobs
+
+
+def _is_wrapper(manifest: Manifest, key: str) -> bool:
+    return isinstance(manifest.tensors.get(key), Wrapper)
+
+
+def _guard(key: str) -> Blob:
+    """Other loaders pass over a missing weight with a warning, but stop at a misshapen one."""
+    return Blob(key, "F32", (0,), 0, memoryview(b""))
+
+
+def _copies(nodes: list[Node], root: nn.Module, encoder: Encoder) -> list[Blob]:
+    """Plain transformers would draw random values for a shared weight that no config declares."""
+    stored = set(encoder.dense)
+    for target, source in blueprint.declared_ties(root):
+        if source in stored:
+            stored.add(target)
+    return [
+        to_blob(key, tensor)
+        for node in nodes
+        for name, tensor in own_tensors(node.module).items()
+        if (key := join(node.path, name)) not in stored
+    ]
+
+
+def _with_decoys(manifest: Manifest, blobs: list[Blob], decoys: list[Blob]) -> list[Blob]:
+    manifest.decoys = [blob.key for blob in decoys]
+    return decoys + blobs

@@ -1,0 +1,1 @@
+"""The ``quantkeep`` command."""

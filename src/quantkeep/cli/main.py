@@ -1,0 +1,69 @@
+"""Arguments, exit statuses and error output."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+import quantkeep
+from quantkeep.cli import render
+
+_EXAMPLES = """examples:
+  quantkeep inspect checkpoint/
+  quantkeep inspect model.safetensors --json
+  quantkeep verify checkpoint/
+
+exit status: 0 for success, 1 for a bad checkpoint, 2 for a wrong call"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        print(arguments.run(arguments), flush=True)
+    except quantkeep.QuantkeepError as error:
+        print(f"quantkeep: {render.printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, quantkeep.UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _inspect(arguments: argparse.Namespace) -> str:
+    report = quantkeep.inspect(arguments.path)
+    if arguments.json:
+        return json.dumps(dataclasses.asdict(report), indent=2)
+    return render.inspection(report)
+
+
+def _verify(arguments: argparse.Namespace) -> str:
+    return render.verification(quantkeep.verify(arguments.path, progress=True))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="quantkeep",
+        description="Work with checkpoints of quantized PyTorch models.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {quantkeep.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(
+        name: str, run: Callable[[argparse.Namespace], str], summary: str
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.add_argument("path", metavar="PATH", help="a folder or a .safetensors file")
+        added.set_defaults(run=run)
+        return added
+
+    inspect = command("inspect", _inspect, "list each layer's scheme, shape and size")
+    inspect.add_argument("--json", action="store_true", help="print the report as JSON")
+    command("verify", _verify, "check the structure and every stored byte")
+    return parser

@@ -1,0 +1,1 @@
+"""Module trees to records and back. Adapters supply what each library adds."""

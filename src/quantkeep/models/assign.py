@@ -1,0 +1,89 @@
+"""Loading a bare state dict into a model, by describing the model as if it had been saved."""
+
+import torch
+from torch import nn
+
+from quantkeep.container.manifest import ModuleRecord, StateRecord, Value, join
+from quantkeep.errors import ModelMismatchError
+from quantkeep.models.attachments import unwrap
+from quantkeep.models.capture import own_tensors
+from quantkeep.models.restore import Placement
+from quantkeep.models.survey import children
+from quantkeep.models.traces import describe, find_traces
+from quantkeep.tensors.decoder import Decoder
+from quantkeep.tensors.storage import storage_id
+
+
+def records_for(
+    model: nn.Module, state: StateRecord, decoder: Decoder, placement: Placement
+) -> tuple[list[ModuleRecord], list[str]]:
+    """Return records that give the model these entries, and the keys that have no place in it."""
+    entries: dict[str, Value] = {key: state.values.get(key, {"tensor": key}) for key in state.keys}
+    modules = list(_walk(unwrap(model), ""))
+    where = decoder.checkpoint.path
+
+    # Savers store a tied weight once, under any one of its keys.
+    found: dict[str, str] = {}
+    tied: dict[int, str] = {}
+    for path, module in modules:
+        if traces := find_traces(module):
+            raise ModelMismatchError(
+                f"{where} is a state dict, and {describe(path)} has state of {traces[0].library} "
+                "that a state dict does not describe. Save the model itself, or pass "
+                "load_state_dict(path) to the model's own load_state_dict."
+            )
+        for local, old in own_tensors(module).items():
+            key = join(path, local)
+            match entries.get(key):
+                case {"tensor": str(name)}:
+                    del entries[key]
+                    new = decoder.tensor(name, placement(path))
+                    if _is_float(old) != _is_float(new):
+                        raise ModelMismatchError(
+                            f"{where}: {key!r} holds {new.dtype} where the model has {old.dtype}. "
+                            "Quantized codes cannot stand in for a float weight."
+                        )
+                    first = tied.setdefault(id(old), name)
+                    same = _identity(decoder.tensor(first)) == _identity(new)
+                    found[key] = first if same else name
+
+    distinct = {id(module): (path, module) for path, module in reversed(modules)}
+    order = list(dict.fromkeys(id(module) for _, module in modules))
+    positions = {identity: at for at, identity in enumerate(order)}
+    records = []
+    for path, module in map(distinct.__getitem__, order):
+        names = {
+            local: name
+            for local, old in own_tensors(module).items()
+            if (name := found.get(join(path, local), tied.get(id(old)))) is not None
+        }
+        extra = entries.pop(join(path, "_extra_state"), None)
+        records.append(
+            ModuleRecord(
+                type(module).__name__,
+                module.training,
+                parameters={k: name for k, name in names.items() if k in module._parameters},
+                buffers={k: name for k, name in names.items() if k in module._buffers},
+                children={
+                    k: positions[id(c)] for k, c in children(module).items() if c is not None
+                },
+                custom_state=None if extra is None else {"dict": ["_extra_state", extra]},
+            )
+        )
+    return records, list(entries)
+
+
+def _walk(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:
+    found = [(path, module)]
+    for name, child in children(module).items():
+        if child is not None:
+            found += _walk(child, join(path, name))
+    return found
+
+
+def _is_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    return storage_id(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -1,0 +1,183 @@
+"""Recording a transformers or diffusers model's config, and building a skeleton from it."""
+
+import importlib
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantkeep.adapters.libraries import class_libraries
+from quantkeep.container.layout import Names
+from quantkeep.container.manifest import Blueprint
+from quantkeep.errors import LibraryError, ModelMismatchError, UnsupportedError, listing
+from quantkeep.tensors.memory import dtype_name
+
+QUANT_METHOD = "quantkeep"
+
+_LOCAL_KEYS = {"_name_or_path", "quantization_config", "_pre_quantization_dtype"}
+_CODE_KEYS = ("auto_map", "trust_remote_code", "_implementation", "_implementation_internal")
+"""Config keys that can make a library fetch and run code."""
+_BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_DECISIVE_KEYS = ("_eps", "_epsilon", "_heads", "n_head", "hidden_act", "sliding_window")
+"""Config keys that change the outputs and no tensor's shape."""
+
+
+def library_of_model(model: nn.Module) -> str | None:
+    for library, module, base in (
+        ("transformers", "transformers.modeling_utils", "PreTrainedModel"),
+        ("diffusers", "diffusers.models.modeling_utils", "ModelMixin"),
+    ):
+        if module in sys.modules and isinstance(model, getattr(sys.modules[module], base)):
+            return library
+    return None
+
+
+def file_names(blueprint: Blueprint | None, variant: str | None = None) -> Names:
+    diffusers = blueprint is not None and blueprint.library == "diffusers"
+    return Names("diffusion_pytorch_model" if diffusers else "model", variant)
+
+
+def draw_blueprint(model: Any) -> Blueprint | None:
+    """Describe the float architecture of a transformers or diffusers model."""
+    library = library_of_model(model)
+    if library is None:
+        return None
+    # Libraries make subclasses at run time, and those are not the architecture.
+    classes = [cls for cls in type(model).__mro__ if _is_architecture(cls)]
+    name = classes[0].__name__
+    if library == "diffusers":
+        config = {k: v for k, v in model.config.items() if not k.startswith("_")}
+        config = json.loads(json.dumps(_without(config, _LOCAL_KEYS), default=_listed))
+        version = sys.modules["diffusers"].__version__
+        return Blueprint(
+            library, name, config | {"_class_name": name, "_diffusers_version": version}
+        )
+    config = _without(model.config.to_diff_dict(), _LOCAL_KEYS)
+    config = json.loads(json.dumps(config, default=_listed)) | {"architectures": [name]}
+    floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1)
+    if dtype := next(floats, None):
+        config["dtype"] = dtype_name(dtype)
+    generation = getattr(model, "generation_config", None) if model.can_generate() else None
+    chosen = {key: getattr(model.config, f"_{key}", None) for key in _IMPLEMENTATIONS}
+    return Blueprint(
+        library,
+        name,
+        config,
+        None if generation is None else json.loads(generation.to_json_string()),
+        {key: value for key, value in chosen.items() if value in _BUILT_IN},
+    )
+
+
+def config_files(blueprint: Blueprint | None, quantized: bool) -> dict[str, bytes]:
+    """The files that other tools read. A restore reads the manifest's copy."""
+    if blueprint is None:
+        return {}
+    marker = {"quantization_config": {"quant_method": QUANT_METHOD}} if quantized else {}
+    files = {"config.json": blueprint.config | marker}
+    if blueprint.generation_config is not None:
+        files["generation_config.json"] = blueprint.generation_config
+    return {
+        name: json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"
+        for name, content in files.items()
+    }
+
+
+def require_same_config(model: nn.Module, saved: Blueprint | None, where: object) -> None:
+    if saved is None or library_of_model(model) != "transformers":
+        return
+    config: Any = model.config
+    found = config.to_dict()
+    if differences := [
+        f"{key}={found[key]!r} where {value!r} was saved"
+        for key, value in saved.config.items()
+        if key.endswith(_DECISIVE_KEYS) and isinstance(value, int | float | str)
+        if found.get(key, value) != value
+    ]:
+        raise ModelMismatchError(
+            f"{where} does not fit this model, whose config has {listing(differences)}. "
+            "Leave out the model to build the saved one, or pass strict=False."
+        )
+
+
+def build_skeleton(blueprint: Blueprint, where: object, device: str = "meta") -> nn.Module:
+    """Build the float model without weights. No code is run but the library's own."""
+    if blueprint.library not in ("transformers", "diffusers"):
+        raise UnsupportedError(f"{where} has a config of {blueprint.library!r}. Pass a model.")
+    try:
+        build = _transformers if blueprint.library == "transformers" else _diffusers
+        with torch.device(device):
+            model = build(blueprint, _without(blueprint.config, set(), _CODE_KEYS))
+    except ImportError as error:
+        raise LibraryError(
+            f"Building the model of {where} needs {blueprint.library} ({error}). "
+            f"Run `pip install {blueprint.library}`, or pass a model."
+        ) from error
+    except Exception as error:
+        raise UnsupportedError(
+            f"{where}: {blueprint.library} cannot build a {blueprint.class_name!r} from the saved "
+            f"config ({type(error).__name__}: {error}). Pass a float model to load into."
+        ) from error
+    if model is None:
+        raise UnsupportedError(
+            f"{where} holds a {blueprint.class_name!r}, which is not part of the installed "
+            f"{blueprint.library}, and remote code is never run. Pass a float model to load into."
+        )
+    return model
+
+
+def _transformers(blueprint: Blueprint, settings: dict[str, Any]) -> nn.Module | None:
+    from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel
+
+    if settings.get("model_type") not in CONFIG_MAPPING:
+        return None
+    config_class = CONFIG_MAPPING[settings["model_type"]]
+    # The module's name comes from the library's own class, and the stored name only selects.
+    home = importlib.import_module(config_class.__module__.replace("configuration_", "modeling_"))
+    cls = _classes(vars(home).values(), PreTrainedModel).get(blueprint.class_name)
+    if cls is None:
+        return None
+    chosen = blueprint.implementations
+    options = {key: chosen[key] for key in _IMPLEMENTATIONS if chosen.get(key) in _BUILT_IN}
+    model = cls._from_config(config_class.from_dict(settings), **options)
+    if blueprint.generation_config is not None:
+        model.generation_config = GenerationConfig.from_dict(dict(blueprint.generation_config))
+    return model
+
+
+def _diffusers(blueprint: Blueprint, settings: dict[str, Any]) -> nn.Module | None:
+    from diffusers import models
+
+    exported = (getattr(models, name) for name in models.__all__ if name == blueprint.class_name)
+    cls = _classes(exported, models.ModelMixin).get(blueprint.class_name)
+    return cls and cls.from_config(settings)
+
+
+def _classes(members: Any, base: type) -> dict[str, Any]:
+    return {c.__name__: c for c in members if isinstance(c, type) and issubclass(c, base)}
+
+
+def _is_architecture(cls: type) -> bool:
+    return not class_libraries(cls) and not cls.__name__.startswith("FSDP")
+
+
+def _without(config: Any, keys: set[str], endings: tuple[str, ...] = ()) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: _without(value, keys, endings)
+        for key, value in config.items()
+        if key not in keys and not str(key).endswith(endings)
+    }
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def declared_ties(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of keys that transformers will tie by itself."""
+    yield from (getattr(model, "all_tied_weights_keys", None) or {}).items()

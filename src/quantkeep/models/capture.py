@@ -1,0 +1,119 @@
+"""Turning a surveyed model into module records."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.container.manifest import LayerRecord, ModuleRecord, join
+from quantkeep.models.standard import settings_of
+from quantkeep.models.survey import Node, children
+from quantkeep.tensors.encoder import Encoder
+from quantkeep.tensors.layer import Layer
+
+
+@dataclass(frozen=True)
+class Captured:
+    modules: list[ModuleRecord]
+    layers: dict[str, LayerRecord]
+    quantized: set[str]
+    """Keys of the float model whose weights other tools must not take at face value."""
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and persistent buffers that a module holds itself."""
+    return {
+        name: tensor
+        for name, tensor in (module._parameters | module._buffers).items()
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def state_keys(nodes: list[Node]) -> set[str]:
+    """The keys that must not go to any tensor but their own."""
+    return {
+        join(path, name)
+        for node in nodes
+        for name in [*own_tensors(node.module), *_claimed_layers(node)]
+        for path in (node.path, node.float_path)
+    }
+
+
+def capture(nodes: list[Node], encoder: Encoder, registry: Registry) -> Captured:
+    layers = {
+        join(node.float_path, name): layer
+        for node in nodes
+        for name, layer in _layers(node, encoder).items()
+    }
+    quantized = set(layers)
+    distinct: dict[int, Node] = {}
+    for node in nodes:
+        distinct.setdefault(id(node.module), node)
+        # A weight under another key than the float model's would go missing without a word.
+        if node.path != node.float_path:
+            quantized.update(join(node.float_path, name) for name in own_tensors(node.module))
+    # State dict entries go first, so that they name any tensor that is also held elsewhere.
+    for node in distinct.values():
+        for name, tensor in own_tensors(node.module).items():
+            key = join(node.path, name)
+            if key in quantized and encoder.tensor_type(tensor) is None:
+                encoder.add(tensor, f"{key}.value")
+            else:
+                encoder.add_as(tensor, key)
+    positions = {identity: at for at, identity in enumerate(distinct)}
+    modules = [_record(node, positions, encoder) for node in distinct.values()]
+    for tag in {tag for record in modules for tag in record.adapters}:
+        registry.note(tag)
+    records = {key: encoder.layer(layer, key) for key, layer in layers.items()}
+    return Captured(modules, records, quantized)
+
+
+def _claimed_layers(node: Node) -> dict[str, Layer]:
+    return {name: layer for claim in node.claims.values() for name, layer in claim.layers.items()}
+
+
+def _layers(node: Node, encoder: Encoder) -> dict[str, Layer]:
+    described = {name: encoder.describe(t) for name, t in own_tensors(node.module).items()}
+    return {name: layer for name, layer in described.items() if layer} | _claimed_layers(node)
+
+
+def _record(node: Node, positions: dict[int, int], encoder: Encoder) -> ModuleRecord:
+    module, path = node.module, node.path
+
+    def names(tensors: dict[str, Any]) -> dict[str, str | None]:
+        return {
+            name: None if tensor is None else encoder.add_unlisted(tensor, join(path, name))
+            for name, tensor in tensors.items()
+        }
+
+    below = children(module)
+    transparent = {name for claim in node.claims.values() for name in claim.transparent}
+    custom_state = None if node.rebuilt else _custom_state(module)
+    return ModuleRecord(
+        class_name=type(module).__name__,
+        training=module.training,
+        parameters=names(module._parameters),
+        buffers=names(module._buffers),
+        non_persistent=sorted(module._non_persistent_buffers_set & module._buffers.keys()),
+        children={k: None if child is None else positions[id(child)] for k, child in below.items()},
+        transparent=sorted(transparent & below.keys()),
+        adapters={tag: encoder.value(c.state, join(path, tag)) for tag, c in node.claims.items()},
+        settings=None if node.rebuilt else encoder.value(settings_of(module), path),
+        custom_state=encoder.value(custom_state, join(path, "custom_state")),
+    )
+
+
+def _custom_state(module: nn.Module) -> dict[str, Any] | None:
+    """Return what ``get_extra_state``, or an override, adds to the module's own state dict."""
+    cls = type(module)
+    if (
+        cls.get_extra_state is nn.Module.get_extra_state
+        and cls._save_to_state_dict is nn.Module._save_to_state_dict
+    ):
+        return None
+    entries: dict[str, Any] = {}
+    module._save_to_state_dict(entries, "", True)
+    own = own_tensors(module)
+    return {key: value for key, value in entries.items() if key not in own} or None

@@ -1,0 +1,54 @@
+"""Choosing the device for each restored module."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from quantkeep.container.manifest import join
+from quantkeep.errors import UsageError
+from quantkeep.models.attachments import unwrap
+from quantkeep.models.capture import own_tensors
+from quantkeep.models.restore import Placement
+from quantkeep.models.survey import children
+from quantkeep.tensors.decoder import CPU
+
+Device = str | int | torch.device
+
+
+def as_device(device: Device) -> torch.device:
+    try:
+        found = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise UsageError(f"The device {device!r} cannot be used here ({error}).") from None
+    return CPU if found == CPU else found
+
+
+def nearest(devices: Mapping[str, torch.device]) -> Placement:
+    """Give each module the device of its nearest listed ancestor, or else the CPU."""
+
+    def placement(path: str) -> torch.device:
+        while path and path not in devices:
+            path = path.rpartition(".")[0]
+        return devices.get(path, CPU)
+
+    return placement
+
+
+def skeleton_placement(model: nn.Module, device: Device | None) -> Placement:
+    """Use the device asked for, or else keep each module where the skeleton has it."""
+    if device is not None:
+        return nearest({"": as_device(device)})
+    devices: dict[str, torch.device] = {}
+
+    def visit(module: nn.Module, path: str) -> torch.device | None:
+        found = [tensor.device for tensor in own_tensors(module).values() if not tensor.is_meta]
+        for name, child in children(module).items():
+            if child is not None and (below := visit(child, join(path, name))):
+                found.append(below)
+        if found:
+            devices[path] = found[0]
+        return devices.get(path)
+
+    visit(unwrap(model), "")
+    return nearest(devices)

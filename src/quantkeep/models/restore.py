@@ -1,0 +1,321 @@
+"""Turning a skeleton into the model that was saved: check the records, then rebuild from the root."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.container.manifest import LayerRecord, ModuleRecord, Place, join, places
+from quantkeep.errors import (
+    ModelMismatchError,
+    QuantkeepWarning,
+    UnsupportedError,
+    UntrustedError,
+    listing,
+)
+from quantkeep.models import attachments, fit, standard
+from quantkeep.models.attachments import unwrap
+from quantkeep.models.rollback import rolled_back_on_error
+from quantkeep.models.traces import describe, libraries_in
+from quantkeep.tensors.decoder import Decoder
+
+Placement = Callable[[str], torch.device]
+"""Gives the device for a module, by its path in the float model."""
+
+
+def restore(
+    skeleton: nn.Module,
+    records: list[ModuleRecord],
+    decoder: Decoder,
+    registry: Registry,
+    placement: Placement,
+    strict: bool,
+) -> nn.Module:
+    """Return the restored model. If this raises, the skeleton is as it was."""
+    job = _Restore(records, decoder, registry, placement, strict)
+    where = decoder.checkpoint.path
+    with rolled_back_on_error(skeleton):
+        parallel = _parallel_parameters(skeleton)
+        job.hooks = {id(module): _detached_hook(module) for module in skeleton.modules()}
+        model = job.visit(Place("", "", 0, records[0]), skeleton, parent_is_new=False)
+        if job.problems:
+            message = f"{where} does not fit this model: {listing(job.problems, 5)}."
+            if strict or model is None:
+                raise ModelMismatchError(
+                    f"{message} Pass the float architecture that was saved, or strict=False to "
+                    "load what fits."
+                )
+            warnings.warn(message, QuantkeepWarning, stacklevel=3)
+        if model is None or (dataless := _dataless(model, placement)):
+            raise ModelMismatchError(
+                f"{where} has no data for the meta tensors {listing(dataless)}. Build the model "
+                "on a real device, or register them as buffers and save again."
+            )
+        if parallel != _parallel_parameters(model):
+            raise UnsupportedError(
+                f"Loading {where} replaces parameters that DistributedDataParallel keeps track "
+                "of. Load first, and wrap the result."
+            )
+        for module, hook in job.reattach:
+            attachments.attach_accelerate(module, hook)
+    return model
+
+
+class _Restore:
+    def __init__(
+        self,
+        records: list[ModuleRecord],
+        decoder: Decoder,
+        registry: Registry,
+        placement: Placement,
+        strict: bool,
+    ) -> None:
+        self.records, self.decoder, self.registry = records, decoder, registry
+        self.placement, self.strict = placement, strict
+        self.problems: list[str] = []
+        self.hooks: dict[int, Any] = {}
+        self.reattach: list[tuple[nn.Module, Any]] = []
+        self._restored: dict[int, nn.Module] = {}
+        self._used: set[int] = set()
+        self._parameters: dict[int, torch.Tensor] = {}
+        self._layers: dict[str, dict[str, LayerRecord]] = {}
+        for key, layer in decoder.checkpoint.manifest.layers.items():
+            path, _, name = key.rpartition(".")
+            self._layers.setdefault(path, {})[name] = layer
+        # Fusing leaves an Identity where each fused module was.
+        self._fused = any(tag.startswith("torch_ao.") for r in records for tag in r.adapters)
+        self._states: dict[int, dict[str, Any]] = {}
+        self._settings: dict[int, dict[str, Any] | None] = {}
+        for place in places(records):
+            if place.position not in self._states:
+                self._audit(place)
+
+    def _audit(self, place: Place) -> None:
+        record, what = place.record, describe(place.path)
+        device = self.placement(place.float_path)
+        states = {tag: self.decoder.value(v, what, device) for tag, v in record.adapters.items()}
+        settings = self.decoder.value(record.settings, what)
+        with self.decoder.blame(what):
+            for name in [*record.parameters, *record.buffers, *record.children]:
+                if not name or "." in name:
+                    raise UntrustedError(f"{name!r} cannot name a tensor or a child")
+            for tag, state in states.items():
+                if check := self.registry.module_type(tag).check:
+                    check(state)
+            if settings is not None:
+                standard.check_settings(record.class_name, settings)
+        self._states[place.position], self._settings[place.position] = states, settings
+
+    def _note(self, place: Place, problems: Iterable[str]) -> bool:
+        found = [f"{describe(place.path)} {problem}" for problem in problems]
+        self.problems += found
+        return bool(found)
+
+    def visit(self, place: Place, outer: nn.Module | None, parent_is_new: bool) -> nn.Module | None:
+        """Restore one module, given the skeleton's module in its place."""
+        old = None if outer is None else unwrap(outer)
+        module = self._restored.get(place.position)
+        if module is None:
+            module = self._restore(place, old, parent_is_new)
+            if module is None:
+                return outer
+            self._restored[place.position] = module
+        return module if outer is None else attachments.rewrap(outer, module)
+
+    def _restore(
+        self, place: Place, old: nn.Module | None, parent_is_new: bool
+    ) -> nn.Module | None:
+        record, what = place.record, describe(place.path)
+        device = self.placement(place.float_path)
+        tensors = {
+            key: self.decoder.tensor(name, device)
+            for key, name in (record.parameters | record.buffers).items()
+            if name is not None
+        }
+        # A wrapper takes the skeleton's module as a child, and leaves its checks to that child.
+        wraps = bool(record.transparent) and not (
+            old is not None and all(name in old._modules for name in record.transparent)
+        )
+        replaced = None if wraps else old
+        previous = {} if replaced is None else dict(replaced._parameters)
+        if replaced is not None:
+            layers = self._layers.get(place.float_path, {})
+            if self._note(place, fit.shape_problems(replaced, tensors, layers)):
+                return None
+        with self.decoder.blame(what):
+            module = self._module(place, old, parent_is_new)
+        if module is None:
+            return None
+        self._install(module, record, tensors, previous, kept=module is old)
+        self._children(place, module, old, wraps)
+        with self.decoder.blame(what):
+            self._finish(place, module, device)
+        if replaced is not None:
+            if replaced is not module:
+                _copy_user_hooks(replaced, module)
+            if (hook := self.hooks.pop(id(replaced), None)) is not None:
+                self.reattach.append((module, hook))
+        return module
+
+    def _module(self, place: Place, old: nn.Module | None, parent_is_new: bool) -> nn.Module | None:
+        record, settings = place.record, self._settings[place.position]
+        for tag, state in self._states[place.position].items():
+            if rebuild := self.registry.module_type(tag).rebuild:
+                try:
+                    return rebuild(state, old)
+                except ModelMismatchError as error:
+                    self._note(place, [str(error)])
+                    return None
+        matches = old is not None and _class_name(old) == record.class_name.removeprefix("Lazy")
+        invented = parent_is_new or (self._fused and record.class_name == "Identity")
+        if settings is not None and invented and (not matches or id(old) in self._used):
+            return standard.build_standard(record.class_name, settings)
+        if old is None:
+            self._note(place, [f"({record.class_name}) is missing"])
+            return None
+        if id(old) in self._used:
+            self._note(place, ["is shared with another place, and was saved apart from it"])
+            return None
+        self._used.add(id(old))
+        if not matches:
+            self._note(place, [f"is a {type(old).__name__} where a {record.class_name} was saved"])
+        self._note(place, (f"has {s}" for s in standard.differing_settings(old, settings or {})))
+        self._note(place, fit.structure_problems(old, record))
+        return old
+
+    def _install(
+        self,
+        module: nn.Module,
+        record: ModuleRecord,
+        tensors: dict[str, torch.Tensor],
+        previous: dict[str, Any],
+        kept: bool,
+    ) -> None:
+        """Give the module its tensors, in the order in which they were saved."""
+        for name in record.parameters:
+            if name in tensors:
+                tensors[name] = self._parameter(tensors[name], previous.get(name))
+        saved = record.parameters | record.buffers
+        # An adapter's module has just what was saved. Any other keeps what only it has.
+        keeps_rest = kept and not record.adapters
+        tables: list[tuple[dict[str, Any], dict[str, str | None]]] = [
+            (module._parameters, record.parameters),
+            (module._buffers, record.buffers),
+        ]
+        for table, names in tables:
+            rest = {name: t for name, t in table.items() if keeps_rest and name not in saved}
+            table.clear()
+            table.update({name: tensors.get(name) for name in names} | rest)
+        module._non_persistent_buffers_set -= saved.keys()
+        module._non_persistent_buffers_set |= set(record.non_persistent)
+        for name in saved:
+            # A plain tensor or None under the same name would hide the registered one.
+            if isinstance(vars(module).get(name, ""), torch.Tensor | None):
+                del vars(module)[name]
+        if isinstance(module, nn.RNNBase):
+            module._init_flat_weights()
+        module.training = record.training
+
+    def _parameter(self, new: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
+        """Fill the skeleton's own parameter where that can be done, since optimizers hold it."""
+        key = id(new)
+        if key not in self._parameters:
+            self._parameters[key] = new = _as_parameter(new, old)
+            if (
+                type(new) is type(old) is nn.Parameter
+                and id(old) not in self._used
+                and (old.shape, old.device) == (new.shape, new.device)
+                and old.is_floating_point()
+                and new.is_floating_point()
+            ):
+                self._used.add(id(old))
+                old.grad, old.data, old.requires_grad = None, new.data, new.requires_grad
+                self._parameters[key] = old
+        return self._parameters[key]
+
+    def _children(
+        self, place: Place, module: nn.Module, old: nn.Module | None, wraps: bool
+    ) -> None:
+        record = place.record
+        offered = {} if old is None or wraps else dict(old._modules)
+        offered |= {name: child for name, child in module._modules.items() if name not in offered}
+        restored: dict[str, nn.Module | None] = {}
+        for name, position in record.children.items():
+            if position is None:
+                restored[name] = None if self.strict else offered.get(name)
+                continue
+            through = name in record.transparent
+            float_path = place.float_path if through else join(place.float_path, name)
+            below = Place(join(place.path, name), float_path, position, self.records[position])
+            outer = old if through and wraps else offered.get(name)
+            is_new = not through and (module is not old or bool(record.adapters and not outer))
+            if (child := self.visit(below, outer, is_new)) is not None:
+                restored[name] = child
+        rest = {k: v for k, v in module._modules.items() if module is old and k not in restored}
+        module._modules.clear()
+        module._modules.update(restored | rest)
+
+    def _finish(self, place: Place, module: nn.Module, device: torch.device) -> None:
+        if self.problems and self.strict:
+            return  # The load fails anyway, and an adapter would only trip over what is missing.
+        if place.record.custom_state is not None:
+            entries = self.decoder.value(place.record.custom_state, describe(place.path), device)
+            errors: list[str] = []
+            module._load_from_state_dict(entries, "", {}, False, [], [], errors)
+            self._note(place, errors)
+        for tag, state in self._states[place.position].items():
+            if finish := self.registry.module_type(tag).finish:
+                finish(state, module)
+
+
+def _as_parameter(tensor: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
+    """A state dict holds bare tensors, so the skeleton says whether they train."""
+    if isinstance(tensor, nn.Parameter) or old is None:
+        return tensor
+    return nn.Parameter(tensor, old.requires_grad and type(tensor) is torch.Tensor)
+
+
+def _class_name(module: nn.Module) -> str:
+    return type(module).__name__.removeprefix("Lazy")
+
+
+def _detached_hook(module: nn.Module) -> Any:
+    if any(getattr(hook, "offload", False) for hook in attachments.accelerate_hooks(module)):
+        raise UnsupportedError(
+            "This model is offloaded, so its hooks would put their own weights over the loaded "
+            "ones. Load into a model on the meta device."
+        )
+    return attachments.detach_accelerate(module)
+
+
+def _copy_user_hooks(old: nn.Module, new: nn.Module) -> None:
+    for table, key, hook in attachments.hooks(old):
+        if not libraries_in(hook):
+            vars(new)[table][key] = hook
+            for option in attachments.HOOK_OPTIONS:
+                if key in vars(old)[option]:
+                    vars(new)[option][key] = True
+    if new._backward_hooks:
+        new._is_full_backward_hook = old._is_full_backward_hook
+
+
+def _parallel_parameters(model: nn.Module) -> set[int]:
+    return {
+        id(parameter)
+        for module in model.modules()
+        if isinstance(module, nn.parallel.DistributedDataParallel)
+        for parameter in module.parameters()
+        if parameter.requires_grad
+    }
+
+
+def _dataless(model: nn.Module, placement: Placement) -> list[str]:
+    return [
+        repr(join(path, name))
+        for path, module in model.named_modules()
+        for name in fit.dataless_tensors(module)
+        if placement(path).type != "meta"
+    ]

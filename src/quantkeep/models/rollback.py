@@ -1,0 +1,43 @@
+"""Undoing a restore that fails halfway."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+
+@contextmanager
+def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
+    """Put every module and parameter back as it was if the block raises.
+
+    No weights are copied. This relies on restores replacing tensors and never writing into them.
+    """
+    modules = [(module, type(module), dict(vars(module))) for module in model.modules()]
+    # Containers are refilled rather than replaced, because hook handles refer to them.
+    containers = [
+        (value, copy.copy(value))
+        for _, _, attributes in modules
+        for value in attributes.values()
+        if isinstance(value, dict | set | list)
+    ]
+    configs = {id(config): config for *_, found in modules for config in [found.get("config")]}
+    containers += [(vars(c), dict(vars(c))) for c in configs.values() if hasattr(c, "__dict__")]
+    parameters = [
+        (parameter, parameter.data, parameter.requires_grad, parameter.grad)
+        for parameter in model.parameters()
+        if type(parameter) is nn.Parameter and not parameter.is_meta
+    ]
+    try:
+        yield
+    except BaseException:
+        for module, cls, attributes in modules:
+            object.__setattr__(module, "__class__", cls)
+            vars(module).clear()
+            vars(module).update(attributes)
+        for container, contents in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for parameter, data, requires_grad, grad in parameters:
+            parameter.data, parameter.requires_grad, parameter.grad = data, requires_grad, grad
+        raise

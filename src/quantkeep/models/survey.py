@@ -1,0 +1,61 @@
+"""Walking a live model and collecting what the adapters say about each module."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from quantkeep.adapters.protocol import Claim
+from quantkeep.adapters.registry import Registry
+from quantkeep.container.limits import MAX_NESTING
+from quantkeep.container.manifest import join
+from quantkeep.errors import UnsupportedError, listing
+from quantkeep.models.attachments import unwrap
+from quantkeep.models.traces import describe, find_traces, require_complete
+
+
+@dataclass(frozen=True)
+class Node:
+    """One appearance of a module in the model, without runtime wrappers."""
+
+    path: str
+    float_path: str
+    """Where it stands in the float model."""
+    module: nn.Module
+    claims: dict[str, Claim]
+    rebuilt: bool
+    """Whether an adapter makes it, in place of the skeleton."""
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return {k: None if child is None else unwrap(child) for k, child in module._modules.items()}
+
+
+def survey(model: nn.Module, registry: Registry) -> list[Node]:
+    """List the modules in the order of ``state_dict``, refusing any with unaccounted state."""
+    traces = {id(module): find_traces(module) for module in model.modules()}
+    for library in sorted({trace.library for found in traces.values() for trace in found}):
+        registry.activate(library)
+    module_types = list(registry.module_types)
+
+    def visit(module: nn.Module, path: str, float_path: str, depth: int) -> Iterator[Node]:
+        if depth > MAX_NESTING:
+            raise UnsupportedError(
+                f"Module {path[:200]!r} contains itself, or is nested past the limit of "
+                f"{MAX_NESTING}."
+            )
+        claims = {kind.tag: claim for kind in module_types if (claim := kind.capture(module))}
+        builders = [tag for tag in claims if registry.module_type(tag).rebuild]
+        if len(builders) > 1:
+            raise UnsupportedError(
+                f"Cannot save {describe(path)}: {listing(builders)} all claim to rebuild it."
+            )
+        require_complete(module, path, traces[id(module)], claims.values(), bool(builders))
+        yield Node(path, float_path, module, claims, bool(builders))
+        transparent = {name for claim in claims.values() for name in claim.transparent}
+        for name, child in children(module).items():
+            if child is not None:
+                below = float_path if name in transparent else join(float_path, name)
+                yield from visit(child, join(path, name), below, depth + 1)
+
+    return list(visit(unwrap(model), "", "", 0))

@@ -1,0 +1,114 @@
+"""The completeness check: finding what quantization libraries left on a module."""
+
+import functools
+import types
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from quantkeep.adapters.libraries import LIBRARIES, class_libraries, library_of
+from quantkeep.adapters.protocol import Claim
+from quantkeep.errors import UnsupportedError, listing
+from quantkeep.models.attachments import hooks, own_attributes
+
+_SCALARS = (type(None), bool, int, float, str)
+
+
+class Trace(NamedTuple):
+    kind: str
+    """``class``, ``attribute`` or ``hook``."""
+    key: str | int
+    library: str
+
+
+def find_traces(module: nn.Module) -> list[Trace]:
+    """List whatever on this module, children aside, a quantization library defined."""
+    cls = type(module)
+    traces = [Trace("class", cls.__qualname__, name) for name in sorted(class_libraries(cls))]
+    for name, value in own_attributes(module).items():
+        if type(value) not in _SCALARS:
+            traces += [Trace("attribute", name, found) for found in sorted(libraries_in(value))]
+    for _, key, hook in hooks(module):
+        traces += [Trace("hook", key, found) for found in sorted(libraries_in(hook))]
+    return traces
+
+
+def libraries_in(value: Any, depth: int = 3) -> set[str]:
+    """Name the libraries that a value, or anything just inside it, comes from."""
+    inside: Iterable[Any] = ()
+    if isinstance(value, type):
+        return set(class_libraries(value))
+    if isinstance(value, types.FunctionType):
+        # The globals tell where it was written. functools.wraps rewrites __module__.
+        return set(filter(None, [library_of(value.__globals__.get("__name__"))]))
+    if isinstance(value, types.MethodType):
+        inside = [value.__func__]
+    elif isinstance(value, functools.partial):
+        inside = [value.func]
+    elif isinstance(value, nn.modules.module._WrappedHook):
+        inside = [value.hook]
+    elif isinstance(value, dict):
+        inside = value.values()
+    elif isinstance(value, list | tuple | set):
+        inside = value
+    found = set(class_libraries(type(value)))
+    for item in inside if depth else ():
+        if type(item) not in _SCALARS:
+            found |= libraries_in(item, depth - 1)
+    return found
+
+
+def require_complete(
+    module: nn.Module, path: str, traces: list[Trace], claims: Collection[Claim], rebuilt: bool
+) -> None:
+    """Refuse a module that holds quantization state which no claim accounts for."""
+    attributes = {name for claim in claims for name in claim.attributes}
+    accounted = {"attribute": attributes, "hook": {key for claim in claims for key in claim.hooks}}
+    missed = [
+        f"{'a hook' if kind == 'hook' else f'the {kind} {key!r}'} of {LIBRARIES[library].package}"
+        for kind, key, library in traces
+        if not (rebuilt if kind == "class" else key in accounted[kind])
+    ]
+    if rebuilt:
+        # The skeleton does not supply this module, so whatever its code reads must be stored.
+        traced = {trace.key for trace in traces}
+        missed += [
+            f"the attribute {name!r}"
+            for name, value in own_attributes(module).items()
+            if name not in attributes | traced
+            and (name in _names_read_by(type(module)) or isinstance(value, torch.Tensor))
+        ]
+    if missed:
+        raise UnsupportedError(
+            f"Cannot save {describe(path)} ({type(module).__name__}): no adapter accounts for "
+            f"{listing(dict.fromkeys(missed))}, so it would restore as another model. "
+            "Remove that state, or register an adapter for it."
+        )
+
+
+def describe(path: str) -> str:
+    return f"module {path!r}" if path else "the root module"
+
+
+@functools.cache
+def _names_read_by(cls: type) -> frozenset[str]:
+    """Every attribute name that the methods of a module class mention."""
+    names: set[str] = set()
+    for base in cls.__mro__:
+        if base not in (nn.Module, object):
+            for member in vars(base).values():
+                function = getattr(member, "fget", None) or getattr(member, "__wrapped__", member)
+                if isinstance(function, types.FunctionType):
+                    names.update(_names_in(function.__code__))
+    return frozenset(names | {"forward"})
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):  # As getattr and hasattr take them.
+            yield constant

@@ -1,0 +1,33 @@
+"""Model states that must restore exactly. Each module of this package lists some as ``CASES``."""
+
+import importlib
+import os
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tests.architectures import LLAMA, Architecture
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    quantize: Callable
+    """Takes the float model and a function that runs data through a model. Returns the state."""
+    architecture: Architecture = LLAMA
+    trusted: tuple = ()
+
+    def build(self):
+        model = self.architecture.build(seed=0)
+        return self.quantize(model, self.architecture.run)
+
+
+def all_cases():
+    """Return every case, or those of the modules that the CASES variable lists."""
+    modules = [module.name for module in pkgutil.iter_modules(__path__)]
+    wanted = os.environ.get("CASES", ",".join(modules)).split(",")
+    return {
+        f"{module}-{case.name}": case
+        for module in wanted
+        for case in importlib.import_module(f"{__name__}.{module}").CASES
+    }

@@ -1,0 +1,22 @@
+import torch
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+
+from tests.architectures import CONVNET, GPT2
+from tests.cases import Case
+
+
+def two_tensor(model, run):
+    for module in model.model.layers.modules():
+        if isinstance(module, nn.Linear):
+            weight = module.weight.detach()
+            module.weight = nn.Parameter(TwoTensor(weight.clone(), weight * 2))
+    return model
+
+
+CASES = [
+    Case("float", lambda model, run: model),
+    Case("float_gpt2", lambda model, run: model, GPT2),
+    Case("channels_last", lambda model, run: model.to(memory_format=torch.channels_last), CONVNET),
+    Case("two_tensor", two_tensor, trusted=(TwoTensor,)),
+]

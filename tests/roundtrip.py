@@ -1,0 +1,100 @@
+"""Both halves of the exactness test. Run as a program, this is the half that restores."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+import quantkeep as qk
+from tests.cases import all_cases
+from tests.support import digest, fingerprint
+
+
+def observe(case, model):
+    """Observers move on every forward, so the state is taken first and each model runs once."""
+    state = fingerprint(model)
+    with torch.no_grad():
+        return {"state": state, "output": digest(case.architecture.run(model))}
+
+
+def hooked(model):
+    for module in list(model.modules()):
+        add_hook_to_module(module, AlignDevicesHook())
+    return model
+
+
+def save_case(case, folder):
+    model = case.build()
+    before = fingerprint(model)
+    qk.save(model, folder / "plain", max_shard_size="200KB", durable=False)
+    qk.save(hooked(model), folder / "hooked", durable=False)
+    assert fingerprint(model) == before, "saving changed the model"
+    assert all(hasattr(module, "_hf_hook") for module in model.modules())
+    qk.verify(folder / "plain")
+    return observe(case, model)
+
+
+def _load(case, path, device="cpu"):
+    return qk.load(path, case.architecture.build(seed=1, device=device), trusted=case.trusted)
+
+
+def _saved_again(case, folder):
+    qk.save(_load(case, folder / "plain", "meta"), folder / "again.safetensors", durable=False)
+    return _load(case, folder / "again.safetensors")
+
+
+def _with_hooks(case, folder):
+    model = qk.load(
+        folder / "hooked", hooked(case.architecture.build(seed=1)), trusted=case.trusted
+    )
+    assert any(hasattr(module, "_hf_hook") for module in model.modules())
+    return model
+
+
+def _into_quantized(case, folder):
+    return qk.load(folder / "plain", _load(case, folder / "plain"), trusted=case.trusted)
+
+
+def _from_config(case, folder):
+    if not (folder / "plain" / "config.json").exists():
+        return _load(case, folder / "hooked", "meta")
+    return qk.load(folder / "plain", trusted=case.trusted)
+
+
+ROUTES = {
+    "float_skeleton": lambda case, folder: _load(case, folder / "plain"),
+    "meta_skeleton": lambda case, folder: _load(case, folder / "plain", "meta"),
+    "saved_again": _saved_again,
+    "with_hooks": _with_hooks,
+    "into_quantized": _into_quantized,
+    "from_config": _from_config,
+}
+
+
+def attempt(function, *arguments):
+    try:
+        return function(*arguments)
+    except Exception:
+        return {"error": traceback.format_exc(-6)}
+
+
+def _forbid_unpickling(event, arguments):
+    if event == "pickle.find_class":
+        raise AssertionError(f"unpickled {arguments}")
+
+
+def _restore(route, case, folder):
+    return observe(case, ROUTES[route](case, folder))
+
+
+if __name__ == "__main__":
+    root, cases = Path(sys.argv[1]), all_cases()
+    sys.addaudithook(_forbid_unpickling)
+    results = {
+        name: {route: attempt(_restore, route, case, root / name) for route in ROUTES}
+        for name, case in cases.items()
+    }
+    (root / "restored.json").write_text(json.dumps(results))
