@@ -1,0 +1,149 @@
+"""HQQ: its linear layer, whose scales live in a plain dict, and the marks on a quantized model."""
+
+import math
+from typing import Any
+
+import torch
+from hqq.core.quantize import HQQLinear, Quantizer
+from torch import nn
+
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank
+from quantkeep.errors import ModelMismatchError, UnsupportedError
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.types import require_known, require_tensor
+
+_ATTRIBUTES = (
+    *("meta", "bias", "quant_config", "compute_dtype", "in_features", "out_features", "name"),
+    *("ready", "in_gpu", "axis", "channel_wise", "del_orig", "offload_meta", "encoded_state_dict"),
+    "linear_layer",  # Only when it is None. A layer that was kept is a child.
+)
+_META = (
+    *("nbits", "group_size", "shape", "axis", "packing", "unpack_view_dtype", "view_as_float"),
+    *("scale", "zero", "zero_scale", "quant_scale", "quant_zero", "compute_dtype"),
+    *("scale_q", "zero_q", "meta_scale", "meta_zero"),
+    *("channel_wise", "optimize", "round_zero"),  # HQQ's own loader leaves these here.
+)
+_CODES_PER_WORD = {"8bit_u8": 1, "4bit_u8": 2, "3bit_32": 10, "2bit_u8": 4, "1bit_u8": 8}
+
+
+def _runs_inference_patch(module: nn.Module) -> bool:
+    """Tell whether ``prepare_for_inference`` replaced this layer's forward."""
+    # Accelerate's hook keeps the forward that it wraps under another name.
+    forward = vars(module).get("_old_forward", vars(module).get("forward"))
+    return getattr(forward, "__qualname__", "") == "patch_hqq_inference.<locals>.<lambda>"
+
+
+def _describe(module: Any) -> Layer:
+    meta = module.meta
+    grouping = f"g{meta['group_size']}" if meta["group_size"] else "per-channel"
+    scheme = f"hqq{meta['nbits']} {grouping}" + (" axis0" if meta["axis"] == 0 else "")
+    parts = {name: value for name, value in meta.items() if isinstance(value, torch.Tensor)}
+    return Layer(scheme, meta["shape"], module.compute_dtype, {"W_q": module.W_q} | parts)
+
+
+def _capture_linear(module: Any) -> Claim | None:
+    if type(module) is not HQQLinear:
+        return None
+    if not module.ready:
+        raise UnsupportedError(
+            "An HQQLinear has not quantized its weight yet. Call its initialize() before saving."
+        )
+    attributes = {name: vars(module)[name] for name in _ATTRIBUTES if name in vars(module)}
+    if attributes.get("bias") is not None:
+        # HQQ clones the bias with autograd on, which ties it to a layer that is gone.
+        attributes["bias"] = attributes["bias"].detach()
+    patched = _runs_inference_patch(module)
+    return Claim(
+        {"attributes": attributes, "inference_patch": patched},
+        [*_ATTRIBUTES, "device", *(["forward"] if patched else [])],
+        layers={"weight": _describe(module)},
+    )
+
+
+def _check_linear(state: dict[str, Any]) -> None:
+    require_known(state["attributes"], _ATTRIBUTES, "An attribute of HQQLinear")
+    meta = state["attributes"]["meta"]
+    require_known(meta, _META, "An entry of HQQLinear.meta")
+    require_known([meta["packing"]], _CODES_PER_WORD, "An HQQ packing")
+    if Quantizer.bit_to_packing.get(meta["nbits"]) != meta["packing"]:
+        raise ValueError(f"codes of {meta['nbits']!r} bits are not packed as {meta['packing']}")
+    rows, columns = _grouped_shape(meta)
+    for name in ("scale", "zero"):
+        # Without channel_wise, one value serves the whole weight.
+        if name in meta and meta[name].dim():
+            require_tensor(meta[name], name, (rows, 1) if meta["axis"] == 1 else (1, columns))
+
+
+def _grouped_shape(meta: dict[str, Any]) -> tuple[int, int]:
+    """The shape of the unpacked codes, in which each group is one row or one column."""
+    (rows, columns), size = meta["shape"], meta["group_size"]
+    if size is None or ("scale" in meta and meta["scale"].dim() == 0):
+        return rows, columns
+    groups = rows * columns // size
+    return (groups, size) if meta["axis"] == 1 else (size, groups)
+
+
+def _rebuild_linear(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
+    if skeleton is not None and not hasattr(skeleton, "in_features"):
+        raise ModelMismatchError(f"is a {type(skeleton).__name__} where an HQQLinear was saved")
+    if "forward" not in vars(HQQLinear):
+        # The class has no forward until its first constructor call selects the process's backend.
+        HQQLinear.set_backend(HQQLinear.backend)
+    module: nn.Module = blank(HQQLinear)
+    vars(module).update(state["attributes"])
+    return module
+
+
+def _finish_linear(state: dict[str, Any], module: Any) -> None:
+    meta, codes = module.meta, module._parameters.get("W_q")
+    rows, columns = _grouped_shape(meta)
+    word = Quantizer.unpack_view_dtype[meta["packing"]]
+    require_tensor(codes, "W_q")
+    require_tensor(
+        codes.view(word) if meta["view_as_float"] else codes,
+        "W_q",
+        (math.ceil(rows / _CODES_PER_WORD[meta["packing"]]), columns),
+        word,
+    )
+    if module.bias is not None:
+        require_tensor(module.bias, "bias", meta["shape"][:1])
+    module.device = str(codes.device)
+    if state["inference_patch"]:
+        from hqq.utils.patching import patch_hqq_inference
+
+        patch_hqq_inference(module, None)
+
+
+# What quantize_model leaves on the model. HQQ and PEFT read it to tell that the model is quantized.
+
+
+def _capture_model(module: nn.Module) -> Claim | None:
+    attributes = vars(module)
+    if not attributes.get("hqq_quantized"):
+        return None
+    # The base classes differ only in which layers they pick, and linear_tags records that.
+    bases = getattr(attributes.get("base_class"), "__mro__", ())
+    state = {
+        "hugging_face": any(cls.__name__ == "BaseHQQHFModel" for cls in bases),
+        # HQQ lists these from a set, in an order that differs between processes.
+        "linear_tags": sorted(attributes.get("linear_tags", ())),
+    }
+    return Claim(state, ["hqq_quantized", "linear_tags", "base_class"])
+
+
+def _finish_model(state: dict[str, Any], module: nn.Module) -> None:
+    vars(module).update(hqq_quantized=True, linear_tags=state["linear_tags"])
+    if state["hugging_face"]:
+        # Imported late, because this pulls in transformers and every optional backend.
+        from hqq.models.hf.base import AutoHQQHFModel
+
+        vars(module)["base_class"] = AutoHQQHFModel
+
+
+ADAPTER = Adapter(
+    "hqq",
+    [
+        ModuleType("hqq.linear", _capture_linear, _rebuild_linear, _finish_linear, _check_linear),
+        ModuleType("hqq.model", _capture_model, finish=_finish_model),
+    ],
+)

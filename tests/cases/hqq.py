@@ -1,0 +1,41 @@
+import torch
+from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
+from hqq.models.hf.base import AutoHQQHFModel
+from hqq.utils.patching import prepare_for_inference
+from torch import nn
+
+from tests.architectures import LLAMA_BF16, MLP
+from tests.cases import Case
+
+
+def quantized(nbits, del_orig=True, **options):
+    def quantize(model, run):
+        config = BaseQuantizeConfig(nbits=nbits, **options)
+        for path, module in list(model.named_modules()):
+            if type(module) is nn.Linear and path != "lm_head":
+                layer = HQQLinear(module, config, del_orig, module.weight.dtype, device="cpu")
+                model.set_submodule(path, layer)
+        return model
+
+    return quantize
+
+
+def whole_model(model, run):
+    AutoHQQHFModel.quantize_model(model, BaseQuantizeConfig(nbits=4), torch.bfloat16, "cpu")
+    return model
+
+
+def for_inference(model, run):
+    prepare_for_inference(whole_model(model, run))
+    return model
+
+
+CASES = [
+    Case("4bit", quantized(4)),
+    Case("3bit", quantized(3)),
+    Case("3bit_axis0", quantized(3, axis=0), MLP),
+    Case("8bit_per_channel", quantized(8, group_size=None), MLP),
+    Case("2bit_viewed_as_float", quantized(2, view_as_float=True), MLP),
+    Case("1bit_keeping_the_original", quantized(1, del_orig=False), MLP),
+    Case("prepared_for_inference", for_inference, LLAMA_BF16),
+]
