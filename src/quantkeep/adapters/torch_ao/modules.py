@@ -1,0 +1,126 @@
+"""Claiming and rebuilding the modules that fusing, preparing and converting put into a model."""
+
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.ao.nn.intrinsic import _FusedModule
+from torch.ao.quantization import QuantWrapper
+
+from quantkeep.adapters.libraries import library_of
+from quantkeep.adapters.protocol import Claim, ModuleType, blank, module_class
+from quantkeep.adapters.torch_ao.classes import FUSED, SINGLE, Entry
+from quantkeep.errors import ModelMismatchError, UnsupportedError, UntrustedError, listing
+from quantkeep.tensors.types import require_known
+
+_GEOMETRY = (
+    *("in_features", "out_features", "num_embeddings", "embedding_dim", "embed_dim", "num_heads"),
+    *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
+    *("input_size", "hidden_size", "num_layers", "bidirectional", "batch_first"),
+    *("num_features", "normalized_shape", "num_groups", "num_channels", "num_parameters"),
+)
+"""Settings that quantizing carries over unchanged, and that a skeleton must therefore share."""
+
+_RECURRENT_TENSOR = r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?"
+_RECURRENT_SETTING = re.compile(rf"{_RECURRENT_TENSOR}_(qscheme|dtype|axis_int)")
+_RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
+
+_ADDITIONS = {"operator.add": operator.add, "torch.add": torch.add}
+
+
+def _geometry(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    found = {name: attributes[name] for name in _GEOMETRY if name in attributes}
+    return {k: tuple(v) if isinstance(v, list | tuple) else v for k, v in found.items()}
+
+
+def _require_fit(entry: Entry, saved: Mapping[str, Any], skeleton: nn.Module | None) -> None:
+    if isinstance(skeleton, _FusedModule) and "0" in skeleton._modules:
+        skeleton = skeleton[0]
+    if skeleton is None or entry.origin is None:
+        return
+    if isinstance(skeleton, nn.modules.lazy.LazyModuleMixin):
+        return  # It has no sizes yet.
+    cls = type(skeleton)
+    if not isinstance(skeleton, entry.origin) and library_of(cls.__module__) is None:
+        raise ModelMismatchError(f"is a {cls.__name__} where a {entry.origin.__name__} was saved")
+    found = _geometry(vars(skeleton))
+    if differing := [
+        f"{name}={found[name]!r} where {value!r} was saved"
+        for name, value in _geometry(saved).items()
+        if found.get(name, value) != value
+    ]:
+        raise ModelMismatchError(f"has {listing(differing)}")
+
+
+def _single(entry: Entry) -> ModuleType:
+    # Reference RNNs have settings for each of their weights, however many layers there are.
+    recurrent = issubclass(entry.cls, nn.RNNBase | nn.RNNCellBase)
+
+    def known(name: str) -> bool:
+        return name in entry.attributes or (recurrent and bool(_RECURRENT_SETTING.fullmatch(name)))
+
+    def capture(module: nn.Module) -> Claim | None:
+        if type(module) is not entry.cls:
+            return None
+        state = {name: value for name, value in sorted(vars(module).items()) if known(name)}
+        layers = entry.layers(module) if entry.layers else {}
+        return Claim(state, [*state, *_RECURRENT_CACHES], layers=layers)
+
+    def check(state: dict[str, Any]) -> None:
+        require_known(state, list(filter(known, state)), f"An attribute of {entry.tag}")
+        # torch passes these to getattr.
+        for names in [state.get("_flat_weights_names", ()), *state.get("_all_weights", ())]:
+            if wrong := [repr(name) for name in names if not re.fullmatch(_RECURRENT_TENSOR, name)]:
+                raise UntrustedError(f"A weight of {entry.tag} cannot be {listing(wrong)}")
+
+    def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
+        _require_fit(entry, state, skeleton)
+        module: nn.Module = blank(entry.cls)
+        vars(module).update(state)
+        return module
+
+    return ModuleType(entry.tag, capture, rebuild, check=check)
+
+
+def _addition_name(function: Any) -> str:
+    for name, known in _ADDITIONS.items():
+        if function is known:
+            return name
+    raise UnsupportedError(
+        f"A fused convolution adds with {function!r}, which is code and cannot be stored. Fuse it "
+        "with torch.add or operator.add."
+    )
+
+
+def _fused(entry: Entry) -> ModuleType:
+    def capture(module: Any) -> Claim | None:
+        if type(module) is not entry.cls:
+            return None
+        state: dict[str, Any] = {"first": _geometry(vars(module[0]))}
+        if "add" in vars(module):
+            state["add"] = _addition_name(module.add)
+        return Claim(state, ["add"])
+
+    def check(state: dict[str, Any]) -> None:
+        require_known(state, ("first", "add"), f"An attribute of {entry.tag}")
+        if "add" in state:
+            require_known([state["add"]], _ADDITIONS, "A fused addition")
+
+    def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
+        _require_fit(entry, state["first"], skeleton)
+        module = blank(entry.cls)
+        if "add" in state:
+            module.add = _ADDITIONS[state["add"]]
+        return module
+
+    return ModuleType(entry.tag, capture, rebuild, check=check)
+
+
+TYPES = [
+    *map(_single, SINGLE),
+    *map(_fused, FUSED),
+    module_class("torch_ao.stub.QuantWrapper", QuantWrapper, (), transparent=["module"]),
+]

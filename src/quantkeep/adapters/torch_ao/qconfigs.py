@@ -1,0 +1,142 @@
+"""Qconfigs as data.
+
+A qconfig is a pair of observer constructors: classes, or partials of constructors. ``prepare`` adds
+a closure to each partial, which looks up the device of the module that the qconfig belongs to.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.ao.quantization.observer import _PartialWrapper
+from torch.ao.quantization.qconfig import QConfig, QConfigDynamic, _add_module_to_qconfig_obs_ctr
+
+from quantkeep.adapters.protocol import Claim, ModuleType
+from quantkeep.adapters.torch_ao.observers import OBSERVERS
+from quantkeep.errors import UnsupportedError
+from quantkeep.tensors.types import ValueType, require_known
+
+_CLASSES: dict[str, type] = {cls.__name__: cls for cls in (*OBSERVERS, nn.Identity)}
+_KEYWORDS = frozenset(
+    name for cls in OBSERVERS for name in inspect.signature(cls.__init__).parameters
+) - {"self"}
+_DEVICE = "factory_kwargs"
+
+
+# The codec finds a value type by the value's class. For classes and for plain partials that would
+# take in every other library's too, so these two records stand in for them.
+
+
+class _Class(NamedTuple):
+    name: str
+
+
+class _Partial(NamedTuple):
+    call: partial[Any]
+
+
+def _storable(value: Any) -> Any:
+    if not callable(value) or type(value) is _PartialWrapper:
+        return value
+    if type(value) is partial:
+        return _Partial(value)
+    if isinstance(value, type) and _CLASSES.get(value.__name__) is value:
+        return _Class(value.__name__)
+    raise UnsupportedError(
+        f"A qconfig makes its observers with {getattr(value, '__qualname__', value)!r}, which is "
+        "code and cannot be stored. Use torch.ao's own observers, set up through with_args, or "
+        "convert the model before saving."
+    )
+
+
+def _class(name: str) -> type:
+    require_known([name], _CLASSES, "An observer class")
+    return _CLASSES[name]
+
+
+def _encode_partial(call: partial[Any]) -> dict[str, Any]:
+    state = {
+        "target": _storable(call.func),
+        "arguments": [_storable(value) for value in call.args],
+        "keywords": {name: _storable(value) for name, value in call.keywords.items()},
+    }
+    if unknown := sorted(call.keywords.keys() - _KEYWORDS):
+        raise UnsupportedError(
+            f"A qconfig passes {unknown[0]!r} to an observer, and none of torch.ao's takes that. "
+            "Remove the argument."
+        )
+    return state
+
+
+def _decode_partial(state: dict[str, Any]) -> partial[Any]:
+    require_known(state["keywords"], _KEYWORDS, "An observer's argument")
+    return partial(state["target"], *state["arguments"], **state["keywords"])
+
+
+def _device_lookup(module: nn.Module) -> Callable[[], Any]:
+    """Have torch make its closure for a module. It tries the constructor, so pass a cheap one."""
+    probe = _PartialWrapper(partial(dict))
+    bound = _add_module_to_qconfig_obs_ctr(QConfig(probe, None), module)
+    return bound.activation.callable_args[_DEVICE]
+
+
+_UNBOUND = _device_lookup(nn.Module())
+"""Finds no device, and so leaves new observers on the default one."""
+
+
+def _encode_wrapper(wrapper: Any) -> dict[str, Any]:
+    for name, function in wrapper.callable_args.items():
+        if name != _DEVICE or getattr(function, "__code__", None) is not _UNBOUND.__code__:
+            raise UnsupportedError(
+                f"A qconfig computes {name!r} through with_callable_args, and functions cannot be "
+                "stored. Pass the value through with_args, or convert the model before saving."
+            )
+    return _encode_partial(wrapper.p) | {"follows_device": bool(wrapper.callable_args)}
+
+
+def _decode_wrapper(state: dict[str, Any]) -> Any:
+    wrapper = _PartialWrapper(_decode_partial(state))
+    return wrapper.with_callable_args(**{_DEVICE: _UNBOUND}) if state["follows_device"] else wrapper
+
+
+def _pair(tag: str, cls: Any) -> ValueType:
+    return ValueType(
+        tag, cls, lambda qconfig: [_storable(side) for side in qconfig], lambda sides: cls(*sides)
+    )
+
+
+def _bound(constructor: Any, module: nn.Module) -> Any:
+    if type(constructor) is _PartialWrapper and constructor.callable_args:
+        return constructor.with_callable_args(**{_DEVICE: _device_lookup(module)})
+    return constructor
+
+
+def _is_qconfig(value: Any) -> bool:
+    """``None`` counts: it is how a module opts out of its parent's qconfig."""
+    return value is None or type(value) in (QConfig, QConfigDynamic)
+
+
+def _capture(module: nn.Module) -> Claim | None:
+    qconfig = vars(module).get("qconfig", NotImplemented)
+    return Claim(qconfig, ["qconfig"]) if _is_qconfig(qconfig) else None
+
+
+def _check(qconfig: Any) -> None:
+    if not _is_qconfig(qconfig):
+        raise ValueError(f"its qconfig is a {type(qconfig).__name__}")
+
+
+def _finish(qconfig: Any, module: nn.Module) -> None:
+    vars(module)["qconfig"] = qconfig and qconfig._make(_bound(side, module) for side in qconfig)
+
+
+TYPES: list[ValueType | ModuleType] = [
+    ValueType("torch_ao.observer_class", _Class, lambda it: it.name, _class),
+    ValueType("torch_ao.partial", _Partial, lambda it: _encode_partial(it.call), _decode_partial),
+    ValueType("torch_ao.with_args", _PartialWrapper, _encode_wrapper, _decode_wrapper),
+    _pair("torch_ao.QConfig", QConfig),
+    _pair("torch_ao.QConfigDynamic", QConfigDynamic),
+    ModuleType("torch_ao.qconfig", _capture, finish=_finish, check=_check),
+]
