@@ -1,0 +1,205 @@
+"""torchao's quantization-aware training: fake-quantized modules, their quantizers and configs."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torchao.prototype import qat as microscaled
+from torchao.quantization.granularity import PerGroup, PerTensor
+from torchao.quantization.linear_quant_modules import Int8DynActInt4WeightLinear
+from torchao.quantization.qat import embedding, fake_quantize_config, fake_quantizer, linear
+from torchao.quantization.quant_primitives import ZeroPointDomain
+
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, module_class
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
+
+_QPARAMS = ("scale", "zero_point")
+_LINEAR = ("in_features", "out_features")
+_EMBEDDING = tuple(nn.Embedding.__constants__)
+# A quantizer that is left out is a plain attribute holding None, not a child.
+_QUANTIZERS = ("activation_fake_quantizer", "weight_fake_quantizer")
+
+
+def _config(name: str, cls: Any) -> ValueType:
+    """Configs are edited during training, into states that their constructors would refuse."""
+    fields = [field.name for field in dataclasses.fields(cls)]
+
+    def decode(values: dict[str, Any]) -> Any:
+        require_known(values, fields, f"A field of {cls.__name__}")
+        config = object.__new__(cls)
+        vars(config).update({field: values[field] for field in fields})
+        return config
+
+    def encode(config: Any) -> dict[str, Any]:
+        return {field: getattr(config, field) for field in fields}
+
+    return ValueType(f"torchao_qat.{name}_config", cls, encode, decode)
+
+
+# Quantizers.
+
+
+def _kept(quantizer: Any, name: str) -> torch.Tensor | None:
+    """Return a scale or zero point, unless the next forward would overwrite it."""
+    value = getattr(quantizer, name, None)
+    if value is None or isinstance(value, nn.Parameter):
+        return value
+    if getattr(quantizer.config, "is_dynamic", True):
+        return None
+    # One that was computed with gradients on still hangs on to the graph of its weight.
+    return value.detach() if value.requires_grad else value
+
+
+def _intx_quantizer(name: str, cls: type[nn.Module]) -> ModuleType:
+    """Static scales are plain attributes, until range learning makes parameters of them."""
+    attributes = ("config", "enabled", "_scale_eps", "_initialized", *_QPARAMS)
+    plain = module_class(f"torchao_qat.{name}", cls, attributes)
+
+    def capture(quantizer: nn.Module) -> Claim | None:
+        if claim := plain.capture(quantizer):
+            claim.state.update({k: _kept(quantizer, k) for k in _QPARAMS if k in claim.state})
+        return claim
+
+    def finish(state: dict[str, Any], quantizer: Any) -> None:
+        if quantizer.scale is not None and quantizer.zero_point is not None:
+            require_tensor(quantizer.scale, "scale")
+            require_tensor(quantizer.zero_point, "zero_point", quantizer.scale.shape)
+
+    return dataclasses.replace(plain, capture=capture, finish=finish)
+
+
+# Layers.
+
+
+def _scheme(config: Any) -> str:
+    if isinstance(config, fake_quantize_config.Int4WeightFakeQuantizeConfig):
+        return f"int4 g{config.group_size}"
+    if isinstance(config, microscaled.NVFP4FakeQuantizeConfig):
+        return "nvfp4"
+    if isinstance(config, microscaled.MXFakeQuantizeConfig):
+        return next((f"mxfp{n}" for n in (4, 8) if f"float{n}" in str(config.dtype)), "mxfp6")
+    dtype, granularity = str(config.dtype).rpartition(".")[2].lower(), config.granularity
+    if isinstance(granularity, PerGroup):
+        return f"{dtype} g{granularity.group_size}"
+    return f"{dtype} {'per-tensor' if isinstance(granularity, PerTensor) else 'per-row'}"
+
+
+def _fake(module: Any, config: Any, parts: dict[str, torch.Tensor]) -> dict[str, Layer]:
+    weight = module.weight
+    parts = {"weight": weight} | parts
+    return {"weight": Layer(f"fake {_scheme(config)}", weight.shape, weight.dtype, parts)}
+
+
+def _fake_layers(module: Any) -> dict[str, Layer]:
+    quantizer = module.weight_fake_quantizer
+    # A user's own quantizer is refused by name when the survey reaches it.
+    if type(quantizer) not in _QUANTIZER_CLASSES or not quantizer.enabled:
+        return {}
+    kept = {name: tensor for name in _QPARAMS if (tensor := _kept(quantizer, name)) is not None}
+    return _fake(module, quantizer.config, kept)
+
+
+def _microscaled_layers(module: Any) -> dict[str, Layer]:
+    return _fake(module, module.weight_config, {})
+
+
+def _converted(
+    name: str, cls: type[nn.Module], settings: tuple[str, ...], roles: tuple[str, str, str, str]
+) -> ModuleType:
+    """What the two-step quantizers convert to: int4 codes, one to a byte, in plain buffers.
+
+    ``roles`` names the class's scale, zero point, group size and float dtype.
+    """
+    scale, zero_point, group_size, dtype = roles
+
+    def layers(module: Any) -> dict[str, Layer]:
+        buffers, attributes = module._buffers, vars(module)
+        parts = {
+            "weight": module.weight,
+            "scale": buffers[scale],
+            "zero_point": buffers[zero_point],
+        }
+        scheme = f"int4 g{attributes[group_size]}"
+        return {"weight": Layer(scheme, module.weight.shape, attributes[dtype], parts)}
+
+    def finish(state: dict[str, Any], module: Any) -> None:
+        require_tensor(module.weight, "weight", None, torch.int8)
+        rows, columns = module.weight.shape
+        for part in (scale, zero_point):
+            require_tensor(module._buffers.get(part), part, [rows, columns // state[group_size]])
+
+    plain = module_class(f"torchao_qat.{name}", cls, (*settings, group_size, dtype), layers=layers)
+    return dataclasses.replace(plain, finish=finish)
+
+
+def _module(
+    name: str,
+    cls: type[nn.Module],
+    *attributes: str,
+    layers: Callable[[Any], dict[str, Layer]] = _fake_layers,
+) -> ModuleType:
+    return module_class(f"torchao_qat.{name}", cls, attributes, layers=layers)
+
+
+_QUANTIZER_CLASSES = (
+    fake_quantizer.IntxFakeQuantizer,
+    fake_quantizer.FakeQuantizer,
+    fake_quantizer.Float8FakeQuantizer,
+    fake_quantizer.Int4WeightFakeQuantizer,
+)
+_MICROSCALED = (*_LINEAR, "activation_config", "weight_config")
+
+ADAPTER = Adapter(
+    "torchao",
+    [
+        enum_type("torchao_qat.zero_point_domain", ZeroPointDomain),
+        _config("intx", fake_quantize_config.IntxFakeQuantizeConfig),
+        _config("legacy", fake_quantize_config.FakeQuantizeConfig),
+        _config("float8", fake_quantize_config.Float8FakeQuantizeConfig),
+        _config("int4", fake_quantize_config.Int4WeightFakeQuantizeConfig),
+        _config("mx", microscaled.MXFakeQuantizeConfig),
+        _config("nvfp4", microscaled.NVFP4FakeQuantizeConfig),
+        _intx_quantizer("intx", fake_quantizer.IntxFakeQuantizer),
+        _intx_quantizer("legacy", fake_quantizer.FakeQuantizer),
+        module_class(
+            "torchao_qat.float8", fake_quantizer.Float8FakeQuantizer, ("config", "enabled")
+        ),
+        module_class(
+            "torchao_qat.int4", fake_quantizer.Int4WeightFakeQuantizer, ("config", "enabled")
+        ),
+        _module("linear", linear.FakeQuantizedLinear, *_LINEAR, *_QUANTIZERS),
+        _module("linear_8da4w", linear.Int8DynActInt4WeightQATLinear, *_LINEAR, *_QUANTIZERS),
+        _module(
+            "linear_4w", linear.Int4WeightOnlyQATLinear, *_LINEAR, *_QUANTIZERS, "inner_k_tiles"
+        ),
+        _module("embedding", embedding.FakeQuantizedEmbedding, *_EMBEDDING, *_QUANTIZERS),
+        _module("embedding_4w", embedding.Int4WeightOnlyQATEmbedding, *_EMBEDDING, *_QUANTIZERS),
+        _module(
+            "linear_mx",
+            microscaled.MXFakeQuantizedLinear,
+            *_MICROSCALED,
+            layers=_microscaled_layers,
+        ),
+        _module(
+            "linear_nvfp4",
+            microscaled.NVFP4FakeQuantizedLinear,
+            *_MICROSCALED,
+            layers=_microscaled_layers,
+        ),
+        _converted(
+            "converted_8da4w",
+            Int8DynActInt4WeightLinear,
+            (*_LINEAR, "bias"),
+            ("scales", "zeros", "groupsize", "precision"),
+        ),
+        _converted(
+            "converted_embedding",
+            embedding.Int4WeightOnlyEmbedding,
+            (*_EMBEDDING, "bit_width", "scale_precision", "zero_point_precision"),
+            ("scale", "zero_point", "group_size", "output_dtype"),
+        ),
+    ],
+)
