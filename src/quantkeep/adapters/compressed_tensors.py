@@ -1,0 +1,230 @@
+"""compressed-tensors: the scheme, status and forward that it attaches to a model's own modules."""
+
+import weakref
+from typing import Any
+
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.config import CompressionFormat
+from compressed_tensors.modeling.kvcache import QuantizedKVCache, _kv_cache_attention_hook
+from compressed_tensors.quantization import (
+    ActivationOrdering,
+    DynamicType,
+    QuantizationArgs,
+    QuantizationConfig,
+    QuantizationScheme,
+    QuantizationStatus,
+    QuantizationStrategy,
+    QuantizationType,
+)
+from compressed_tensors.quantization.lifecycle.forward import set_forward_quantized
+from torch import nn
+
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank
+from quantkeep.errors import UnsupportedError
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
+
+_ATTRIBUTES = ("quantization_scheme", "quantization_status", "quantization_enabled")
+
+
+def _settings(name: str, cls: Any) -> ValueType:
+    """Store a pydantic model field by field.
+
+    Its own dump drops fields, and its validators rewrite others and look up names in ``torch``.
+    """
+
+    def encode(settings: Any) -> dict[str, Any]:
+        fields = {field: getattr(settings, field) for field in cls.model_fields}
+        return {"fields": fields, "explicit": set(settings.model_fields_set)}
+
+    def decode(state: dict[str, Any]) -> Any:
+        names = [*state["fields"], *state["explicit"]]
+        require_known(names, cls.model_fields, f"A field of {cls.__name__}")
+        return cls.model_construct(state["explicit"], **state["fields"])
+
+    return ValueType(f"compressed_tensors.{name}", cls, encode, decode)
+
+
+# Quantized modules.
+
+
+def _label(args: Any) -> str:
+    kind, strategy = QuantizationType(args.type), QuantizationStrategy(args.strategy)
+    if args.block_structure:
+        grouping = "block " + "x".join(map(str, args.block_structure))
+    else:
+        grouping = f"g{args.group_size}" if (args.group_size or 0) > 0 else f"per-{strategy.value}"
+    return f"{kind.value}{args.num_bits} {grouping}"
+
+
+def _layers(module: Any) -> dict[str, Layer]:
+    scheme = vars(module).get("quantization_scheme")
+    if scheme is None or scheme.weights is None:
+        return {}
+    # Reading an offloaded table by key would copy each tensor to the device that runs it.
+    parameters = getattr(module._parameters, "offloaded_values", module._parameters)
+    parts = {
+        name: tensor
+        for name, tensor in parameters.items()
+        if tensor is not None and name.partition("_")[0] == "weight"
+    }
+    if vars(module).get("quantization_status") != QuantizationStatus.COMPRESSED:
+        weight = parts["weight"]
+        return {
+            "weight": Layer(f"fake {_label(scheme.weights)}", weight.shape, weight.dtype, parts)
+        }
+    # A scale has the float weight's dtype. Formats that compress it too decompress to bfloat16.
+    scale = parts.get("weight_scale")
+    dtype = scale.dtype if scale is not None and scale.itemsize > 1 else torch.bfloat16
+    return {"weight": Layer(_label(scheme.weights), _float_shape(module), dtype, parts)}
+
+
+def _float_shape(module: Any) -> tuple[int, int]:
+    if isinstance(module, nn.Embedding):
+        return module.num_embeddings, module.embedding_dim
+    return module.out_features, module.in_features
+
+
+def _has_quantized_forward(module: nn.Module) -> bool:
+    # The library's offloading and accelerate's each keep the forward they wrap under another name.
+    names = ("_original_forward_func", "_old_forward", "forward")
+    forward = next((vars(module)[name] for name in names if name in vars(module)), None)
+    function = getattr(forward, "__func__", forward)
+    if function is None or function is type(module).forward:
+        return False
+    # It takes the name of the method that it wraps, so only its code identifies it.
+    code = getattr(function, "__code__", None)
+    if code is not None and code in set_forward_quantized.__code__.co_consts:
+        return True
+    raise UnsupportedError(
+        f"A {type(module).__name__} quantized by compressed-tensors has had its forward replaced, "
+        "and functions cannot be stored. Put its forward back, and use a forward hook instead."
+    )
+
+
+def _capture_module(module: nn.Module) -> Claim | None:
+    attributes = {name: vars(module)[name] for name in _ATTRIBUTES if name in vars(module)}
+    # disable_quantization is applied to every module, and means nothing on those without a scheme.
+    if not attributes.keys() - {"quantization_enabled"}:
+        return None
+    state = {"attributes": attributes, "forward": _has_quantized_forward(module)}
+    return Claim(state, [*_ATTRIBUTES, "forward"], layers=_layers(module))
+
+
+def _check_module(state: dict[str, Any]) -> None:
+    require_known(state["attributes"], _ATTRIBUTES, "An attribute of a compressed-tensors module")
+
+
+def _finish_module(state: dict[str, Any], module: Any) -> None:
+    for name in _ATTRIBUTES:
+        vars(module).pop(name, None)
+    vars(module).update(state["attributes"])
+    if state["forward"]:
+        vars(module).pop("forward", None)
+        set_forward_quantized(module)
+    # Unpacking trusts this tensor, and would cut or pad the weight to fit it.
+    shape = module._parameters.get("weight_shape")
+    if shape is not None and not shape.is_meta:
+        require_tensor(shape, "weight_shape", [2])
+        if tuple(shape.tolist()) != _float_shape(module):
+            raise ValueError(f"weight_shape is {shape.tolist()}, not {list(_float_shape(module))}")
+
+
+def _share_schemes(model: nn.Module) -> None:
+    """Make equal schemes one object again, since that is how the library finds config groups."""
+    distinct: list[Any] = []
+    for module in model.modules():
+        if (scheme := vars(module).get("quantization_scheme")) is not None:
+            shared = next((other for other in distinct if other == scheme), None)
+            if shared is None:
+                distinct.append(scheme)
+            else:
+                vars(module)["quantization_scheme"] = shared
+
+
+# The hook that decompresses a model on its first forward.
+
+
+def _capture_compressor(module: nn.Module) -> Claim | None:
+    handle = vars(module).get("ct_decompress_hook")
+    hook: Any = None if handle is None else module._forward_pre_hooks.get(handle.id)
+    if handle is None or hook is None:
+        return None
+    # The hook is a closure, and nothing else refers to the compressor that made it.
+    compressor = hook.__closure__[hook.__code__.co_freevars.index("self")].cell_contents
+    if type(compressor) is not ModelCompressor or compressor.transform_config is not None:
+        raise UnsupportedError(
+            "This model was compressed with transforms or by a subclass of ModelCompressor, and "
+            "neither can be restored. Save it with its own save_pretrained."
+        )
+    state = {
+        "config": compressor.quantization_config,
+        "format": compressor.force_compression_format,
+    }
+    return Claim(state, ["ct_decompress_hook"], [handle.id])
+
+
+def _finish_compressor(state: dict[str, Any], module: nn.Module) -> None:
+    compressor = ModelCompressor(state["config"], force_compression_format=state["format"])
+    compressor.add_decompress_hook(module)
+
+
+# A quantized key-value cache is a child of its attention module, which a hook hands it to.
+
+
+def _capture_cache(module: nn.Module) -> Claim | None:
+    if type(module) is not QuantizedKVCache:
+        return None
+    return Claim(None, ["config", "attn_module", "past_key_values"])
+
+
+def _cache_hooks(module: nn.Module) -> list[int]:
+    hooks = module._forward_pre_hooks
+    return [key for key, hook in hooks.items() if hook is _kv_cache_attention_hook]
+
+
+def _capture_attention(module: nn.Module) -> Claim | None:
+    if type(module._modules.get("kv_cache")) is not QuantizedKVCache:
+        return None
+    hooks = _cache_hooks(module)
+    return Claim({"hooked": bool(hooks)}, hooks=hooks)
+
+
+def _finish_attention(state: dict[str, bool], module: Any) -> None:
+    config = getattr(module, "config", None)
+    vars(module.kv_cache).update(
+        config=config, attn_module=weakref.ref(module), past_key_values=None
+    )
+    if state["hooked"] and not _cache_hooks(module):
+        module.register_forward_pre_hook(_kv_cache_attention_hook, with_kwargs=True)
+
+
+ADAPTER = Adapter(
+    "compressed-tensors",
+    [
+        _settings("args", QuantizationArgs),
+        _settings("scheme", QuantizationScheme),
+        _settings("config", QuantizationConfig),
+        enum_type("compressed_tensors.status", QuantizationStatus),
+        enum_type("compressed_tensors.format", CompressionFormat),
+        enum_type("compressed_tensors.type", QuantizationType),
+        enum_type("compressed_tensors.strategy", QuantizationStrategy),
+        enum_type("compressed_tensors.dynamic", DynamicType),
+        enum_type("compressed_tensors.ordering", ActivationOrdering),
+        ModuleType(
+            "compressed_tensors.module",
+            _capture_module,
+            finish=_finish_module,
+            check=_check_module,
+            link=_share_schemes,
+        ),
+        ModuleType("compressed_tensors.compressor", _capture_compressor, finish=_finish_compressor),
+        ModuleType(
+            "compressed_tensors.kv_cache",
+            _capture_cache,
+            rebuild=lambda state, skeleton: blank(QuantizedKVCache),
+        ),
+        ModuleType("compressed_tensors.attention", _capture_attention, finish=_finish_attention),
+    ],
+)
