@@ -1,0 +1,101 @@
+import tempfile
+
+import peft
+import torch
+import transformers
+from torchao.quantization import Int8WeightOnlyConfig
+
+from tests.architectures import CONVNET, GPT2, T5
+from tests.cases import Case, bitsandbytes, compressed_tensors, hqq, quanto, torchao_tensors
+
+ATTENTION = ["q_proj", "v_proj"]
+
+
+def config(targets=ATTENTION, r=4, **options):
+    # Random B matrices, since an adapter that starts at zero would hide its own loss.
+    return peft.LoraConfig(r=r, target_modules=targets, init_lora_weights=False, **options)
+
+
+def unquantized(model, run):
+    return model
+
+
+def pretrained(quantization_config):
+    def quantize(model, run):
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            options = {"quantization_config": quantization_config(), "device_map": "cpu"}
+            return type(model).from_pretrained(folder, **options)
+
+    return quantize
+
+
+NF4 = pretrained(
+    lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+)
+INT8 = pretrained(lambda: transformers.BitsAndBytesConfig(load_in_8bit=True))
+TORCHAO = pretrained(lambda: transformers.TorchAoConfig(Int8WeightOnlyConfig()))
+
+
+def lora(base=unquantized, **options):
+    def quantize(model, run):
+        return peft.get_peft_model(base(model, run), config(**options)).eval()
+
+    return quantize
+
+
+def qlora(model, run):
+    model = peft.prepare_model_for_kbit_training(NF4(model, run))
+    return lora(task_type="CAUSAL_LM", lora_dropout=0.1)(model, run)
+
+
+def added(model, run):
+    model = TORCHAO(model, run)
+    model.add_adapter(config())
+    return model.eval()
+
+
+def injected(model, run):
+    return peft.inject_adapter_in_model(config(["conv", "fc"], use_dora=True), model).eval()
+
+
+def several(model, run):
+    model = lora(modules_to_save=["lm_head", "model.norm"], task_type="CAUSAL_LM")(model, run)
+    model.add_adapter("other", config(["k_proj", "embed_tokens"], r=2, use_rslora=True))
+    model.base_model.set_adapter(["default", "other"])
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "modules_to_save" in name:
+                parameter.mul_(1.5)
+    return model.eval()
+
+
+def merged(model, run):
+    model = lora(use_dora=True)(model, run)
+    model.merge_adapter()
+    return model
+
+
+def disabled(model, run):
+    model = lora(targets=["c_attn"], fan_in_fan_out=True)(model, run)
+    model.base_model.disable_adapter_layers()
+    return model
+
+
+CASES = [
+    Case("nf4", qlora),
+    Case("nf4_by_hand", lora(bitsandbytes.quantized(bitsandbytes.NF4))),
+    Case("bitsandbytes_int8", lora(INT8)),
+    Case("torchao_int8", lora(torchao_tensors.quantized(Int8WeightOnlyConfig()))),
+    Case("torchao_int8_pretrained", lora(TORCHAO)),
+    Case("torchao_int8_added", added),
+    Case("quanto_qint8", lora(quanto.quantized("qint8"))),
+    Case("hqq_4bit", lora(hqq.quantized(4))),
+    Case("fake_quantized", lora(compressed_tensors.frozen("W8A8"))),
+    Case("several_adapters", several),
+    Case("dora_merged", merged),
+    Case("dora_injected_convnet", injected, CONVNET),
+    Case("gpt2", lora(targets=["c_attn"], fan_in_fan_out=True), GPT2),
+    Case("gpt2_disabled", disabled, GPT2),
+    Case("t5", lora(targets=["q", "v"], task_type="SEQ_2_SEQ_LM"), T5),
+]
