@@ -1,0 +1,85 @@
+"""diffusers: what a quantizing ``from_pretrained`` leaves on a model and in its config.
+
+The quantized layers themselves belong to the adapters of their libraries.
+"""
+
+from typing import Any
+
+from diffusers.configuration_utils import FrozenDict
+from diffusers.quantizers import DiffusersQuantizer, auto
+from diffusers.quantizers import quantization_config as configs
+
+from quantkeep.adapters import pretrained
+from quantkeep.adapters.pretrained import Quantizer
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
+
+_METHODS = configs.QuantizationMethod
+_BITSANDBYTES = (
+    configs.BitsAndBytesConfig,
+    _METHODS.BITS_AND_BYTES,
+    pretrained.BITSANDBYTES_SETTINGS,
+)
+_QUANTIZERS = (
+    Quantizer("diffusers.bitsandbytes_4bit", auto.BnB4BitDiffusersQuantizer, *_BITSANDBYTES),
+    Quantizer(
+        "diffusers.bitsandbytes_8bit",
+        auto.BnB8BitDiffusersQuantizer,
+        *_BITSANDBYTES,
+        scratch=("_checkpoint_keys", "_pending_quantized_state"),
+    ),
+    Quantizer(
+        "diffusers.torchao",
+        auto.TorchAoHfQuantizer,
+        configs.TorchAoConfig,
+        _METHODS.TORCHAO,
+        settings=("quant_type", "modules_to_not_convert"),
+        attributes=("offload",),
+        scratch=("_metadata", "_pending_flattened_state_dict"),
+    ),
+    Quantizer(
+        "diffusers.quanto",
+        auto.QuantoQuantizer,
+        configs.QuantoConfig,
+        _METHODS.QUANTO,
+        settings=("weights_dtype", "modules_to_not_convert"),
+    ),
+)
+_CONFIG = "_internal_dict"
+_FLOAT_DTYPE = "_pre_quantization_dtype"
+
+
+def _capture(module: Any) -> Claim | None:
+    attributes = (*pretrained.MODEL_ATTRIBUTES, _CONFIG)
+    if isinstance(vars(module).get("hf_quantizer"), DiffusersQuantizer):
+        state = pretrained.capture_model(module, _QUANTIZERS)
+        return Claim(state | {"dtype": module.config.get(_FLOAT_DTYPE)}, attributes)
+    # dequantize removes the quantizer, and leaves the rest behind to mislead its readers.
+    stale = isinstance(vars(module).get("quantization_method"), _METHODS)
+    return Claim(None, attributes) if stale else None
+
+
+def _check(state: dict[str, Any] | None) -> None:
+    if state is not None:
+        pretrained.check_model(state, _QUANTIZERS)
+
+
+def _finish(state: dict[str, Any] | None, model: Any) -> None:
+    config = {
+        k: v for k, v in model.config.items() if k not in ("quantization_config", _FLOAT_DTYPE)
+    }
+    if state is None:
+        pretrained.forget_quantizer(model)
+    else:
+        pretrained.finish_model(state, model)
+        config["quantization_config"] = state["quantizer"].quantization_config
+        config[_FLOAT_DTYPE] = state["dtype"]
+    vars(model)[_CONFIG] = FrozenDict(config)
+
+
+ADAPTER = Adapter(
+    "diffusers",
+    [
+        *(quantizer.value_type() for quantizer in _QUANTIZERS),
+        ModuleType("diffusers.model", _capture, finish=_finish, check=_check),
+    ],
+)
