@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.ao.nn.intrinsic import _FusedModule
+from torch.ao.nn.intrinsic.modules.fused import _FusedModule
 from torch.ao.quantization import QuantWrapper
 
 from quantkeep.adapters.libraries import library_of
@@ -99,7 +99,7 @@ def _fused(entry: Entry) -> ModuleType:
     def capture(module: Any) -> Claim | None:
         if type(module) is not entry.cls:
             return None
-        state: dict[str, Any] = {"first": _geometry(vars(module[0]))}
+        state: dict[str, Any] = {"first": _geometry(vars(module._modules["0"]))}
         if "add" in vars(module):
             state["add"] = _addition_name(module.add)
         return Claim(state, ["add"])
