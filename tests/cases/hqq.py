@@ -4,7 +4,7 @@ from hqq.models.hf.base import AutoHQQHFModel
 from hqq.utils.patching import prepare_for_inference
 from torch import nn
 
-from tests.architectures import LLAMA_BF16, MLP
+from tests.architectures import GPT2, LLAMA_BF16, MLP
 from tests.cases import Case
 
 
@@ -18,6 +18,13 @@ def quantized(nbits, del_orig=True, **options):
         return model
 
     return quantize
+
+
+def in_place_of_conv1d(model, run):
+    mlp, config = model.transformer.h[0].mlp, BaseQuantizeConfig(nbits=4)
+    weight = mlp.c_fc.weight.detach().T
+    mlp.c_fc = HQQLinear.from_weights(weight, mlp.c_fc.bias, config, weight.dtype, "cpu")
+    return model
 
 
 def whole_model(model, run):
@@ -37,5 +44,6 @@ CASES = [
     Case("8bit_per_channel", quantized(8, group_size=None), MLP),
     Case("2bit_viewed_as_float", quantized(2, view_as_float=True), MLP),
     Case("1bit_keeping_the_original", quantized(1, del_orig=False), MLP),
+    Case("4bit_gpt2", in_place_of_conv1d, GPT2),
     Case("prepared_for_inference", for_inference, LLAMA_BF16),
 ]

@@ -84,7 +84,7 @@ def _grouped_shape(meta: dict[str, Any]) -> tuple[int, int]:
 
 
 def _rebuild_linear(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
-    if skeleton is not None and not hasattr(skeleton, "in_features"):
+    if skeleton is not None and not skeleton._parameters.keys() & {"weight", "W_q"}:
         raise ModelMismatchError(f"is a {type(skeleton).__name__} where an HQQLinear was saved")
     if "forward" not in vars(HQQLinear):
         # The class has no forward until its first constructor call selects the process's backend.
