@@ -5,7 +5,7 @@ import torch
 import transformers
 from torchao.quantization import Int8WeightOnlyConfig
 
-from tests.architectures import CONVNET, GPT2, T5
+from tests.architectures import CONVNET, GPT2, MLP, T5
 from tests.cases import Case, bitsandbytes, compressed_tensors, hqq, quanto, torchao_tensors
 
 ATTENTION = ["q_proj", "v_proj"]
@@ -95,6 +95,7 @@ CASES = [
     Case("several_adapters", several),
     Case("dora_merged", merged),
     Case("dora_injected_convnet", injected, CONVNET),
+    Case("on_a_parameter", lora(targets=[], target_parameters=["0.weight"]), MLP),
     Case("gpt2", lora(targets=["c_attn"], fan_in_fan_out=True), GPT2),
     Case("gpt2_disabled", disabled, GPT2),
     Case("t5", lora(targets=["q", "v"], task_type="SEQ_2_SEQ_LM"), T5),

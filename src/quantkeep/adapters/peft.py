@@ -137,6 +137,7 @@ _LAYER = (
     *("in_features", "out_features", "fan_in_fan_out", "is_target_conv_1d_layer", "_kernel_dim"),
     *("ephemeral_gpu_offload", "cast_input_dtype_enabled"),
     *("adapter_layer_names", "other_param_names"),
+    *("parameter_name", "num_experts", "_param_ndim", "_did_swap_in_out_features"),
     *("device_mesh", "tp_layer", "input_fns", "output_fns"),  # Empty unless tensor-parallel.
 )
 _MEMBERS = (*LoraLayer.adapter_layer_names, *LoraLayer.other_param_names, "input_fns", "output_fns")
@@ -182,7 +183,14 @@ def _layer(name: str, home: str, class_name: str, **fixed: Any) -> ModuleType:
             module.add_module(table, _parameter_table(state["embeddings"]))
         return module
 
-    return ModuleType(f"peft.{name}", capture, rebuild, check=_check_layer)
+    return ModuleType(f"peft.{name}", capture, rebuild, _finish_layer, _check_layer)
+
+
+def _finish_layer(state: dict[str, Any], module: Any) -> None:
+    if "parameter_name" in state["attributes"]:
+        # PEFT passes this name to getattr too, and only the restored base can vouch for it.
+        parameters = module.get_base_layer()._parameters
+        require_known([module.parameter_name], parameters, "The parameter that LoRA adapts")
 
 
 def _require_storable(layer: Any) -> None:
@@ -334,6 +342,7 @@ ADAPTER = Adapter(
         ),
         _layer("linear", "layer", "Linear"),
         _layer("embedding", "layer", "Embedding"),
+        _layer("parameter", "layer", "ParamWrapper"),
         _layer("conv1d", "layer", "Conv1d", conv_fn=nn.functional.conv1d),
         _layer("conv2d", "layer", "Conv2d", conv_fn=nn.functional.conv2d),
         _layer("conv3d", "layer", "Conv3d", conv_fn=nn.functional.conv3d),
