@@ -1,0 +1,101 @@
+"""Models that transformers or diffusers quantized while loading them."""
+
+import tempfile
+
+import diffusers
+import torch
+import transformers
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from torchao import quantization as q
+from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+
+from tests.architectures import GPT2, LLAMA, LLAMA_BF16, T5, Architecture
+from tests.cases import Case
+from tests.cases.compressed_tensors import unhooked
+
+
+def dit():
+    return diffusers.DiTTransformer2DModel(
+        num_attention_heads=2, attention_head_dim=32, num_layers=1, sample_size=8, out_channels=4
+    )
+
+
+def denoise(model):
+    latents = torch.randn(2, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+    return model(latents, torch.tensor([1, 2]), torch.tensor([3, 4])).sample
+
+
+DIT = Architecture(dit, denoise)
+
+
+def loaded(config_class, *arguments, **settings):
+    """Each load gets a new config, since some quantizers write to theirs."""
+
+    def quantize(model, run):
+        config = config_class(*arguments, **settings)
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            return type(model).from_pretrained(
+                folder, quantization_config=config, dtype=model.dtype
+            )
+
+    return quantize
+
+
+def compressed_tensors(model, run):
+    config = QuantizationConfig(config_groups={"W4A16": ["Linear"]}, ignore=["lm_head"])
+    apply_quantization_config(model, config)
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            groups = module.weight.detach().unflatten(1, (-1, 128))
+            module.weight_scale.data = groups.abs().amax(-1) / 7
+            module.weight_zero_point.data.zero_()
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        compressor.update_config(folder)
+        return type(model).from_pretrained(folder)
+
+
+def reloaded(quantize):
+    """A checkpoint that is quantized already takes another path through the quantizer."""
+
+    def reload(model, run):
+        with tempfile.TemporaryDirectory() as folder:
+            quantize(model, run).save_pretrained(folder)
+            return type(model).from_pretrained(folder)
+
+    return reload
+
+
+INT8 = q.Int8WeightOnlyConfig()
+INTX = q.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=q.PerGroup(32))
+
+TORCHAO_INT8 = loaded(transformers.TorchAoConfig, INT8)
+NF4 = loaded(transformers.BitsAndBytesConfig, load_in_4bit=True, bnb_4bit_quant_type="nf4")
+LLM_INT8 = loaded(transformers.BitsAndBytesConfig, load_in_8bit=True)
+BY_NAME = loaded(
+    transformers.TorchAoConfig,
+    q.FqnToConfig({"re:.*q_proj": INTX, "re:.*k_proj": None, "_default": INT8}),
+)
+
+CASES = [
+    Case("torchao_int8", TORCHAO_INT8),
+    Case(
+        "torchao_int4_cpu",
+        loaded(transformers.TorchAoConfig, PrototypeInt4WeightOnlyConfig(group_size=32)),
+        LLAMA_BF16,
+    ),
+    Case("bitsandbytes_nf4", NF4),
+    Case("bitsandbytes_int8", LLM_INT8),
+    Case("quanto_int8", loaded(transformers.QuantoConfig, "int8")),
+    Case("compressed_tensors", compressed_tensors, unhooked(LLAMA)),
+    Case("torchao_by_name", BY_NAME),
+    Case("torchao_reloaded", reloaded(TORCHAO_INT8)),
+    Case("bitsandbytes_nf4_gpt2", reloaded(NF4), GPT2),
+    Case("bitsandbytes_int8_t5", LLM_INT8, T5),
+    Case("diffusers_torchao", loaded(diffusers.TorchAoConfig, INT8), DIT),
+    Case("diffusers_quanto", loaded(diffusers.QuantoConfig, "int8"), DIT),
+]
