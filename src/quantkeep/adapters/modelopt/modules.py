@@ -1,0 +1,244 @@
+"""Converted modules. ModelOpt derives their classes at run time, from the float model's own."""
+
+import contextlib
+import io
+from typing import Any
+
+from modelopt.torch.opt.dynamic import DynamicModule
+from modelopt.torch.quantization.compress import RealQuantModuleRegistry
+from modelopt.torch.quantization.conversion import SVDQuantModuleRegistry, register
+from modelopt.torch.quantization.nn import QuantModule, QuantModuleRegistry, TensorQuantizer
+from modelopt.torch.quantization.nn.modules.quant_linear import RealQuantLinear, SVDQuantLinear
+from modelopt.torch.quantization.plugins.attention import register_attention_for_kv_quant
+from modelopt.torch.quantization.plugins.custom import register_custom_model_plugins_on_the_fly
+from torch import nn
+
+from quantkeep.adapters.libraries import class_libraries, library_of
+from quantkeep.adapters.modelopt import weights
+from quantkeep.adapters.protocol import Claim, ModuleType
+from quantkeep.errors import ModelMismatchError, UnsupportedError
+from quantkeep.tensors.types import require_known
+
+# The conversions that may follow the first, each with the registry that derives its classes.
+_STAGES: dict[str, tuple[type, Any]] = {
+    "svdquant": (SVDQuantLinear, SVDQuantModuleRegistry),
+    "compress": (RealQuantLinear, RealQuantModuleRegistry),
+}
+_STAGE_NAMES = {mixin: name for name, (mixin, _) in _STAGES.items()}
+
+_FLAGS = ("_use_real_quant_gemm", "_if_calib", "_moe_calib_experts_ratio", "_model_dtype")
+_FROM_SETUP = (
+    "_dm_attribute_manager",
+    "_parallel_state",
+    "_load_from_state_dict",
+    "_functionals_to_replace",
+)
+_FORWARDS = ("forward", "_forward_pre_dm")
+_GEMM_CACHES = (
+    *("_real_quant_gemm_impl", "_scale_a", "_scale_b"),
+    *("_input_global_scale", "_weight_global_scale", "_weight_amax", "alpha"),
+)
+_TRAINING_CHOICES = ("inplace", "momentum", "sparse", "scale_grad_by_freq")
+
+
+def _lineage(module: Any) -> tuple[type, list[type]]:
+    """Return the float class, and the class that each conversion mixed into it."""
+    if not isinstance(module, DynamicModule):
+        return type(module), []
+    classes: list[type] = [*module._dm_attribute_manager._og_cls_all, type(module)]
+    return classes[0], [cls.__bases__[0] for cls in classes[1:]]
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """What a torch.nn constructor was given. The skeleton supplies it, and has to agree."""
+    attributes = vars(module)
+    return {
+        name: list(value) if isinstance(value := attributes[name], tuple) else value
+        for cls in type(module).__mro__
+        if cls.__module__.startswith("torch.nn.")
+        for name in vars(cls).get("__constants__", ())
+        if name in attributes and name not in _TRAINING_CHOICES
+    }
+
+
+def _is_own_method(module: nn.Module, method: Any, classes: tuple[type, ...]) -> bool:
+    function = getattr(method, "__func__", None)
+    return function is not None and (
+        method.__self__ is module and any(vars(c).get("forward") is function for c in classes)
+    )
+
+
+def _classes(module: nn.Module) -> tuple[type, ...]:
+    # A Conv1D becomes a Linear, and so its own class is no longer among the bases.
+    return type(module).__mro__ + _lineage(module)[0].__mro__
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """AWQ and accelerate leave the class's own methods bound on the instance. Those don't count."""
+    attributes = vars(module)
+    forward = attributes.get("_old_forward", attributes.get("forward"))
+    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
+        return True
+    earlier = attributes.get("_forward_pre_dm")
+    return earlier is not None and not _is_own_method(module, earlier, _classes(module))
+
+
+def _capture(module: Any) -> Claim | None:
+    if not isinstance(module, QuantModule):
+        return None
+    origin, (wrapper, *later) = _lineage(module)
+    what = f"Cannot save a {type(module).__name__}:"
+    if class_libraries(origin):
+        raise UnsupportedError(
+            f"{what} ModelOpt converted a {origin.__module__}.{origin.__name__}, which a float "
+            "model cannot supply. Quantize first and add adapters afterwards, or merge them."
+        )
+    if wrapper is not _wrapper_of(origin) or any(mixin not in _STAGE_NAMES for mixin in later):
+        raise UnsupportedError(
+            f"{what} ModelOpt changed it for more than quantization, as sparsity and tensor "
+            "parallelism do. Export that change first, then quantize."
+        )
+    if _is_patched(module):
+        raise UnsupportedError(
+            f"{what} its forward was replaced, and a function cannot be stored. Remove the patch "
+            "before quantizing, and apply it again after loading."
+        )
+    state = {
+        "class": origin.__name__,
+        "wrapper": wrapper.__name__,
+        "stages": [_STAGE_NAMES[mixin] for mixin in later],
+        "settings": _settings(module),
+        "flags": {name: vars(module)[name] for name in _FLAGS if name in vars(module)},
+    }
+    attributes = {*_FLAGS, *_made_by_modelopt(module)}
+    layers = weights.layers(module, transposed=not isinstance(module, origin))
+    return Claim(state, attributes, layers=layers, in_place=True)
+
+
+def _made_by_modelopt(module: Any) -> list[str]:
+    """Name the attributes that converting makes again, and the caches that a forward fills."""
+    caches = _GEMM_CACHES if isinstance(module, RealQuantLinear) else ()
+    return [*_FROM_SETUP, *_FORWARDS, *caches, *module._dm_attribute_manager.attr_keys()]
+
+
+def _check(state: dict[str, Any]) -> None:
+    require_known(state["stages"], _STAGES, "A ModelOpt conversion")
+    require_known(state["flags"], _FLAGS, "An attribute of a ModelOpt module")
+    if len(set(state["stages"])) != len(state["stages"]):
+        raise ValueError("it repeats a conversion")
+
+
+def _derived_class(origin: type) -> Any:
+    cls = QuantModuleRegistry[origin]
+    # ModelOpt turns a Conv1D into a Linear, by a transposing copy that the saved weight has had.
+    is_conv1d = cls.__bases__[0].__name__ == "_QuantConv1D"
+    return QuantModuleRegistry[nn.Linear] if is_conv1d else cls
+
+
+def _wrapper_of(origin: type) -> type | None:
+    return _derived_class(origin).__bases__[0] if origin in QuantModuleRegistry else None
+
+
+def _discover(module: nn.Module) -> None:
+    """Let ModelOpt recognize attention and expert classes, as ``mtq.quantize`` does first."""
+    cls = type(module)
+    if cls in QuantModuleRegistry and not hasattr(module, "num_experts"):
+        return
+    with contextlib.redirect_stdout(io.StringIO()):  # It announces each class.
+        # For experts, this also moves the config to an implementation that ModelOpt intercepts.
+        register_custom_model_plugins_on_the_fly(module)
+        if cls not in QuantModuleRegistry and cls.__name__.endswith("Attention"):
+            # This plugin needs transformers, and by itself acts only on a whole model.
+            from modelopt.torch.quantization.plugins.huggingface import _QUANT_ATTENTION_WRAPPERS
+
+            fitting = (w for w in _QUANT_ATTENTION_WRAPPERS if w.is_compatible_attention(cls))
+            if wrapper := next(fitting, None):
+                register(cls, wrapper)
+            else:
+                register_attention_for_kv_quant(cls)
+
+
+def _revert(module: Any) -> None:
+    """Make a float module of a converted one, without the copy of each weight that export makes."""
+    attributes, origin = vars(module), _lineage(module)[0]
+    patch = attributes.get("_forward_pre_dm")
+    for name in _made_by_modelopt(module):
+        attributes.pop(name, None)
+    if patch is not None and getattr(patch, "__self__", None) is not module:
+        attributes["forward"] = patch
+    attributes["_parameters"] = dict(module._parameters)
+    for name, child in list(module._modules.items()):
+        if name.endswith(("_quantizer", "_quantizers")) or isinstance(child, TensorQuantizer):
+            del module._modules[name]
+    object.__setattr__(module, "__class__", origin)
+
+
+def _convert(module: Any, state: dict[str, Any]) -> None:
+    origin = type(module)
+    _discover(module)
+    wrapper = _wrapper_of(origin)
+    if wrapper is None or wrapper.__name__ != state["wrapper"]:
+        raise ModelMismatchError(
+            f"was converted with {state['wrapper']!r}, which is not registered for "
+            f"{origin.__name__} (call mtq.register before loading)"
+        )
+    if _is_own_method(module, vars(module).get("forward"), origin.__mro__):
+        del vars(module)["forward"]
+    cls = _derived_class(origin)
+    if not issubclass(cls, origin):
+        vars(module).update(in_features=module.nx, out_features=module.nf)
+    cls.convert(module)
+    for stage in state["stages"]:
+        mixin, registry = _STAGES[stage]
+        if type(module) not in registry:
+            registry.register({type(module): type(module).__name__})(mixin)
+        registry.convert(module)
+
+
+def _rebuild(state: dict[str, Any], module: Any) -> nn.Module:
+    if module is None:
+        raise ModelMismatchError(f"({state['class']}) is missing")
+    origin, mixins = _lineage(module)
+    if origin.__name__ != state["class"] or class_libraries(origin):
+        raise ModelMismatchError(f"is a {origin.__name__} where a {state['class']} was saved")
+    for name, value in _settings(module).items():
+        if (saved := state["settings"].get(name, value)) != value:
+            raise ModelMismatchError(f"has {name}={value!r} where {saved!r} was saved")
+    wanted = [state["wrapper"], *(_STAGES[stage][0].__name__ for stage in state["stages"])]
+    if [mixin.__name__ for mixin in mixins] != wanted:
+        if mixins:
+            _revert(module)
+        _convert(module, state)
+    # Whatever an earlier state of this module left must not outlive it.
+    attributes = vars(module)
+    for name in (*_FLAGS, *(_GEMM_CACHES if isinstance(module, RealQuantLinear) else ())):
+        attributes.pop(name, None)
+    attributes.update({name: state["flags"][name] for name in _FLAGS if name in state["flags"]})
+    return module
+
+
+def _capture_leftovers(module: nn.Module) -> Claim | None:
+    """Drop what only a running search or calibration reads, as ModelOpt's own restore does.
+
+    These are the candidates of ``mtq.auto_quantize``, and the hook that counts experts' tokens.
+    """
+    counters = [
+        key
+        for key, hook in module._forward_hooks.items()
+        if getattr(hook, "__name__", None) == "_gate_forward_hook"
+        and library_of(hook.__module__) == "modelopt"
+    ]
+    searched = "_hparams_for_scoring" in vars(module)
+    return Claim(None, ["_hparams_for_scoring"], counters) if counters or searched else None
+
+
+TYPES = [
+    ModuleType(
+        "modelopt.module",
+        _capture,
+        _rebuild,
+        lambda _, module: weights.check_scales(module),
+        _check,
+    ),
+    ModuleType("modelopt.leftovers", _capture_leftovers),
+]
