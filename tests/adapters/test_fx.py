@@ -10,14 +10,13 @@ from torch.ao import quantization as ao
 from torch.ao.quantization import quantize_fx
 from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
 from torch.nn import functional
-from torchao.quantization import pt2e
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import quantkeep as qk
 from quantkeep.adapters.fx import targets
 from quantkeep.container.reader import open_checkpoint
 from quantkeep.errors import ModelMismatchError, UnsupportedError, UntrustedError
-from tests.architectures import CONVNET, Architecture, images
+from tests.architectures import CONVNET, MLP, Architecture, features, images
 from tests.cases import fx as cases
 from tests.cases.fx import EXPORTED_RESIDUAL, RESIDUAL
 from tests.support import edit_manifest, fingerprint
@@ -136,15 +135,17 @@ def test_pt2e_converts_as_the_original_does(path):
 
 
 def test_pt2e_qat_goes_on_and_converts_as_the_original_does(path):
-    model = build(cases.exported((images(),), qat=True, convert=False), CONVNET)
-    other = restored(model, CONVNET, path)
-    assert schemes(path)["fc.weight"] == "fake int8 per-channel"
-    train(model, CONVNET)
-    train(other, CONVNET)
-    model, other = convert_pt2e(model), convert_pt2e(other)
-    assert_same(model, other, CONVNET)
-    other = restored(other, CONVNET, path)
-    assert_same(*map(pt2e.move_exported_model_to_eval, (model, other)), CONVNET)
+    # With a batch norm, each conversion would spend 20 s exporting torchao's patterns.
+    model = build(cases.exported((features(),), qat=True, convert=False), MLP)
+    other = restored(model, MLP, path)
+    assert schemes(path) == dict.fromkeys(["0.weight", "3.weight"], "fake int8 per-channel")
+    for node, twin in zip(model.graph.nodes, other.graph.nodes, strict=True):
+        assert twin.meta.get("nn_module_stack") == (node.meta.get("nn_module_stack") or None)
+    train(model, MLP)
+    train(other, MLP)
+    other.eval()
+    assert not other._exported_training
+    assert_same(convert_pt2e(model), convert_pt2e(other), MLP)
 
 
 def schemes(path):
