@@ -24,6 +24,8 @@ from quantkeep.errors import (
 if TYPE_CHECKING:
     from quantkeep.api.loading import load, load_extra, load_state_dict
     from quantkeep.api.saving import save
+    from quantkeep.models.pickling import make_picklable
+    from quantkeep.models.unpicklable import Unpicklable, find_unpicklable
     from quantkeep.tensors.storage import ShardSplit, split_into_shards, storage_id, storage_size
 
 __version__ = "0.1.0"
@@ -39,14 +41,17 @@ __all__ = [
     "QuantkeepWarning",
     "ShardSplit",
     "StorageError",
+    "Unpicklable",
     "UnsupportedError",
     "UntrustedError",
     "UsageError",
     "VerifyReport",
+    "find_unpicklable",
     "inspect",
     "load",
     "load_extra",
     "load_state_dict",
+    "make_picklable",
     "save",
     "split_into_shards",
     "storage_id",
@@ -57,6 +62,8 @@ __all__ = [
 _LAZY = {
     "api.loading": ("load", "load_extra", "load_state_dict"),
     "api.saving": ("save",),
+    "models.pickling": ("make_picklable",),
+    "models.unpicklable": ("Unpicklable", "find_unpicklable"),
     "tensors.storage": ("ShardSplit", "split_into_shards", "storage_id", "storage_size"),
 }
 

@@ -28,6 +28,8 @@ class Claim:
     """Quantized weights by their name in the float module, unless their tensor type tells."""
     transparent: Collection[str] = ()
     """Children that are the float module itself, as the base layer of a LoRA layer is."""
+    in_place: bool = False
+    """Whether ``rebuild`` converts the skeleton's module, which supplies its other attributes."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class ModuleType:
     """Receives the state and the module once its tensors and children are in place."""
     check: Callable[[Any], None] | None = None
     """Raises if the state names anything outside the adapter's tables. Runs before any rebuild."""
+    link: Callable[[Any], None] | None = None
+    """Receives the whole model once, last of all, to join up what several modules share."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 HOOK_TABLES = (
@@ -20,7 +21,8 @@ HOOK_OPTIONS = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
-MODULE_BASICS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+PICKLING_METHODS = ("__reduce_ex__", "__deepcopy__")
+MODULE_BASICS = frozenset(vars(nn.Module())) | {"_compiled_call_impl", *PICKLING_METHODS}
 
 # Known by class, so that a real child called `module` keeps its name. Known by the class's name,
 # so that saving does not import the compiler.
@@ -70,11 +72,17 @@ def hooks(module: nn.Module) -> Iterator[tuple[str, int, Callable[..., Any]]]:
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """Return a module's instance attributes as they would be without accelerate's hook."""
+    """Return a module's instance attributes as they would be without offloading hooks."""
     attributes = {name: value for name, value in vars(module).items() if name not in MODULE_BASICS}
     attributes.pop("_hf_hook", None)
     if "_old_forward" in attributes:
         attributes["forward"] = attributes.pop("_old_forward")
+        # On a GraphModule, the hook takes the place of the class's own forward.
+        if isinstance(module, torch.fx.GraphModule):
+            del attributes["forward"]
+    if "_original_forward_func" in attributes:
+        attributes["forward"] = attributes.pop("_original_forward_func").__get__(module)
+        attributes.pop("is_staged", None)
     if _is_class_forward(module, attributes.get("forward")):
         del attributes["forward"]
     return attributes
@@ -88,17 +96,31 @@ def _is_class_forward(module: nn.Module, forward: Any) -> bool:
     )
 
 
-def detach_accelerate(module: nn.Module) -> Any:
-    """Take accelerate's hook off a module without running it, and return it."""
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return parameters and buffers. compressed-tensors hides them in caches that copy on reading."""
+    parameters, buffers = module._parameters, module._buffers
+    return (
+        getattr(parameters, "offloaded_values", parameters),
+        getattr(buffers, "offloaded_values", buffers),
+    )
+
+
+def all_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and buffers that a module holds itself."""
+    return {k: t for table in tensor_tables(module) for k, t in table.items() if t is not None}
+
+
+def detach_hooks(module: nn.Module) -> Any:
+    """Take offloading hooks off a module without running them, and return accelerate's."""
     attributes = vars(module)
-    if "_hf_hook" not in attributes:
-        return None
-    forward = own_attributes(module).get("forward")
-    attributes.pop("_old_forward", None)
-    attributes.pop("forward", None)
-    if forward is not None:
-        attributes["forward"] = forward
-    return attributes.pop("_hf_hook")
+    hook = attributes.get("_hf_hook")
+    if hook is not None or "_original_forward_func" in attributes:
+        own = own_attributes(module)
+        for name in attributes.keys() - MODULE_BASICS - own.keys():
+            del attributes[name]
+        attributes.update(own)
+        attributes["_parameters"], attributes["_buffers"] = map(dict, tensor_tables(module))
+    return hook
 
 
 def attach_accelerate(module: nn.Module, hook: Any) -> None:

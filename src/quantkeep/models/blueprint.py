@@ -66,7 +66,7 @@ def draw_blueprint(model: Any) -> Blueprint | None:
     return Blueprint(
         library,
         name,
-        config,
+        dict(sorted(config.items())),
         None if generation is None else json.loads(generation.to_json_string()),
         {key: value for key, value in chosen.items() if value in _BUILT_IN},
     )

@@ -8,6 +8,7 @@ from torch import nn
 
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import LayerRecord, ModuleRecord, join
+from quantkeep.models.attachments import all_tensors, tensor_tables
 from quantkeep.models.standard import settings_of
 from quantkeep.models.survey import Node, children
 from quantkeep.tensors.encoder import Encoder
@@ -26,8 +27,8 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters and persistent buffers that a module holds itself."""
     return {
         name: tensor
-        for name, tensor in (module._parameters | module._buffers).items()
-        if tensor is not None and name not in module._non_persistent_buffers_set
+        for name, tensor in all_tensors(module).items()
+        if name not in module._non_persistent_buffers_set
     }
 
 
@@ -90,13 +91,15 @@ def _record(node: Node, positions: dict[int, int], encoder: Encoder) -> ModuleRe
 
     below = children(module)
     transparent = {name for claim in node.claims.values() for name in claim.transparent}
-    custom_state = None if node.rebuilt else _custom_state(module)
+    parameters, buffers = tensor_tables(module)
+    from_skeleton = not node.rebuilt or any(claim.in_place for claim in node.claims.values())
+    custom_state = _custom_state(module) if from_skeleton else None
     return ModuleRecord(
         class_name=type(module).__name__,
         training=module.training,
-        parameters=names(module._parameters),
-        buffers=names(module._buffers),
-        non_persistent=sorted(module._non_persistent_buffers_set & module._buffers.keys()),
+        parameters=names(parameters),
+        buffers=names(buffers),
+        non_persistent=sorted(module._non_persistent_buffers_set & buffers.keys()),
         children={k: None if child is None else positions[id(child)] for k, child in below.items()},
         transparent=sorted(transparent & below.keys()),
         adapters={tag: encoder.value(c.state, join(path, tag)) for tag, c in node.claims.items()},

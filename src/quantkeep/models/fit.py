@@ -6,28 +6,40 @@ import torch
 from torch import nn
 
 from quantkeep.container.manifest import LayerRecord, ModuleRecord
-from quantkeep.models.attachments import own_attributes
+from quantkeep.models.attachments import all_tensors, own_attributes
 from quantkeep.models.capture import own_tensors
 from quantkeep.models.traces import find_traces
 
 
-def structure_problems(module: nn.Module, record: ModuleRecord) -> Iterator[str]:
+def structure_problems(
+    module: nn.Module, record: ModuleRecord, layers: Mapping[str, LayerRecord]
+) -> Iterator[str]:
     """Compare names, for a module that stays. A library may have added or removed some."""
     saved = {name for name, at in (record.parameters | record.buffers).items() if at is not None}
+    traces = find_traces(module)
+    for name in [] if traces else own_tensors(module):
+        if name not in saved and name not in layers:
+            yield f"has the tensor {name!r}, which the checkpoint lacks"
     if not record.adapters:
-        for name in own_tensors(module):
-            if name not in saved:
-                yield f"has the tensor {name!r}, which the checkpoint lacks"
-        held = module._parameters | module._buffers
         for name in sorted(saved - set(record.non_persistent)):
-            # A buffer that starts as None is filled in later, but a missing bias is a choice.
-            if held.get(name) is None and name not in module._buffers:
+            if name not in module._parameters and name not in module._buffers:
                 yield f"lacks the saved tensor {name!r}"
-        if traces := find_traces(module):
+        if traces:
             yield f"is quantized with {traces[0].library}, and was saved without that"
+    yield from child_problems(module, record)
+
+
+def child_problems(module: nn.Module, record: ModuleRecord) -> Iterator[str]:
     for name, child in module._modules.items():
         if child is not None and record.children.get(name) is None:
             yield f"has the child {name!r}, which the checkpoint lacks"
+
+
+def option_problems(module: nn.Module, record: ModuleRecord) -> Iterator[str]:
+    """Compare the parameters that a class may leave as None, such as a bias."""
+    for name, saved in record.parameters.items():
+        if name in module._parameters and (module._parameters[name] is None) != (saved is None):
+            yield f"lacks the saved tensor {name!r}" if saved else f"has a {name}, and none was saved"
 
 
 def shape_problems(
@@ -35,11 +47,15 @@ def shape_problems(
 ) -> Iterator[str]:
     """Compare the float shapes of a skeleton's tensors with those that take their places."""
     # A skeleton that is quantized already holds packed shapes, and observers resize themselves.
-    if find_traces(module):
+    if any(trace.key != "qconfig" for trace in find_traces(module)):
         return
     for name, old in own_tensors(module).items():
         saved = layers[name] if name in layers else tensors.get(name)
         if saved is None or nn.parameter.is_lazy(old):
+            continue
+        # Libraries put a Linear in the place of GPT-2's Conv1D, whose weight is transposed.
+        turned = name in layers and type(module).__name__ == "Conv1D"
+        if turned and tuple(saved.shape) == tuple(old.shape)[::-1]:
             continue
         if tuple(saved.shape) != tuple(old.shape) and old.numel():
             yield f"has {name} of shape {list(old.shape)} where {list(saved.shape)} was saved"
@@ -47,7 +63,7 @@ def shape_problems(
 
 def dataless_tensors(module: nn.Module) -> Iterator[str]:
     """Name the meta tensors that a restored module is left with."""
-    for name, value in (module._parameters | module._buffers | own_attributes(module)).items():
+    for name, value in (all_tensors(module) | own_attributes(module)).items():
         # A tensor with a grad_fn is a cache that the next forward computes again.
         if isinstance(value, torch.Tensor) and value.is_meta and value.grad_fn is None:
             yield name

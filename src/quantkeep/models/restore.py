@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters.libraries import class_libraries
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import LayerRecord, ModuleRecord, Place, join, places
 from quantkeep.errors import (
@@ -59,6 +60,10 @@ def restore(
                 f"Loading {where} replaces parameters that DistributedDataParallel keeps track "
                 "of. Load first, and wrap the result."
             )
+        for tag in dict.fromkeys(tag for record in records for tag in record.adapters):
+            if link := registry.module_type(tag).link:
+                with decoder.blame(f"the state of {tag}"):
+                    link(model)
         for module, hook in job.reattach:
             attachments.attach_accelerate(module, hook)
     return model
@@ -85,8 +90,8 @@ class _Restore:
         for key, layer in decoder.checkpoint.manifest.layers.items():
             path, _, name = key.rpartition(".")
             self._layers.setdefault(path, {})[name] = layer
-        # Fusing leaves an Identity where each fused module was.
-        self._fused = any(tag.startswith("torch_ao.") for r in records for tag in r.adapters)
+        # Fusing leaves an Identity where a module was, and can give a convolution a bias.
+        self._fused = any(tag.startswith(("torch_ao.", "fx.")) for r in records for tag in r.adapters)
         self._states: dict[int, dict[str, Any]] = {}
         self._settings: dict[int, dict[str, Any] | None] = {}
         for place in places(records):
@@ -137,14 +142,21 @@ class _Restore:
         }
         # A wrapper takes the skeleton's module as a child, and leaves its checks to that child.
         wraps = bool(record.transparent) and not (
-            old is not None and all(name in old._modules for name in record.transparent)
+            old is not None
+            and class_libraries(type(old))
+            and all(name in old._modules for name in record.transparent)
         )
         replaced = None if wraps else old
         previous = {} if replaced is None else dict(replaced._parameters)
+        layers = self._layers.get(place.float_path, {})
         if replaced is not None:
-            layers = self._layers.get(place.float_path, {})
             if self._note(place, fit.shape_problems(replaced, tensors, layers)):
                 return None
+            if not self._fused:
+                self._note(place, fit.option_problems(replaced, record))
+        elif old is None and not parent_is_new:
+            self._note(place, [f"({record.class_name}) is missing"])
+            return None
         with self.decoder.blame(what):
             module = self._module(place, old, parent_is_new)
         if module is None:
@@ -165,10 +177,13 @@ class _Restore:
         for tag, state in self._states[place.position].items():
             if rebuild := self.registry.module_type(tag).rebuild:
                 try:
-                    return rebuild(state, old)
+                    module = rebuild(state, old)
                 except ModelMismatchError as error:
                     self._note(place, [str(error)])
                     return None
+                if module is old:
+                    self._note(place, fit.child_problems(module, record))
+                return module if module is not old or self._take(place, module) else None
         matches = old is not None and _class_name(old) == record.class_name.removeprefix("Lazy")
         invented = parent_is_new or (self._fused and record.class_name == "Identity")
         if settings is not None and invented and (not matches or id(old) in self._used):
@@ -176,15 +191,22 @@ class _Restore:
         if old is None:
             self._note(place, [f"({record.class_name}) is missing"])
             return None
-        if id(old) in self._used:
-            self._note(place, ["is shared with another place, and was saved apart from it"])
+        if not self._take(place, old):
             return None
-        self._used.add(id(old))
+        vars(old).pop("qconfig", None)  # Classes often set one. The saved one comes back, if any.
         if not matches:
             self._note(place, [f"is a {type(old).__name__} where a {record.class_name} was saved"])
         self._note(place, (f"has {s}" for s in standard.differing_settings(old, settings or {})))
-        self._note(place, fit.structure_problems(old, record))
+        self._note(place, fit.structure_problems(old, record, self._layers.get(place.float_path, {})))
         return old
+
+    def _take(self, place: Place, module: nn.Module) -> bool:
+        """A skeleton's module can hold the state of only one saved module."""
+        if id(module) in self._used:
+            self._note(place, ["is shared with another place, and was saved apart from it"])
+            return False
+        self._used.add(id(module))
+        return True
 
     def _install(
         self,
@@ -251,7 +273,9 @@ class _Restore:
             float_path = place.float_path if through else join(place.float_path, name)
             below = Place(join(place.path, name), float_path, position, self.records[position])
             outer = old if through and wraps else offered.get(name)
-            is_new = not through and (module is not old or bool(record.adapters and not outer))
+            # A library adds observers and quantizers to a module that stays, but never weights.
+            added = outer is None and record.adapters and float_path not in self._layers
+            is_new = not through and (module is not old or bool(added and below.record.adapters))
             if (child := self.visit(below, outer, is_new)) is not None:
                 restored[name] = child
         rest = {k: v for k, v in module._modules.items() if module is old and k not in restored}
@@ -288,7 +312,7 @@ def _detached_hook(module: nn.Module) -> Any:
             "This model is offloaded, so its hooks would put their own weights over the loaded "
             "ones. Load into a model on the meta device."
         )
-    return attachments.detach_accelerate(module)
+    return attachments.detach_hooks(module)
 
 
 def _copy_user_hooks(old: nn.Module, new: nn.Module) -> None:

@@ -11,7 +11,7 @@ from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import unwrap
-from quantkeep.models.traces import describe, find_traces, require_complete
+from quantkeep.models.traces import Trace, describe, find_traces, require_complete
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,17 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return {k: None if child is None else unwrap(child) for k, child in module._modules.items()}
 
 
-def survey(model: nn.Module, registry: Registry) -> list[Node]:
-    """List the modules in the order of ``state_dict``, refusing any with unaccounted state."""
+def activate_adapters(model: nn.Module, registry: Registry) -> dict[int, list[Trace]]:
+    """Import the adapters that this model needs, and return each module's traces by its id."""
     traces = {id(module): find_traces(module) for module in model.modules()}
     for library in sorted({trace.library for found in traces.values() for trace in found}):
         registry.activate(library)
+    return traces
+
+
+def survey(model: nn.Module, registry: Registry) -> list[Node]:
+    """List the modules in the order of ``state_dict``, refusing any with unaccounted state."""
+    traces = activate_adapters(model, registry)
     module_types = list(registry.module_types)
 
     def visit(module: nn.Module, path: str, float_path: str, depth: int) -> Iterator[Node]:

@@ -71,7 +71,7 @@ def require_complete(
         for kind, key, library in traces
         if not (rebuilt if kind == "class" else key in accounted[kind])
     ]
-    if rebuilt:
+    if rebuilt and not any(claim.in_place for claim in claims):
         # The skeleton does not supply this module, so whatever its code reads must be stored.
         traced = {trace.key for trace in traces}
         missed += [

@@ -86,9 +86,29 @@ _UNBOUND = _device_lookup(nn.Module())
 """Finds no device, and so leaves new observers on the default one."""
 
 
+class _DeviceOf(NamedTuple):
+    """Does the work of torch's closure, and can be pickled. A parameter moves with its module."""
+
+    parameter: nn.Parameter | None
+
+    def __call__(self) -> dict[str, Any] | None:
+        return None if self.parameter is None else {"device": self.parameter.device}
+
+
+def _is_device_lookup(function: Any) -> bool:
+    return type(function) is _DeviceOf or getattr(function, "__code__", None) is _UNBOUND.__code__
+
+
+def replace_closure(value: Any, owner: nn.Module) -> None:
+    """If this is an observer constructor with torch's closure, make it one that pickles."""
+    if type(value) is _PartialWrapper and _is_device_lookup(value.callable_args.get(_DEVICE)):
+        lookup = _DeviceOf(next(owner.parameters(), None))
+        value.callable_args = value.callable_args | {_DEVICE: lookup}
+
+
 def _encode_wrapper(wrapper: Any) -> dict[str, Any]:
     for name, function in wrapper.callable_args.items():
-        if name != _DEVICE or getattr(function, "__code__", None) is not _UNBOUND.__code__:
+        if name != _DEVICE or not _is_device_lookup(function):
             raise UnsupportedError(
                 f"A qconfig computes {name!r} through with_callable_args, and functions cannot be "
                 "stored. Pass the value through with_args, or convert the model before saving."

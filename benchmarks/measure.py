@@ -1,0 +1,66 @@
+"""Interleaved timing and peak memory. Memory figures need Linux."""
+
+import gc
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+MIB = 1 << 20
+
+
+def medians(contenders, rounds=7, before=lambda name: None):
+    """Time the contenders in turn, starting each round with another, after one warm-up round."""
+    names = list(contenders)
+    times = {name: [] for name in names}
+    for number in range(rounds + 1):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            before(name)
+            gc.collect()
+            start = time.perf_counter()
+            result = contenders[name]()
+            times[name].append(time.perf_counter() - start)
+            del result
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def report(title, times):
+    """Print each peer's time as a multiple of ours, so that above 1 quantkeep is faster."""
+    ours = times["quantkeep"]
+    peers = (f"{n} {t:.3f} s ({t / ours:.2f}x)" for n, t in times.items() if n != "quantkeep")
+    print(f"{title}: quantkeep {ours:.3f} s; {'; '.join(peers)}", flush=True)
+
+
+def evict(folder):
+    """Drop a folder's files from the page cache."""
+    for path in Path(folder).rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _status(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def extra_memory(function):
+    """Return how far resident memory, mapped pages included, rises during a call, in MiB."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    function()
+    return (_status("VmHWM") - before) / MIB
+
+
+def in_new_process(function, *arguments):
+    """Call a function of this package where no freed memory can hide what it allocates."""
+    name = function.__name__
+    code = f"import json; from {function.__module__} import {name}; "
+    code += f"print(json.dumps({name}(*{arguments!r})))"
+    output = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout
+    return json.loads(output.splitlines()[-1])

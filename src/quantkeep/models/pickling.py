@@ -1,0 +1,193 @@
+"""Making quantized models survive pickle and deepcopy.
+
+Adapters already know how to turn a library's closures, bound methods and graphs into data and
+back. A module that needs it gets its own ``__reduce_ex__``, which goes through them.
+"""
+
+import copy
+import types
+import weakref
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from quantkeep.adapters.protocol import Claim
+from quantkeep.adapters.registry import Registry
+from quantkeep.errors import UnsupportedError, listing
+from quantkeep.models.attachments import HOOK_TABLES, MODULE_BASICS, PICKLING_METHODS
+from quantkeep.models.survey import activate_adapters
+from quantkeep.models.unpicklable import find_unpicklable, rehearse
+from quantkeep.tensors.storage import inner_tensors, leaves
+from quantkeep.tensors.types import Flat
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def make_picklable(model: _Model) -> _Model:
+    """Let a torch.ao or torchao model through pickle, deepcopy and multiprocessing.
+
+    It works in place and returns the model, which computes, trains and converts as before. Call
+    it again on what ``prepare`` or ``convert`` returns. For files, use ``save``.
+
+    Raises:
+        UnsupportedError: Names what still cannot be pickled, such as a lambda of your own.
+
+    >>> import pickle
+    >>> from torch.ao.quantization import get_default_qat_qconfig, prepare_qat
+    >>> model = nn.Sequential(nn.Linear(4, 4))
+    >>> model.qconfig = get_default_qat_qconfig()
+    >>> data = pickle.dumps(make_picklable(prepare_qat(model)))
+    """
+    registry = Registry()
+    traces = activate_adapters(model, registry)
+    if any(trace.library == "torch_ao" for found in traces.values() for trace in found):
+        _replace_closures(model)
+    for module in model.modules():
+        tags = tuple(
+            kind.tag
+            for kind in registry.module_types
+            if _may_need_help(module) and (claim := kind.capture(module))
+            if _needs_adapter(module, claim, rebuilds=kind.rebuild is not None)
+        )
+        if tags or any(map(_has_narrow_floats, module._parameters.values())):
+            _equip(module, tags)
+    if offenders := find_unpicklable(model):
+        raise UnsupportedError(
+            f"These cannot be pickled: {listing(offenders)}. Remove them, or use functions and "
+            "classes that are defined at the top of a module."
+        )
+    return model
+
+
+def _replace_closures(model: nn.Module) -> None:
+    from quantkeep.adapters.torch_ao.qconfigs import replace_closure
+
+    for module in model.modules():
+
+        def visit(item: Any, owner: nn.Module = module) -> bool:
+            replace_closure(item, owner)
+            return isinstance(item, nn.Module | torch.Tensor)
+
+        for name, value in vars(module).items():
+            if name not in MODULE_BASICS:
+                rehearse([value], visit)
+
+
+def _pickles_itself(module: nn.Module) -> bool:
+    """Such classes lose something on the way: a graph's metadata, or a module's hook tables."""
+    cls = type(module)
+    return cls.__getstate__ is not nn.Module.__getstate__ or cls.__reduce__ is not object.__reduce__
+
+
+def _breaks_pickle(value: Any) -> bool:
+    # A bound method pickles as its name, and the class has none of that name.
+    return isinstance(value, types.MethodType) or bool(
+        rehearse([value], lambda item: isinstance(item, nn.Module))
+    )
+
+
+def _may_need_help(module: nn.Module) -> bool:
+    own = (value for name, value in vars(module).items() if name not in MODULE_BASICS)
+    return _pickles_itself(module) or any(callable(value) for value in own)
+
+
+def _needs_adapter(module: nn.Module, claim: Claim, rebuilds: bool) -> bool:
+    if rebuilds:
+        return _pickles_itself(module) and not claim.in_place
+    held = vars(module)
+    return any(_breaks_pickle(held[name]) for name in claim.attributes if name in held)
+
+
+def _equip(module: nn.Module, tags: tuple[str, ...]) -> None:
+    # Pickle and copy look these up on the instance.
+    vars(module)["__reduce_ex__"] = partial(_reduce, module, tags)
+    vars(module)["__deepcopy__"] = partial(_deepcopy, module, tags)
+
+
+def _reduce(module: nn.Module, tags: tuple[str, ...], protocol: int) -> tuple[Any, ...]:
+    registry = Registry()
+    claims = {tag: claim for tag in tags if (claim := registry.module_type(tag).capture(module))}
+    dropped = {name for claim in claims.values() for name in claim.attributes} - MODULE_BASICS
+    dropped |= {*PICKLING_METHODS, "_compiled_call_impl"}
+    hooks = {key for claim in claims.values() for key in claim.hooks}
+    rest = {name: value for name, value in vars(module).items() if name not in dropped}
+    for table in HOOK_TABLES:
+        rest[table] = {key: hook for key, hook in rest[table].items() if key not in hooks}
+    rest["_parameters"] = {name: _carried(value) for name, value in module._parameters.items()}
+    rebuilt = any(registry.module_type(tag).rebuild for tag in claims)
+    states = {tag: claim.state for tag, claim in claims.items()}
+    return _shell, (None if rebuilt else type(module), states), rest
+
+
+def _deepcopy(module: nn.Module, tags: tuple[str, ...], memo: dict[int, Any]) -> nn.Module:
+    _, arguments, rest = _reduce(module, tags, 4)
+    memo[id(module)] = shell = _shell(*copy.deepcopy(arguments, memo))
+    shell.__setstate__(copy.deepcopy(rest, memo))
+    return shell
+
+
+def _shell(cls: Any, states: dict[str, Any]) -> nn.Module:
+    """Make the module first and fill it afterwards, since its contents may refer back to it."""
+    registry = Registry()
+    kinds = {tag: registry.module_type(tag) for tag in states}
+    made = [kind.rebuild(states[tag], None) for tag, kind in kinds.items() if kind.rebuild]
+    module = made[0] if made else object.__new__(cls)
+    if not made:
+        nn.Module.__init__(module)
+
+    def fill(rest: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        for name, value in rest.items():
+            if name in HOOK_TABLES:
+                vars(module)[name].update(value)
+            else:
+                vars(module)[name] = value
+        for tag, kind in kinds.items():
+            if kind.finish:
+                kind.finish(states[tag], module)
+        _equip(module, tuple(states))
+
+    vars(module)["__setstate__"] = fill
+    return module
+
+
+def _has_narrow_floats(tensor: torch.Tensor | None) -> bool:
+    """Torch pickles 8-bit and 4-bit floats, and then cannot read them back."""
+    found = () if tensor is None else leaves(tensor)
+    return any(leaf.is_floating_point() and leaf.itemsize == 1 for leaf in found)
+
+
+class _Carried:
+    """Pickles as the tensor that it holds, with narrow floats viewed as bytes."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor, parts = self.tensor, inner_tensors(self.tensor)
+        flags = isinstance(tensor, nn.Parameter), tensor.requires_grad
+        if parts is None:
+            return _arrived, (tensor.detach().view(torch.uint8), tensor.dtype, *flags)
+        carried = {name: _carried(part) for name, part in parts.items()}
+        flat = Flat(carried, tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride(), tensor.dtype)
+        return _arrived, (flat, type(tensor), *flags)
+
+
+# While a pickler remembers a carrier, a tied tensor gets the same one.
+_carriers: weakref.WeakValueDictionary[int, _Carried] = weakref.WeakValueDictionary()
+
+
+def _carried(tensor: torch.Tensor | None) -> Any:
+    if not _has_narrow_floats(tensor):
+        return tensor
+    return _carriers.setdefault(id(tensor), _Carried(tensor))
+
+
+def _arrived(data: Any, kind: Any, parameter: bool, requires_grad: bool) -> torch.Tensor:
+    if isinstance(data, Flat):
+        tensor = kind.__tensor_unflatten__(data.parts, data.context, data.shape, data.strides)
+    else:
+        tensor = data.view(kind)
+    return nn.Parameter(tensor, requires_grad) if parameter else tensor
