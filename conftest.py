@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import quantkeep as qk
+
 # Test workers and the processes that they start share few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -16,3 +18,10 @@ settings.load_profile("seeded")
 def _in_scratch_folder(tmp_path, monkeypatch):
     """Examples save to relative paths."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def integration():
+    qk.enable_huggingface_checkpointing()
+    yield
+    qk.disable_huggingface_checkpointing()

@@ -50,7 +50,9 @@ def main(name):
     prompt = torch.tensor([list(QUESTION.encode())])
     if tokenizer:
         chat = [{"role": "user", "content": QUESTION}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
         prompt = prompt["input_ids"]
     quantize_(model.model, Int8WeightOnlyConfig())
     with torch.no_grad():
@@ -66,7 +68,9 @@ def main(name):
             f"at {report.bits_per_weight:.1f} bits per weight.",
             flush=True,
         )
-        child = multiprocessing.get_context("spawn").Process(target=restore, args=(folder, tokenizer))
+        child = multiprocessing.get_context("spawn").Process(
+            target=restore, args=(folder, tokenizer)
+        )
         child.start()
         child.join()
     return child.exitcode

@@ -9,6 +9,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import quantkeep as qk
+from quantkeep.integrations.call import is_quantized
 from tests.cases import all_cases
 from tests.support import digest, fingerprint
 
@@ -30,6 +31,12 @@ def save_case(case, folder):
     model = case.build()
     before = fingerprint(model)
     qk.save(model, folder / "plain", max_shard_size="200KB", durable=False)
+    if hasattr(model, "save_pretrained") and is_quantized(model):
+        qk.enable_huggingface_checkpointing()
+        try:
+            model.save_pretrained(folder / "pretrained", max_shard_size="300KB")
+        finally:
+            qk.disable_huggingface_checkpointing()
     qk.save(hooked(model), folder / "hooked", durable=False)
     assert fingerprint(model) == before, "saving changed the model"
     assert all(hasattr(module, "_hf_hook") for module in model.modules())
@@ -64,6 +71,35 @@ def _from_config(case, folder):
     return qk.load(folder / "plain", trusted=case.trusted)
 
 
+def _through_disk(case, folder):
+    """Run from disk, then save the offloaded model."""
+    skeleton = case.architecture.build(seed=1, device="meta")
+    model = qk.load(folder / "plain", skeleton, device_map={"": "disk"}, trusted=case.trusted)
+    qk.save(model, folder / "offloaded", durable=False)
+    with torch.no_grad():
+        output = digest(case.architecture.run(model))
+    restored = _load(case, folder / "offloaded")
+    with torch.no_grad():
+        assert output == digest(case.architecture.run(_load(case, folder / "plain")))
+    return restored
+
+
+def _pretrained(case, folder):
+    """Through from_pretrained, a second save_pretrained, and from_pretrained again."""
+    if not (folder / "pretrained").exists():
+        return _load(case, folder / "hooked", "meta")
+    qk.enable_huggingface_checkpointing(trusted=case.trusted)
+    cls = type(case.architecture.build(device="meta"))
+    cls.from_pretrained(folder / "pretrained", device_map="auto").save_pretrained(folder / "second")
+    model = cls.from_pretrained(folder / "second", device_map="auto")
+    # from_pretrained gives a model in eval mode, whatever was saved.
+    saved = dict(_load(case, folder / "pretrained", "meta").named_modules())
+    for path, module in model.named_modules():
+        assert not module.training
+        module.training = saved[path].training
+    return model
+
+
 ROUTES = {
     "float_skeleton": lambda case, folder: _load(case, folder / "plain"),
     "meta_skeleton": lambda case, folder: _load(case, folder / "plain", "meta"),
@@ -71,6 +107,8 @@ ROUTES = {
     "with_hooks": _with_hooks,
     "into_quantized": _into_quantized,
     "from_config": _from_config,
+    "through_disk": _through_disk,
+    "pretrained": _pretrained,
 }
 
 

@@ -23,7 +23,10 @@ def test_inspect_reports_schemes_sizes_ties_and_totals(model):
     report = qk.inspect("saved")
     layers = {layer.name: layer for layer in report.layers}
     assert list(layers) == list(model.state_dict())
-    weight, up = model.model.layers[0].mlp.up_proj.weight, layers["model.layers.0.mlp.up_proj.weight"]
+    weight, up = (
+        model.model.layers[0].mlp.up_proj.weight,
+        layers["model.layers.0.mlp.up_proj.weight"],
+    )
     assert (up.scheme, up.shape, up.nbytes) == ("int8 per-row", (256, 128), qk.storage_size(weight))
     assert up.bits_per_weight == 8 * up.nbytes / weight.numel()
     assert layers["lm_head.weight"].tied_to == "model.embed_tokens.weight"
@@ -40,7 +43,13 @@ assert main(["inspect", "saved"]) == main(["verify", "saved"]) == 0
 assert not {"torch", "numpy"} & set(sys.modules)
 """
     output = run_python("-c", code)
-    for expected in ("int8 per-row", "256x128", "tied to", "14 quantized", "every checksum matches"):
+    for expected in (
+        "int8 per-row",
+        "256x128",
+        "tied to",
+        "14 quantized",
+        "every checksum matches",
+    ):
         assert expected in output
 
 

@@ -27,7 +27,10 @@ def test_a_module_that_no_adapter_covers_is_refused_by_name():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda model: setattr(model[2], "kind", quanto.qint8), "attribute 'kind' of optimum-quanto"),
+        (
+            lambda model: setattr(model[2], "kind", quanto.qint8),
+            "attribute 'kind' of optimum-quanto",
+        ),
         (lambda model: model[2].register_forward_hook(model[0].quantize_output), "a hook of"),
         (lambda model: setattr(model[0], "calibration", torch.ones(1)), "attribute 'calibration'"),
     ],
@@ -79,7 +82,9 @@ def test_parts_that_do_not_fit_are_refused_before_the_library_sees_them():
         first["scale"], last["scale"] = last["scale"], first["scale"]
 
     edit_manifest("saved.safetensors", swap_scales)
-    with pytest.raises(qk.CorruptCheckpointError, match=r"'0\.weight'.*scale has 64 values, not 256"):
+    with pytest.raises(
+        qk.CorruptCheckpointError, match=r"'0\.weight'.*scale has 64 values, not 256"
+    ):
         qk.load_state_dict("saved.safetensors")
 
 

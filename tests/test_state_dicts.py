@@ -39,7 +39,9 @@ ALL_DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtyp
 
 @pytest.mark.parametrize("dtype", filter(reference_stores, ALL_DTYPES), ids=str)
 def test_every_dtype_that_safetensors_stores(dtype):
-    tensor = torch.randint(2 if dtype is torch.bool else 256, (6, 40), dtype=torch.uint8).view(dtype)
+    tensor = torch.randint(2 if dtype is torch.bool else 256, (6, 40), dtype=torch.uint8).view(
+        dtype
+    )
     state = {"whole": tensor, "empty": tensor[:0], "odd": tensor.clone()[0, :3]}
     state |= {"transposed": tensor.clone().t(), "strided": tensor.clone()[::2, 1:]}
     if dtype is not torch.float4_e2m1fn_x2:

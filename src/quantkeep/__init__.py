@@ -24,6 +24,10 @@ from quantkeep.errors import (
 if TYPE_CHECKING:
     from quantkeep.api.loading import load, load_extra, load_state_dict
     from quantkeep.api.saving import save
+    from quantkeep.integrations.switch import (
+        disable_huggingface_checkpointing,
+        enable_huggingface_checkpointing,
+    )
     from quantkeep.models.pickling import make_picklable
     from quantkeep.models.unpicklable import Unpicklable, find_unpicklable
     from quantkeep.tensors.storage import ShardSplit, split_into_shards, storage_id, storage_size
@@ -46,6 +50,8 @@ __all__ = [
     "UntrustedError",
     "UsageError",
     "VerifyReport",
+    "disable_huggingface_checkpointing",
+    "enable_huggingface_checkpointing",
     "find_unpicklable",
     "inspect",
     "load",
@@ -62,6 +68,10 @@ __all__ = [
 _LAZY = {
     "api.loading": ("load", "load_extra", "load_state_dict"),
     "api.saving": ("save",),
+    "integrations.switch": (
+        "disable_huggingface_checkpointing",
+        "enable_huggingface_checkpointing",
+    ),
     "models.pickling": ("make_picklable",),
     "models.unpicklable": ("Unpicklable", "find_unpicklable"),
     "tensors.storage": ("ShardSplit", "split_into_shards", "storage_id", "storage_size"),

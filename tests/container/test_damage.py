@@ -133,8 +133,9 @@ def doubling(manifest):
 
 def view(**fields):
     record = {"kind": "view", "base": "0.weight", "dtype": "float32", "shape": [4], "strides": [1]}
-    return lambda manifest: manifest["tensors"].update({"0.bias": record | fields}) or manifest.update(
-        decoys=["0.bias"]
+    return lambda manifest: (
+        manifest["tensors"].update({"0.bias": record | fields})
+        or manifest.update(decoys=["0.bias"])
     )
 
 

@@ -348,21 +348,28 @@ ADAPTER = Adapter(
         _linear_4bit("linear_4bit", bnb.nn.Linear4bit),
         _linear_4bit("linear_nf4", bnb.nn.LinearNF4),
         _linear_4bit("linear_fp4", bnb.nn.LinearFP4),
-        _module(
-            "linear_int8",
-            bnb.nn.Linear8bitLt,
-            (*_LINEAR, "index"),
-            _capture_linear_int8,
-            _finish_linear_int8,
+        # The int8 layers move their codes and scales about between forwards.
+        replace(
+            _module(
+                "linear_int8",
+                bnb.nn.Linear8bitLt,
+                (*_LINEAR, "index"),
+                _capture_linear_int8,
+                _finish_linear_int8,
+            ),
+            offloads=False,
         ),
         _embedding_4bit("embedding_4bit", bnb.nn.Embedding4bit),
         _embedding_4bit("embedding_nf4", bnb.nn.EmbeddingNF4),
         _embedding_4bit("embedding_fp4", bnb.nn.EmbeddingFP4),
-        module_class(
-            "bitsandbytes.embedding_int8",
-            bnb.nn.Embedding8bit,
-            (*_EMBEDDING, "dtype"),
-            layers=_embedding_int8_layers,
+        replace(
+            module_class(
+                "bitsandbytes.embedding_int8",
+                bnb.nn.Embedding8bit,
+                (*_EMBEDDING, "dtype"),
+                layers=_embedding_int8_layers,
+            ),
+            offloads=False,
         ),
         _float_embedding("embedding", bnb.nn.Embedding),
         _float_embedding("stable_embedding", bnb.nn.StableEmbedding),

@@ -218,6 +218,7 @@ ADAPTER = Adapter(
             finish=_finish_module,
             check=_check_module,
             link=_share_schemes,
+            offloads=False,  # A hook on the root decompresses every layer at once.
         ),
         ModuleType("compressed_tensors.compressor", _capture_compressor, finish=_finish_compressor),
         ModuleType(

@@ -17,7 +17,15 @@ class Library(NamedTuple):
 # A key begins every tag of its adapter, and so never changes. The longest module name wins.
 LIBRARIES = {
     "torchao": Library("torchao", ("torchao",), "torchao_tensors"),
-    "torchao_qat": Library("torchao", ("torchao.quantization.qat", "torchao.prototype.qat", "torchao.quantization.linear_quant_modules"), "torchao_qat"),
+    "torchao_qat": Library(
+        "torchao",
+        (
+            "torchao.quantization.qat",
+            "torchao.prototype.qat",
+            "torchao.quantization.linear_quant_modules",
+        ),
+        "torchao_qat",
+    ),
     "torchao_pt2e": Library("torchao", ("torchao.quantization.pt2e",), "torchao_pt2e"),
     "quanto": Library("optimum-quanto", ("optimum.quanto",), "quanto"),
     "modelopt": Library("nvidia-modelopt", ("modelopt",), "modelopt"),

@@ -52,6 +52,8 @@ class ModuleType:
     """Raises if the state names anything outside the adapter's tables. Runs before any rebuild."""
     link: Callable[[Any], None] | None = None
     """Receives the whole model once, last of all, to join up what several modules share."""
+    offloads: bool = True
+    """False if the library uses the module's parameters outside that module's own forward."""
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Registry:
         classes = list(trusted) if isinstance(trusted, Iterable) else None
         if classes is None or not all(isinstance(cls, type) for cls in classes):
             raise UsageError("trusted must be a list of class objects, as in trusted=[MyTensor].")
+        self.trusted = classes
         self._trusted = {_class_tag(cls): cls for cls in classes}
         self._saved = saved or {}
         self._packages: dict[str, str] = {}

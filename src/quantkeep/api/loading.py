@@ -3,19 +3,20 @@
 import json
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.checksums import verify_checksums
+from quantkeep.container.hub import locate
 from quantkeep.container.manifest import Blueprint, StateRecord, join, persistent_tensors, places
 from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
 from quantkeep.container.references import Reach, check_references
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
+    LibraryError,
     ModelMismatchError,
     QuantkeepWarning,
     UnsupportedError,
@@ -26,7 +27,7 @@ from quantkeep.models import blueprint
 from quantkeep.models.assign import records_for
 from quantkeep.models.attachments import unwrap
 from quantkeep.models.placement import Device, as_device, skeleton_placement
-from quantkeep.models.restore import Placement, restore
+from quantkeep.models.restore import restore
 from quantkeep.progress import Progress
 from quantkeep.tensors.decoder import CPU, Decoder
 
@@ -36,9 +37,12 @@ def load(
     model: nn.Module | None = None,
     *,
     device: Device | None = None,
+    device_map: Device | Mapping[str, Device] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
     strict: bool = True,
     verify: bool = True,
     trusted: Iterable[type] = (),
+    revision: str | None = None,
     progress: Progress = False,
 ) -> nn.Module:
     """Restore a model as it was saved: quantized, tied, and with its dtypes and training flags.
@@ -47,14 +51,18 @@ def load(
     is unchanged. Weights are mapped copy-on-write, so training them leaves the files alone.
 
     Args:
-        path: A folder or a ``.safetensors`` file.
+        path: A folder, a ``.safetensors`` file or a hub id.
         model: The float architecture, with any weights or on the meta device. Without it, the
             model is built from the saved transformers or diffusers config.
         device: Where to put the tensors. By default, where ``model`` has its own, or on the CPU.
+        device_map: ``"auto"`` or a map from modules to devices, as in accelerate. Modules on
+            ``"disk"`` are read from the checkpoint's own files at each forward.
+        max_memory: The bytes that ``"auto"`` may use on each device.
         strict: Refuse a model that differs from the saved one. ``False`` loads what fits, and
             warns about the rest.
         verify: Check every tensor against its checksum first.
         trusted: Tensor subclasses, dataclasses, named tuples and enums that no adapter knows.
+        revision: The branch, tag or commit of a hub id.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
     Raises:
@@ -73,14 +81,20 @@ def load(
             f"load takes a path and then a module, but got a {type(model).__name__}. "
             "For a state dict, use load_state_dict."
         )
-    with collector_paused():
-        checkpoint = open_checkpoint(path)
-        decoder, registry = open_model(checkpoint, trusted, verify, progress)
-        if model is None:
-            model = build_model(checkpoint)
-        elif strict:
-            blueprint.require_same_config(unwrap(model), checkpoint.manifest.blueprint, path)
-        return fill_model(model, decoder, registry, skeleton_placement(model, device), strict)
+    if device is not None and device_map is not None:
+        raise UsageError("Give device or device_map, not both.")
+    checkpoint = open_checkpoint(locate(path, revision), spare=device_map is not None)
+    return restore_model(
+        checkpoint,
+        model,
+        device=device,
+        device_map=device_map,
+        max_memory=max_memory,
+        strict=strict,
+        verify=verify,
+        trusted=trusted,
+        progress=progress,
+    )
 
 
 def load_state_dict(
@@ -89,6 +103,7 @@ def load_state_dict(
     device: Device | None = None,
     verify: bool = True,
     trusted: Iterable[type] = (),
+    revision: str | None = None,
     progress: Progress = False,
 ) -> dict[str, Any]:
     """Return a saved state dict, or a saved model's parameters and persistent buffers.
@@ -103,11 +118,11 @@ def load_state_dict(
     """
     target = CPU if device is None else as_device(device)
     with collector_paused():
-        checkpoint = open_checkpoint(path)
+        checkpoint = open_checkpoint(locate(path, revision))
         state = checkpoint.manifest.state or _model_state(checkpoint)
         reach = Reach(checkpoint).add_values([*state.values.values(), state.metadata])
         reach.add_tensors(key for key in state.keys if key not in state.values)
-        decoder, _ = _audited(reach, trusted, verify, progress)
+        decoder = _decoder(reach, trusted, verify, progress)
         loaded = {
             key: decoder.value(state.values[key], repr(key), target)
             if key in state.values
@@ -125,7 +140,11 @@ def load_state_dict(
 
 
 def load_extra(
-    path: StrPath, *, trusted: Iterable[type] = (), progress: Progress = False
+    path: StrPath,
+    *,
+    trusted: Iterable[type] = (),
+    revision: str | None = None,
+    progress: Progress = False,
 ) -> dict[str, Any]:
     """Return what ``save`` got as ``extra``, verified and on the CPU, or ``{}`` if it got none.
 
@@ -135,27 +154,70 @@ def load_extra(
     {'step': 100}
     """
     with collector_paused():
-        checkpoint = open_checkpoint(path)
+        checkpoint = open_checkpoint(locate(path, revision))
         extra = checkpoint.manifest.extra
-        decoder, _ = _audited(Reach(checkpoint).add_values([extra]), trusted, True, progress, True)
+        decoder = _decoder(Reach(checkpoint).add_values([extra]), trusted, True, progress, True)
         return decoder.value(extra, "extra") or {}
 
 
-def open_model(
-    checkpoint: Checkpoint, trusted: Iterable[type], verify: bool, progress: Progress
-) -> tuple[Decoder, Registry]:
-    """Check everything that restoring the model will touch."""
+@collector_paused()
+def restore_model(
+    checkpoint: Checkpoint,
+    model: nn.Module | None,
+    *,
+    device: Device | None = None,
+    device_map: Device | Mapping[str, Device] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    strict: bool = True,
+    verify: bool = True,
+    trusted: Iterable[type] = (),
+    progress: Progress = False,
+) -> nn.Module:
+    """Do the work of ``load``. With a device map, the checkpoint must have spare mappings."""
+    manifest = checkpoint.manifest
+    if max_memory is not None and not isinstance(device_map, str):
+        raise UsageError("max_memory only applies to a device_map such as 'auto'.")
     check_references(checkpoint)
     if not checkpoint.sealed and "quantization_config" in _foreign_config(checkpoint):
         raise UnsupportedError(
             f"{checkpoint.path} is another tool's quantized checkpoint. Load it with that tool, "
             "and save the model with quantkeep."
         )
-    tags = {tag for record in checkpoint.manifest.modules for tag in record.adapters}
-    return _audited(Reach(checkpoint).add_model(), trusted, verify, progress, True, tags)
+    reach = Reach(checkpoint).add_model()
+    registry = _audit(reach, trusted, {tag for r in manifest.modules for tag in r.adapters})
+    if model is None:
+        model = _build_model(checkpoint)
+    elif strict:
+        blueprint.require_same_config(unwrap(model), manifest.blueprint, checkpoint.path)
+    plan = None
+    if device_map is not None:
+        plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
+    if verify:
+        verify_checksums(checkpoint, reach.keys, keep=plan is None, progress=progress)
+
+    decoder = Decoder(checkpoint, registry, for_model=True, drift=registry.drift())
+    placement = plan.placement if plan else skeleton_placement(model, device)
+    records = manifest.modules
+    if manifest.state is not None:
+        records, leftovers = records_for(model, manifest.state, decoder, placement)
+        _report_leftovers(checkpoint, leftovers, strict)
+    model = restore(model, records, decoder, registry, placement, strict)
+    if plan:
+        _dispatcher().dispatch(model, records, plan, checkpoint.on_spare_mappings(), registry)
+    return model
 
 
-def build_model(checkpoint: Checkpoint) -> nn.Module:
+def _dispatcher() -> Any:
+    try:
+        from quantkeep.models import dispatch
+    except ImportError as error:
+        raise LibraryError(
+            "A device_map needs accelerate. Run `pip install accelerate`."
+        ) from error
+    return dispatch
+
+
+def _build_model(checkpoint: Checkpoint) -> nn.Module:
     if saved := checkpoint.manifest.blueprint:
         return blueprint.build_skeleton(saved, checkpoint.path)
     config = {} if checkpoint.sealed else _foreign_config(checkpoint)
@@ -170,38 +232,29 @@ def build_model(checkpoint: Checkpoint) -> nn.Module:
     )
 
 
-def fill_model(
-    model: nn.Module, decoder: Decoder, registry: Registry, placement: Placement, strict: bool
-) -> nn.Module:
-    manifest = decoder.checkpoint.manifest
-    records = manifest.modules
-    if manifest.state is not None:
-        records, leftovers = records_for(model, manifest.state, decoder, placement)
-        if leftovers:
-            message = (
-                f"{decoder.checkpoint.path} holds {listing(map(repr, leftovers))}, which this "
-                "model has no place for."
-            )
-            if strict:
-                raise ModelMismatchError(f"{message} Pass strict=False to load the rest.")
-            warnings.warn(message, QuantkeepWarning, stacklevel=3)
-    return restore(model, records, decoder, registry, placement, strict)
+def _report_leftovers(checkpoint: Checkpoint, keys: list[str], strict: bool) -> None:
+    message = (
+        f"{checkpoint.path} holds {listing(map(repr, keys))}, which this model has no place for."
+    )
+    if keys and strict:
+        raise ModelMismatchError(f"{message} Pass strict=False to load the rest.")
+    if keys:
+        warnings.warn(message, QuantkeepWarning, stacklevel=5)
 
 
-def _audited(
-    reach: Reach,
-    trusted: Iterable[type],
-    verify: bool,
-    progress: Progress,
-    for_model: bool = False,
-    module_tags: Iterable[str] = (),
-) -> tuple[Decoder, Registry]:
-    checkpoint = reach.checkpoint
-    registry = Registry(trusted, checkpoint.manifest.libraries)
-    registry.audit(checkpoint.path, reach.tensor_tags, reach.object_tags, set(module_tags))
+def _audit(reach: Reach, trusted: Iterable[type], module_tags: Collection[str] = ()) -> Registry:
+    registry = Registry(trusted, reach.checkpoint.manifest.libraries)
+    registry.audit(reach.checkpoint.path, reach.tensor_tags, reach.object_tags, module_tags)
+    return registry
+
+
+def _decoder(
+    reach: Reach, trusted: Iterable[type], verify: bool, progress: Progress, for_model: bool = False
+) -> Decoder:
+    registry = _audit(reach, trusted)
     if verify:
-        verify_checksums(checkpoint, reach.keys, keep=True, progress=progress)
-    return Decoder(checkpoint, registry, for_model=for_model, drift=registry.drift()), registry
+        verify_checksums(reach.checkpoint, reach.keys, keep=True, progress=progress)
+    return Decoder(reach.checkpoint, registry, for_model=for_model, drift=registry.drift())
 
 
 def _model_state(checkpoint: Checkpoint) -> StateRecord:

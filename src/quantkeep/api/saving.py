@@ -1,5 +1,6 @@
 """``save``."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.commit import commit_checkpoint
 from quantkeep.container.header import METADATA_KEY
-from quantkeep.container.layout import assign_shards, parse_size
+from quantkeep.container.layout import assign_shards, known_heads, parse_size
 from quantkeep.container.manifest import Manifest, StateRecord, Wrapper, encode_manifest, join
 from quantkeep.container.reader import StrPath
 from quantkeep.container.system import collector_paused
@@ -19,9 +20,10 @@ from quantkeep.container.writer import Blob
 from quantkeep.errors import UsageError
 from quantkeep.models import blueprint
 from quantkeep.models.capture import capture, own_tensors, state_keys
+from quantkeep.models.offloaded import find_absent
 from quantkeep.models.survey import Node, survey
 from quantkeep.progress import Progress
-from quantkeep.tensors.encoder import Encoder, to_blob
+from quantkeep.tensors.encoder import Encoder
 
 
 def save(
@@ -90,6 +92,13 @@ def write_plan(
     progress: Progress = False,
     variant: str | None = None,
 ) -> None:
+    names = blueprint.file_names(plan.manifest.blueprint, variant)
+    for head in itertools.takewhile(names.single.__ne__, known_heads(variant)):
+        if (path / head).exists():
+            raise UsageError(
+                f"{path / head} would be loaded in place of this model's files. Remove it, or save "
+                "to another folder."
+            )
     numbers = assign_shards((blob.nbytes for blob in plan.blobs), shard_limit)
     groups: list[list[Blob]] = [[] for _ in range(max(numbers, default=0) + 1)]
     for number, blob in zip(numbers, plan.blobs, strict=True):
@@ -98,7 +107,7 @@ def write_plan(
         path,
         groups,
         encode_manifest(plan.manifest),
-        names=blueprint.file_names(plan.manifest.blueprint, variant),
+        names=names,
         side_files=plan.side_files,
         durable=durable,
         progress=progress,
@@ -132,7 +141,7 @@ def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
     registry = Registry()
     nodes = survey(model, registry)
     keys = state_keys(nodes)
-    encoder = Encoder(registry, keys)
+    encoder = Encoder(registry, keys, find_absent(model))
     captured = capture(nodes, encoder, registry)
     manifest = Manifest(modules=captured.modules, layers=captured.layers)
     # The last of these is the float model itself, inside whatever a library wrapped it in.
@@ -141,7 +150,7 @@ def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
     blobs = _finish(manifest, encoder, registry, extra)
     guarded = captured.quantized | {key for key in keys if _is_wrapper(manifest, key)}
     decoys = list(map(_guard, sorted(guarded)))
-    quantized = bool(guarded) or any(node.claims for node in nodes)
+    manifest.quantized = quantized = bool(guarded) or any(node.rebuilt for node in nodes)
     if manifest.blueprint and not quantized:
         decoys += _copies(nodes, root, encoder)
     side_files = blueprint.config_files(manifest.blueprint, quantized)
@@ -173,7 +182,7 @@ def _copies(nodes: list[Node], root: nn.Module, encoder: Encoder) -> list[Blob]:
         if source in stored:
             stored.add(target)
     return [
-        to_blob(key, tensor)
+        encoder.blob(key, tensor)
         for node in nodes
         for name, tensor in own_tensors(node.module).items()
         if (key := join(node.path, name)) not in stored

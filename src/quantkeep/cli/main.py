@@ -34,14 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> str:
-    report = quantkeep.inspect(arguments.path)
+    report = quantkeep.inspect(arguments.path, revision=arguments.revision)
     if arguments.json:
         return json.dumps(dataclasses.asdict(report), indent=2)
     return render.inspection(report)
 
 
 def _verify(arguments: argparse.Namespace) -> str:
-    return render.verification(quantkeep.verify(arguments.path, progress=True))
+    return render.verification(
+        quantkeep.verify(arguments.path, revision=arguments.revision, progress=True)
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
         name: str, run: Callable[[argparse.Namespace], str], summary: str
     ) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("path", metavar="PATH", help="a folder or a .safetensors file")
+        added.add_argument("path", metavar="PATH", help="a folder, a .safetensors file or a hub id")
+        added.add_argument("--revision", help="the branch, tag or commit of a hub id")
         added.set_defaults(run=run)
         return added
 

@@ -44,6 +44,12 @@ class Names:
         return [f"{stem}-{number:05d}-of-{count:05d}{SUFFIX}" for number in range(1, count + 1)]
 
 
+def known_heads(variant: str | None = None) -> list[str]:
+    """The files that can head a folder's checkpoint, best first."""
+    known = [Names(stem, variant) for stem in ("model", "diffusion_pytorch_model")]
+    return [name for names in known for name in (names.single, names.index)]
+
+
 class Index(msgspec.Struct, kw_only=True):
     metadata: dict[str, Any] | None = None
     weight_map: dict[str, str]

@@ -122,6 +122,8 @@ class Manifest(_Record):
     """Stored keys that only other tools read: empty guards and copies."""
     extra: Value = None
     blueprint: Blueprint | None = None
+    quantized: bool = False
+    """Whether this is a model that other tools cannot load as it is."""
 
 
 class Place(NamedTuple):

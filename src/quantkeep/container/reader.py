@@ -3,12 +3,12 @@
 import mmap
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantkeep.container import system
 from quantkeep.container.header import DAMAGE_REMEDY, Entry, Header, Seal, read_header
-from quantkeep.container.layout import SUFFIX, Index, Names, read_index
+from quantkeep.container.layout import SUFFIX, Index, Names, known_heads, read_index
 from quantkeep.container.limits import MAX_TENSORS
 from quantkeep.container.manifest import Manifest, StateRecord, decode_manifest
 from quantkeep.errors import (
@@ -29,6 +29,8 @@ class Shard:
     path: Path
     header: Header
     memory: mmap.mmap
+    spare: mmap.mmap | None
+    """A second mapping, whose pages can be released without losing changes made to the first."""
 
     def data(self, entry: Entry) -> memoryview:
         start, end = entry.data_offsets
@@ -56,11 +58,20 @@ class Checkpoint:
             raise self.corrupt(f"the manifest needs the tensor {key!r}, which no shard holds")
         return self.homes[key].header.entries[key]
 
+    def on_spare_mappings(self) -> "Checkpoint":
+        spares = {
+            shard: replace(shard, memory=shard.spare or shard.memory) for shard in self.shards
+        }
+        homes = {key: spares[shard] for key, shard in self.homes.items()}
+        return replace(self, shards=list(spares.values()), homes=homes)
+
     def corrupt(self, cause: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.path}: {cause}. {DAMAGE_REMEDY}.")
 
 
-def open_checkpoint(path: StrPath, variant: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    path: StrPath, variant: str | None = None, *, spare: bool = False
+) -> Checkpoint:
     """Open a folder, a safetensors file or an index. Tensor bytes are not read yet.
 
     Readers take no lock. If a save commits while the files are being opened, this starts again.
@@ -70,19 +81,16 @@ def open_checkpoint(path: StrPath, variant: str | None = None) -> Checkpoint:
         for _ in range(_ATTEMPTS - 1):
             before = _heads(path, variant)
             try:
-                return _open(path, variant)
+                return _open(path, variant, spare)
             except QuantkeepError:
                 if _heads(path, variant) == before:
                     raise
-        return _open(path, variant)
+        return _open(path, variant, spare)
 
 
 def _candidates(path: Path, variant: str | None) -> list[Path]:
     """The files that could head the checkpoint, best first."""
-    if not path.is_dir():
-        return [path]
-    known = [Names(stem, variant) for stem in ("model", "diffusion_pytorch_model")]
-    return [path / name for names in known for name in (names.single, names.index)]
+    return [path / name for name in known_heads(variant)] if path.is_dir() else [path]
 
 
 def _heads(path: Path, variant: str | None) -> list[tuple[Path, int, int]]:
@@ -118,12 +126,12 @@ def find_head(path: Path, variant: str | None = None) -> Path:
     )
 
 
-def _open(path: Path, variant: str | None) -> Checkpoint:
+def _open(path: Path, variant: str | None, spare: bool) -> Checkpoint:
     head = find_head(path, variant)
     try:
         index = read_index(head) if head.suffix == ".json" else None
         files = sorted(set(index.weight_map.values())) if index else [head.name]
-        shards = [_open_shard(head.parent / name) for name in files]
+        shards = [_open_shard(head.parent / name, spare) for name in files]
     except FileNotFoundError as error:
         raise CheckpointNotFoundError(f"{error.filename} is missing. {DAMAGE_REMEDY}.") from None
     seals = _check_seals(head, shards, index)
@@ -144,13 +152,16 @@ def _open(path: Path, variant: str | None) -> Checkpoint:
     return Checkpoint(path, shards, homes, decode_manifest(first.manifest or "", str(path)))
 
 
-def _open_shard(path: Path) -> Shard:
+def _open_shard(path: Path, spare: bool) -> Shard:
     if path.exists() and not path.is_file():
         raise CorruptCheckpointError(f"{path} is not a regular file.")
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         header = read_header(file, size, str(path))
-        return Shard(path, header, system.map_private(file.fileno(), size))
+        memory = system.map_private(file.fileno(), size)
+        return Shard(
+            path, header, memory, system.map_private(file.fileno(), size) if spare else None
+        )
 
 
 def _check_seals(head: Path, shards: list[Shard], index: Index | None) -> list[Seal]:

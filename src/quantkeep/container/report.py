@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.header import FORMAT_VERSION
+from quantkeep.container.hub import locate
 from quantkeep.container.manifest import (
     Dense,
     Manifest,
@@ -70,13 +71,15 @@ class VerifyReport:
     """False for another tool's files, where only the structure could be checked."""
 
 
-def verify(path: StrPath, *, progress: Progress = False) -> VerifyReport:
+def verify(
+    path: StrPath, *, revision: str | None = None, progress: Progress = False
+) -> VerifyReport:
     """Check a checkpoint's structure and every stored byte, without importing torch.
 
     Raises ``CorruptCheckpointError`` or ``CheckpointNotFoundError`` with the file and the tensor
     at fault. Checksums detect corruption, not tampering.
     """
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_checkpoint(locate(path, revision))
     check_references(checkpoint)
     verify_checksums(checkpoint, keep=False, progress=progress)
     return VerifyReport(
@@ -88,11 +91,11 @@ def verify(path: StrPath, *, progress: Progress = False) -> VerifyReport:
     )
 
 
-def inspect(path: StrPath) -> InspectReport:
+def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
     """List a checkpoint's layers from its headers alone, without importing torch."""
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_checkpoint(locate(path, revision))
     check_references(checkpoint)
-    layers = tuple(_layers(checkpoint))
+    layers = tuple(layer_reports(checkpoint))
     weights = sum(math.prod(layer.shape) for layer in layers if layer.tied_to is None)
     nbytes = sum(layer.nbytes for layer in layers)
     return InspectReport(
@@ -132,7 +135,7 @@ def _named_tensors(manifest: Manifest) -> Iterator[tuple[str, str | None]]:
                 yield key, name
 
 
-def _layers(checkpoint: Checkpoint) -> Iterator[LayerReport]:
+def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
     manifest = checkpoint.manifest
     owners: dict[str, str] = {}
     for key, name in _named_tensors(manifest):

@@ -21,8 +21,16 @@ _LOCAL_KEYS = {"_name_or_path", "quantization_config", "_pre_quantization_dtype"
 _CODE_KEYS = ("auto_map", "trust_remote_code", "_implementation", "_implementation_internal")
 """Config keys that can make a library fetch and run code."""
 _BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
-_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
-_DECISIVE_KEYS = ("_eps", "_epsilon", "_heads", "n_head", "hidden_act", "sliding_window")
+IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_DECISIVE_KEYS = (
+    "_eps",
+    "_epsilon",
+    "_heads",
+    "n_head",
+    "hidden_act",
+    "sliding_window",
+    "rope_parameters",
+)
 """Config keys that change the outputs and no tensor's shape."""
 
 
@@ -39,6 +47,20 @@ def library_of_model(model: nn.Module) -> str | None:
 def file_names(blueprint: Blueprint | None, variant: str | None = None) -> Names:
     diffusers = blueprint is not None and blueprint.library == "diffusers"
     return Names("diffusion_pytorch_model" if diffusers else "model", variant)
+
+
+def float_dtype(model: nn.Module) -> torch.dtype | None:
+    floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1)
+    return next(floats, None)
+
+
+def safe_config(blueprint: Blueprint) -> dict[str, Any]:
+    return _without(blueprint.config, set(), _CODE_KEYS)
+
+
+def implementations(blueprint: Blueprint) -> dict[str, str]:
+    saved = blueprint.implementations
+    return {key: saved[key] for key in IMPLEMENTATIONS if saved.get(key) in _BUILT_IN}
 
 
 def draw_blueprint(model: Any) -> Blueprint | None:
@@ -58,11 +80,10 @@ def draw_blueprint(model: Any) -> Blueprint | None:
         )
     config = _without(model.config.to_diff_dict(), _LOCAL_KEYS)
     config = json.loads(json.dumps(config, default=_listed)) | {"architectures": [name]}
-    floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1)
-    if dtype := next(floats, None):
+    if dtype := float_dtype(model):
         config["dtype"] = dtype_name(dtype)
     generation = getattr(model, "generation_config", None) if model.can_generate() else None
-    chosen = {key: getattr(model.config, f"_{key}", None) for key in _IMPLEMENTATIONS}
+    chosen = {key: getattr(model.config, f"_{key}", None) for key in IMPLEMENTATIONS}
     return Blueprint(
         library,
         name,
@@ -90,11 +111,11 @@ def require_same_config(model: nn.Module, saved: Blueprint | None, where: object
     if saved is None or library_of_model(model) != "transformers":
         return
     config: Any = model.config
-    found = config.to_dict()
+    found = json.loads(json.dumps(config.to_dict(), default=_listed))
     if differences := [
         f"{key}={found[key]!r} where {value!r} was saved"
         for key, value in saved.config.items()
-        if key.endswith(_DECISIVE_KEYS) and isinstance(value, int | float | str)
+        if key.endswith(_DECISIVE_KEYS) and isinstance(value, int | float | str | dict)
         if found.get(key, value) != value
     ]:
         raise ModelMismatchError(
@@ -110,7 +131,7 @@ def build_skeleton(blueprint: Blueprint, where: object, device: str = "meta") ->
     try:
         build = _transformers if blueprint.library == "transformers" else _diffusers
         with torch.device(device):
-            model = build(blueprint, _without(blueprint.config, set(), _CODE_KEYS))
+            model = build(blueprint, safe_config(blueprint))
     except ImportError as error:
         raise LibraryError(
             f"Building the model of {where} needs {blueprint.library} ({error}). "
@@ -140,9 +161,7 @@ def _transformers(blueprint: Blueprint, settings: dict[str, Any]) -> nn.Module |
     cls = _classes(vars(home).values(), PreTrainedModel).get(blueprint.class_name)
     if cls is None:
         return None
-    chosen = blueprint.implementations
-    options = {key: chosen[key] for key in _IMPLEMENTATIONS if chosen.get(key) in _BUILT_IN}
-    model = cls._from_config(config_class.from_dict(settings), **options)
+    model = cls._from_config(config_class.from_dict(settings), **implementations(blueprint))
     if blueprint.generation_config is not None:
         model.generation_config = GenerationConfig.from_dict(dict(blueprint.generation_config))
     return model

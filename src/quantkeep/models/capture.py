@@ -1,5 +1,6 @@
 """Turning a surveyed model into module records."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,10 @@ def capture(nodes: list[Node], encoder: Encoder, registry: Registry) -> Captured
         # A weight under another key than the float model's would go missing without a word.
         if node.path != node.float_path:
             quantized.update(join(node.float_path, name) for name in own_tensors(node.module))
+    # Where only activations are quantized, one guard is still needed, and any weight will do.
+    if not quantized and any(map(_is_altered, nodes)):
+        keys = (join(node.path, name) for node in nodes for name in node.module._parameters)
+        quantized.update(itertools.islice((key for key in keys if key in state_keys(nodes)), 1))
     # State dict entries go first, so that they name any tensor that is also held elsewhere.
     for node in distinct.values():
         for name, tensor in own_tensors(node.module).items():
@@ -69,6 +74,10 @@ def capture(nodes: list[Node], encoder: Encoder, registry: Registry) -> Captured
         registry.note(tag)
     records = {key: encoder.layer(layer, key) for key, layer in layers.items()}
     return Captured(modules, records, quantized)
+
+
+def _is_altered(node: Node) -> bool:
+    return node.rebuilt or any(claim.state is not None for claim in node.claims.values())
 
 
 def _claimed_layers(node: Node) -> dict[str, Layer]:

@@ -39,7 +39,9 @@ def option_problems(module: nn.Module, record: ModuleRecord) -> Iterator[str]:
     """Compare the parameters that a class may leave as None, such as a bias."""
     for name, saved in record.parameters.items():
         if name in module._parameters and (module._parameters[name] is None) != (saved is None):
-            yield f"lacks the saved tensor {name!r}" if saved else f"has a {name}, and none was saved"
+            yield (
+                f"lacks the saved tensor {name!r}" if saved else f"has a {name}, and none was saved"
+            )
 
 
 def shape_problems(

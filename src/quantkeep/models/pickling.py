@@ -94,8 +94,8 @@ def _may_need_help(module: nn.Module) -> bool:
 
 
 def _needs_adapter(module: nn.Module, claim: Claim, rebuilds: bool) -> bool:
-    if rebuilds:
-        return _pickles_itself(module) and not claim.in_place
+    if rebuilds and (claim.in_place or _pickles_itself(module)):
+        return not claim.in_place
     held = vars(module)
     return any(_breaks_pickle(held[name]) for name in claim.attributes if name in held)
 
@@ -171,7 +171,9 @@ class _Carried:
         if parts is None:
             return _arrived, (tensor.detach().view(torch.uint8), tensor.dtype, *flags)
         carried = {name: _carried(part) for name, part in parts.items()}
-        flat = Flat(carried, tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride(), tensor.dtype)
+        flat = Flat(
+            carried, tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride(), tensor.dtype
+        )
         return _arrived, (flat, type(tensor), *flags)
 
 

@@ -1,6 +1,7 @@
 """Choosing the device for each restored module."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from quantkeep.models.restore import Placement
 from quantkeep.models.survey import children
 from quantkeep.tensors.decoder import CPU
 
+_Item = TypeVar("_Item")
 Device = str | int | torch.device
 
 
@@ -24,15 +26,17 @@ def as_device(device: Device) -> torch.device:
     return CPU if found == CPU else found
 
 
+def lookup(by_path: Mapping[str, _Item], path: str, default: _Item) -> _Item:
+    """Return the entry for a module, or else for its nearest ancestor that has one."""
+    while path and path not in by_path:
+        path = path.rpartition(".")[0]
+    return by_path.get(path, default)
+
+
 def nearest(devices: Mapping[str, torch.device]) -> Placement:
     """Give each module the device of its nearest listed ancestor, or else the CPU."""
 
-    def placement(path: str) -> torch.device:
-        while path and path not in devices:
-            path = path.rpartition(".")[0]
-        return devices.get(path, CPU)
-
-    return placement
+    return lambda path: lookup(devices, path, CPU)
 
 
 def skeleton_placement(model: nn.Module, device: Device | None) -> Placement:

@@ -91,7 +91,9 @@ class _Restore:
             path, _, name = key.rpartition(".")
             self._layers.setdefault(path, {})[name] = layer
         # Fusing leaves an Identity where a module was, and can give a convolution a bias.
-        self._fused = any(tag.startswith(("torch_ao.", "fx.")) for r in records for tag in r.adapters)
+        self._fused = any(
+            tag.startswith(("torch_ao.", "fx.")) for r in records for tag in r.adapters
+        )
         self._states: dict[int, dict[str, Any]] = {}
         self._settings: dict[int, dict[str, Any] | None] = {}
         for place in places(records):
@@ -197,7 +199,9 @@ class _Restore:
         if not matches:
             self._note(place, [f"is a {type(old).__name__} where a {record.class_name} was saved"])
         self._note(place, (f"has {s}" for s in standard.differing_settings(old, settings or {})))
-        self._note(place, fit.structure_problems(old, record, self._layers.get(place.float_path, {})))
+        self._note(
+            place, fit.structure_problems(old, record, self._layers.get(place.float_path, {}))
+        )
         return old
 
     def _take(self, place: Place, module: nn.Module) -> bool:
@@ -310,7 +314,7 @@ def _detached_hook(module: nn.Module) -> Any:
     if any(getattr(hook, "offload", False) for hook in attachments.accelerate_hooks(module)):
         raise UnsupportedError(
             "This model is offloaded, so its hooks would put their own weights over the loaded "
-            "ones. Load into a model on the meta device."
+            "ones. Load into a model on the meta device, with a device_map."
         )
     return attachments.detach_hooks(module)
 

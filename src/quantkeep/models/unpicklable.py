@@ -74,6 +74,9 @@ def _members(obj: Any) -> list[tuple[str, Any]]:
         return []
     members = dict(getattr(obj, "__dict__", {}))
     if isinstance(obj, nn.Module):
+        if "__reduce_ex__" in members:  # What make_picklable's reducer really hands to pickle.
+            _, arguments, members = members["__reduce_ex__"](pickle.DEFAULT_PROTOCOL)
+            members |= arguments[1]
         for table in ("_parameters", "_buffers", "_modules"):
             members.update(members.pop(table))
     elif isinstance(obj, functools.partial):

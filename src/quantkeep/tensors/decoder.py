@@ -78,6 +78,13 @@ class Decoder:
             self._built[name] = tensor
         return tensor
 
+    def parameter(self, name: str, device: torch.device) -> torch.Tensor:
+        """Like ``tensor``, for a name that a state dict may have held as a bare tensor."""
+        tensor = self.tensor(name, device)
+        if not isinstance(tensor, nn.Parameter):
+            self._built[name] = nn.Parameter(tensor, requires_grad=False)
+        return self._built[name]
+
     def _build(self, name: str, record: TensorRecord, device: torch.device) -> torch.Tensor:
         if isinstance(record, Wrapper):
             return self._wrapper(record, device)
@@ -106,7 +113,7 @@ class Decoder:
                 f"{shard.path}: torch {torch.__version__} cannot hold tensor {key!r}, of dtype "
                 f"{entry.dtype} and shape {list(entry.shape)}."
             )
-        if start == end:
+        if start == end or device.type == "meta":
             with self.blame(f"tensor {key!r}"):
                 return torch.empty(shape, dtype=dtype, device=device)
         offset, size = shard.header.size + start, end - start

@@ -1,6 +1,7 @@
 """Turning tensors into manifest records and blobs to store."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -32,12 +33,25 @@ _INLINE_BYTES = 64 << 10
 _INLINE_BUDGET = 1 << 20
 
 
+@dataclass(frozen=True)
+class Absent:
+    """Tensors whose values are kept somewhere else, by ``id``."""
+
+    substitutes: dict[int, torch.Tensor] = field(default_factory=dict)
+    """The tensor to save in its place."""
+    readers: dict[int, Callable[[], Iterable[memoryview]]] = field(default_factory=dict)
+    """What yields its bytes."""
+
+
 class Encoder:
     """Collects one checkpoint's tensors. Nothing is copied, and no tensor is changed."""
 
-    def __init__(self, types: Types, reserved: Iterable[str] = ()) -> None:
+    def __init__(
+        self, types: Types, reserved: Iterable[str] = (), absent: Absent | None = None
+    ) -> None:
         """``reserved`` names go only to the tensors that ask for them through ``add_as``."""
         self.types = types
+        self._absent = absent or Absent()
         self.records: dict[str, TensorRecord] = {}
         self.dense: dict[str, torch.Tensor] = {}
         self._taken = {METADATA_KEY, *reserved}
@@ -50,15 +64,17 @@ class Encoder:
 
     def add(self, tensor: torch.Tensor, name: str, depth: int = 0) -> str:
         """Add a tensor under this name or a free one like it, unless it is here already."""
-        seen = self._seen.get(id(tensor))
+        seen = self._seen.get(id(self.real(tensor)))
         return seen[0] if seen else self.add_as(tensor, self.unique(name), depth)
 
     def add_as(self, tensor: torch.Tensor, name: str, depth: int = 0) -> str:
         """Add a tensor under a reserved name. One that is here already keeps its first name."""
+        tensor = self.real(tensor)
         if seen := self._seen.get(id(tensor)):
             return seen[0]
         if type(tensor) in PLAIN and tensor.dtype not in QUANTIZED_DTYPES:
-            _check_storable(tensor, name)
+            if id(tensor) not in self._absent.readers:
+                _check_storable(tensor, name)
             self.dense[name] = tensor
         else:
             self.records[name] = self._wrapper(tensor, name, depth)
@@ -67,11 +83,18 @@ class Encoder:
 
     def add_unlisted(self, tensor: torch.Tensor, name: str) -> str:
         """Add a tensor that other tools should not see, where it is small enough to hide."""
-        known = id(tensor) in self._seen
+        known = id(self.real(tensor)) in self._seen or tensor.is_meta
         name = self.add(tensor, name)
         if not known:
             self._small.append(name)
         return name
+
+    def real(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._absent.substitutes.get(id(tensor), tensor)
+
+    def blob(self, key: str, tensor: torch.Tensor) -> Blob:
+        tensor = self.real(tensor)
+        return to_blob(key, tensor, self._absent.readers.get(id(tensor)))
 
     def unique(self, name: str) -> str:
         while name in self._taken:
@@ -86,7 +109,11 @@ class Encoder:
 
     def describe(self, tensor: torch.Tensor) -> Layer | None:
         tensor_type = self.tensor_type(tensor)
-        return tensor_type.describe(tensor) if tensor_type and tensor_type.describe else None
+        return (
+            tensor_type.describe(self.real(tensor))
+            if tensor_type and tensor_type.describe
+            else None
+        )
 
     def layer(self, layer: Layer, key: str) -> LayerRecord:
         parts = {role: self.add(part, f"{key}.{role}") for role, part in layer.parts.items()}
@@ -109,7 +136,7 @@ class Encoder:
             strides = _notable_strides(tensor)
             if strides or tensor.requires_grad or type(tensor) is nn.Parameter:
                 self.records[name] = Dense(strides, **_flags(tensor))
-        return [to_blob(name, tensor) for name, tensor in self.dense.items()]
+        return [self.blob(name, tensor) for name, tensor in self.dense.items()]
 
     def _inline_small(self) -> None:
         budget = _INLINE_BUDGET
@@ -141,10 +168,14 @@ class Encoder:
         return Wrapper(tensor_type.tag, **_geometry(tensor), parts=parts, context=context)
 
 
-def to_blob(key: str, tensor: torch.Tensor) -> Blob:
+def to_blob(
+    key: str, tensor: torch.Tensor, reader: Callable[[], Iterable[memoryview]] | None = None
+) -> Blob:
     code, shape = CODE_BY_DTYPE[tensor.dtype], tuple(tensor.shape)
     if code == "F4":
         shape = (*shape[:-1], shape[-1] * 2)
+    if reader:
+        return Blob(key, code, shape, tensor.nbytes, reader)
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return Blob(key, code, shape, tensor.nbytes, borrow(tensor))
     return Blob(key, code, shape, tensor.nbytes, partial(pieces, tensor))
@@ -173,7 +204,10 @@ def _notable_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
     # A 1x1 convolution's weight is contiguous even when it is channels-last.
     if tensor.is_contiguous() and (not strides or strides[-1] == 1):
         return None
-    return strides if is_dense(tensor.shape, strides) else None
+    if is_dense(tensor.shape, strides):
+        return strides
+    # A slice keeps the order of its dimensions, and loses its gaps.
+    return _notable_strides(torch.empty_like(tensor, device="meta")) if tensor.numel() else None
 
 
 def _flags(tensor: torch.Tensor) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Teaching transformers, diffusers, PEFT and accelerate to save and load through quantkeep."""

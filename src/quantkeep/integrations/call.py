@@ -1,0 +1,80 @@
+"""An intercepted call, and the questions that every handler asks."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from quantkeep.container.reader import open_checkpoint
+from quantkeep.errors import QuantkeepError, UnsupportedError, listing
+from quantkeep.models.attachments import all_tensors
+from quantkeep.models.traces import find_traces
+from quantkeep.tensors.encoder import PLAIN
+
+_NOT_QUANTIZERS = {"peft", "fx"}
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    trusted: tuple[type, ...]
+
+    @property
+    def receiver(self) -> Any:
+        """The instance or the class."""
+        return self.args[0]
+
+    def proceed(self) -> Any:
+        """Let the library handle it."""
+        return self.function(*self.args, **self.kwargs)
+
+    def options(self) -> dict[str, Any]:
+        """Return by name the arguments that the caller gave, without the receiver."""
+        signature = inspect.signature(self.function)
+        given = dict([*signature.bind(*self.args, **self.kwargs).arguments.items()][1:])
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                given |= given.pop(name, {})
+        return given
+
+
+def refuse_options(options: Mapping[str, Any], method: str) -> None:
+    """Whatever is left and asks for something cannot be honoured."""
+    unset = (None, False, (), {})
+    asked = [
+        name
+        for name, value in options.items()
+        if not any(type(value) is type(default) and value == default for default in unset)
+    ]
+    if asked:
+        raise UnsupportedError(
+            f"{method} cannot honour {listing(asked)} for a quantized checkpoint, which holds the "
+            "model exactly as it was. Leave that out."
+        )
+
+
+def is_quantized(model: nn.Module) -> bool:
+    """Whether the model has anything that a plain state dict would lose."""
+    return any(
+        any(trace.library not in _NOT_QUANTIZERS for trace in find_traces(module))
+        or any(_is_special(tensor) for tensor in all_tensors(module).values())
+        for module in model.modules()
+    )
+
+
+def _is_special(tensor: Any) -> bool:
+    # The libraries gather sharded tensors themselves.
+    return type(tensor) not in PLAIN and not type(tensor).__module__.startswith("torch.distributed")
+
+
+def holds_model(path: Path, variant: str | None = None) -> bool:
+    """Whether quantkeep wrote a model there, in a form that only quantkeep loads."""
+    try:
+        return open_checkpoint(path, variant).manifest.quantized
+    except QuantkeepError:
+        return False

@@ -1,0 +1,116 @@
+"""The one place where other libraries' methods are wrapped, and unwrapped again."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from quantkeep.adapters.libraries import installed_version
+from quantkeep.adapters.registry import Registry
+from quantkeep.errors import LibraryError, listing
+from quantkeep.integrations import pretrained, training
+from quantkeep.integrations.call import Call
+
+
+class _Site(NamedTuple):
+    library: str
+    cls: str
+    method: str
+    parameters: tuple[str, ...]
+    """Those that the handler reads by name."""
+    handler: Callable[[Call], Any]
+
+
+_SAVE = ("save_directory", "is_main_process")
+_LOAD = ("pretrained_model_name_or_path",)
+_SITES = (
+    _Site("transformers", "PreTrainedModel", "save_pretrained", _SAVE, pretrained.save),
+    _Site("transformers", "PreTrainedModel", "from_pretrained", _LOAD, pretrained.load),
+    _Site("diffusers", "ModelMixin", "save_pretrained", _SAVE, pretrained.save),
+    _Site("diffusers", "ModelMixin", "from_pretrained", _LOAD, pretrained.load),
+    _Site("peft", "PeftModel", "save_pretrained", _SAVE, pretrained.save_with_adapter),
+    _Site("transformers", "Trainer", "_save", ("output_dir", "state_dict"), training.save),
+    _Site(
+        "transformers",
+        "Trainer",
+        "_load_from_checkpoint",
+        ("resume_from_checkpoint", "model"),
+        training.resume,
+    ),
+    _Site("transformers", "Trainer", "_load_best_model", (), training.load_best),
+    _Site("accelerate", "Accelerator", "save_state", (), training.save_state),
+    _Site("accelerate", "Accelerator", "load_state", (), training.load_state),
+)
+
+_trusted: list[type] = []
+_wrapped: list[tuple[type, str, Any, Any]] = []
+"""Each wrapped method's class and name, with the original and the wrapper."""
+
+
+def enable_huggingface_checkpointing(*, trusted: Iterable[type] = ()) -> None:
+    """Make ``save_pretrained`` and ``from_pretrained`` exact for quantized models.
+
+    It covers transformers, diffusers, PEFT, the ``Trainer`` and ``Accelerator.save_state``, as far
+    as they are installed. Float models and other tools' checkpoints take their usual path. Calling
+    it again only replaces ``trusted``, which is as in ``load``.
+
+    Raises:
+        LibraryError: None of them is installed, or one has moved a method. Nothing is changed.
+
+    >>> enable_huggingface_checkpointing()
+    >>> disable_huggingface_checkpointing()
+    """
+    classes = Registry(trusted).trusted
+    if not _wrapped:
+        sites = [site for site in _SITES if importlib.util.find_spec(site.library)]
+        if not sites:
+            raise LibraryError("There is nothing to enable. Run `pip install transformers`.")
+        for site, owner in [(site, _owner(site)) for site in sites]:
+            original = vars(owner)[site.method]
+            wrapper = _wrap(original, site.handler)
+            setattr(owner, site.method, wrapper)
+            _wrapped.append((owner, site.method, original, wrapper))
+    _trusted[:] = classes
+
+
+def disable_huggingface_checkpointing() -> None:
+    """Undo ``enable_huggingface_checkpointing``. It is safe to call at any time."""
+    while _wrapped:
+        owner, name, original, wrapper = _wrapped.pop()
+        # If another library has wrapped ours since, ours stays inside and passes calls through.
+        if vars(owner).get(name) is wrapper:
+            setattr(owner, name, original)
+    _trusted.clear()
+
+
+def _owner(site: _Site) -> type:
+    try:
+        cls = getattr(importlib.import_module(site.library), site.cls)
+        owner = next(base for base in cls.__mro__ if site.method in vars(base))
+        missing = (
+            set(site.parameters) - inspect.signature(getattr(cls, site.method)).parameters.keys()
+        )
+        cause = f"it takes no {listing(sorted(missing))}" if missing else None
+    except StopIteration:
+        cause = "it is gone"
+    except (ImportError, AttributeError, RuntimeError) as error:
+        cause = str(error)
+    if cause:
+        raise LibraryError(
+            f"{site.cls}.{site.method} of {site.library} {installed_version(site.library)} is not "
+            f"what quantkeep was tested with ({cause}). Upgrade quantkeep, or use its save and load."
+        )
+    return owner
+
+
+def _wrap(original: Any, handler: Callable[[Call], Any]) -> Any:
+    function = original.__func__ if isinstance(original, classmethod) else original
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call = Call(function, args, kwargs, tuple(_trusted))
+        return handler(call) if _wrapped else call.proceed()
+
+    return classmethod(wrapper) if isinstance(original, classmethod) else wrapper

@@ -1,0 +1,94 @@
+"""The ``Trainer``'s checkpoints, and ``Accelerator.save_state`` and ``load_state``."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantkeep.api.loading import load
+from quantkeep.api.saving import save as save_model
+from quantkeep.errors import UnsupportedError
+from quantkeep.integrations.call import Call, holds_model, is_quantized
+from quantkeep.integrations.pretrained import require_own_state
+from quantkeep.models.attachments import unwrap
+
+
+def save(call: Call) -> Any:
+    """The Trainer calls ``save_pretrained`` where there is one, and else writes a state dict."""
+    trainer, options = call.receiver, call.options()
+    model = unwrap(trainer.model)
+    if hasattr(model, "save_pretrained") or not is_quantized(model):
+        return call.proceed()
+    require_own_state(model, options.get("state_dict"))
+    if trainer.args.should_save:
+        folder = Path(options.get("output_dir") or trainer.args.output_dir)
+        save_model(model, folder)
+        if trainer.processing_class is not None:
+            trainer.processing_class.save_pretrained(folder)
+        torch.save(trainer.args, folder / "training_args.bin")
+    return None
+
+
+def resume(call: Call) -> Any:
+    options = call.options()
+    model = options.get("model")
+    model = call.receiver.model if model is None else model
+    return _load_or_proceed(call, Path(options["resume_from_checkpoint"]), model)
+
+
+def load_best(call: Call) -> Any:
+    trainer = call.receiver
+    return _load_or_proceed(call, Path(trainer.state.best_model_checkpoint), trainer.model)
+
+
+def _load_or_proceed(call: Call, path: Path, model: nn.Module) -> Any:
+    return _load_in_place(path, model, call.trusted) if holds_model(path) else call.proceed()
+
+
+def _load_in_place(path: Path, model: nn.Module, trusted: tuple[type, ...]) -> None:
+    """The caller keeps its reference, so where a library replaces the root, the old one adopts it."""
+    restored, root = unwrap(load(path, model, trusted=trusted)), unwrap(model)
+    if restored is root:
+        return
+    if type(restored).__mro__[1:] != type(root).__mro__[1:]:
+        raise UnsupportedError(
+            f"{path} holds a {type(restored).__name__}, which cannot take the place of this "
+            f"{type(root).__name__} in a trainer. Restore it with quantkeep.load, and train that."
+        )
+    object.__setattr__(root, "__class__", type(restored))
+    vars(root).update(vars(restored))
+
+
+def _model_file(folder: str, number: int) -> Path:
+    return Path(folder, f"model_{number}.safetensors" if number else "model.safetensors")
+
+
+# Accelerate numbers the files by position, so these hooks take all the models or none.
+
+
+def save_state(call: Call) -> Any:
+    accelerator = call.receiver
+
+    def hook(models: list[nn.Module], weights: list[Any], folder: str) -> None:
+        if len(weights) == len(models) and any(map(is_quantized, models)):
+            each_node = accelerator.project_configuration.save_on_each_node
+            if accelerator.is_local_main_process if each_node else accelerator.is_main_process:
+                for number, model in enumerate(models):
+                    save_model(model, _model_file(folder, number))
+            weights.clear()
+
+    with accelerator.register_save_state_pre_hook(hook):
+        return call.proceed()
+
+
+def load_state(call: Call) -> Any:
+    def hook(models: list[nn.Module], folder: str) -> None:
+        files = [_model_file(folder, number) for number in range(len(models))]
+        if any(map(holds_model, files)):
+            for file, model in zip(files, models, strict=True):
+                _load_in_place(file, model, call.trusted)
+            models.clear()
+
+    with call.receiver.register_load_state_pre_hook(hook):
+        return call.proceed()

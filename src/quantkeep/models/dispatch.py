@@ -1,0 +1,267 @@
+"""Spreading a restored model over devices, with offloaded layers served from its own files.
+
+Accelerate cannot write most quantized tensors to its own store, and the checkpoint is one already.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import infer_auto_device_map
+from accelerate.hooks import AlignDevicesHook
+from accelerate.utils import check_device_map, get_balanced_memory, send_to_device
+from torch import nn
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.container import system
+from quantkeep.container.manifest import ModuleRecord, Place, View, join, places
+from quantkeep.container.reader import Checkpoint
+from quantkeep.container.report import layer_reports
+from quantkeep.errors import UsageError, listing
+from quantkeep.models.attachments import attach_accelerate, detach_hooks, unwrap
+from quantkeep.models.placement import Device, as_device, lookup, nearest
+from quantkeep.models.restore import Placement
+from quantkeep.models.survey import children
+from quantkeep.tensors.decoder import CPU, Decoder
+
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    device_map: dict[str, Any]
+    main: torch.device
+    """Where offloaded modules run."""
+
+    def is_offloaded(self, path: str) -> bool:
+        place = lookup(self.device_map, path, "cpu")
+        return place == "disk" or (self.main != CPU and str(place) == "cpu")
+
+    def runs_on(self, path: str) -> torch.device:
+        return self.main if self.is_offloaded(path) else self.placement(path)
+
+    @property
+    def placement(self) -> Placement:
+        return nearest(
+            {k: CPU if v == "disk" else as_device(v) for k, v in self.device_map.items()}
+        )
+
+
+def plan_devices(
+    skeleton: nn.Module,
+    checkpoint: Checkpoint,
+    device_map: Device | Mapping[str, Device],
+    max_memory: Mapping[Any, Any] | None,
+) -> DevicePlan:
+    skeleton = unwrap(skeleton)
+    if isinstance(device_map, str) and device_map in _STRATEGIES:
+        chosen = _infer(skeleton, checkpoint, device_map, max_memory and dict(max_memory))
+    else:
+        chosen = dict(device_map) if isinstance(device_map, Mapping) else {"": device_map}
+        paths = {path for path, _ in skeleton.named_modules(remove_duplicate=False)}
+        if unknown := chosen.keys() - paths:
+            raise UsageError(
+                f"device_map names {listing(map(repr, unknown))}, which are no modules."
+            )
+        try:
+            check_device_map(skeleton, chosen)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+    devices = [as_device(place) for place in chosen.values() if place != "disk"]
+    return DevicePlan(chosen, next((device for device in devices if device != CPU), CPU))
+
+
+class _Unsplit(nn.Module):
+    pass
+
+
+def _infer(
+    skeleton: nn.Module, checkpoint: Checkpoint, strategy: str, max_memory: Any
+) -> dict[str, Any]:
+    """Accelerate sizes a packed tensor by its logical shape, so show it the true bytes instead."""
+    unsplit = {n for m in skeleton.modules() for n in getattr(m, "_no_split_modules", None) or ()}
+    twins: dict[str, nn.Module] = {}
+    for path, module in skeleton.named_modules(remove_duplicate=False):
+        twins[path] = _Unsplit() if type(module).__name__ in unsplit else nn.Module()
+        if path:
+            parent, _, name = path.rpartition(".")
+            twins[parent]._modules[name] = twins[path]
+    weights: dict[str, nn.Parameter] = {}
+    for at, layer in enumerate(layer_reports(checkpoint)):
+        size = nn.Parameter(torch.empty(layer.nbytes, dtype=torch.uint8, device=_META), False)
+        weights[layer.name] = weights.get(layer.tied_to or "", size)
+        lookup(twins, layer.name, twins[""])._parameters[f"weight {at}"] = weights[layer.name]
+    options: dict[str, Any] = {"no_split_module_classes": [_Unsplit.__name__]}
+    if strategy != "sequential":
+        low_zero = strategy == "balanced_low_0"
+        max_memory = get_balanced_memory(twins[""], max_memory, low_zero=low_zero, **options)
+    inferred = infer_auto_device_map(twins[""], max_memory, **options)
+    return {key if key in twins else key.rpartition(".")[0]: at for key, at in inferred.items()}
+
+
+class FileWeights(Mapping[str, torch.Tensor]):
+    """One module's offloaded tensors, built anew over the checkpoint's files when asked for."""
+
+    def __init__(self, files: Checkpoint, registry: Registry, names: dict[str, str]) -> None:
+        self._files, self._registry, self._names = files, registry, names
+
+    def on(self, device: torch.device, local: str) -> torch.Tensor:
+        return Decoder(self._files, self._registry, for_model=True).tensor(
+            self._names[local], device
+        )
+
+    def __getitem__(self, local: str) -> torch.Tensor:
+        return self.on(CPU, local)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __deepcopy__(self, memo: object) -> "FileWeights":
+        return self
+
+    def release(self) -> None:
+        for shard in self._files.shards:
+            system.release(shard.memory)
+
+
+class FileHook(AlignDevicesHook):  # type: ignore[misc]
+    """Swaps whole tensors in and out. Accelerate's own way would recast or requantize them."""
+
+    def __init__(self, weights: FileWeights, placeholders: dict[str, Any], **options: Any) -> None:
+        super().__init__(offload=True, weights_map=weights, place_submodules=True, **options)
+        self._placeholders = placeholders
+        self._loaded: list[str] = []
+
+    def init_hook(self, module: nn.Module) -> nn.Module:
+        return module
+
+    def _load(self, module: nn.Module, device: torch.device) -> None:
+        for key, placeholder in self._placeholders.items():
+            table, local = _slot(module, key)
+            if table.get(local) is placeholder:
+                tensor = self.weights_map.on(device, key)
+                if type(tensor) is nn.Parameter:  # Follow what was done to the placeholder.
+                    tensor = nn.Parameter(tensor.to(placeholder.dtype), placeholder.requires_grad)
+                table[local] = tensor
+                self._loaded.append(key)
+
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        device = self.execution_device
+        self._load(module, torch.device(device))
+        return send_to_device(args, device), send_to_device(
+            kwargs, device, skip_keys=self.skip_keys
+        )
+
+    def post_forward(self, module: nn.Module, output: Any) -> Any:
+        while self._loaded:
+            table, local = _slot(module, key := self._loaded.pop())
+            table[local] = self._placeholders[key]
+        self.weights_map.release()
+        return output
+
+    def detach_hook(self, module: nn.Module) -> nn.Module:
+        """The weights come back for good, as copies that a release cannot take changes from."""
+        self._load(module, CPU)
+        for key in self._loaded:
+            table, local = _slot(module, key)
+            table[local] = copy.deepcopy(table[local])
+        self._placeholders, self._loaded, self.offload = {}, [], False
+        return module
+
+
+def dispatch(
+    model: nn.Module,
+    records: list[ModuleRecord],
+    plan: DevicePlan,
+    files: Checkpoint,
+    registry: Registry,
+) -> None:
+    """Offload what the plan says, and add hooks that move inputs to each module's device."""
+    model = unwrap(model)
+    vars(model)["hf_device_map"] = plan.device_map
+    if len(set(map(str, plan.device_map.values()))) == 1 and not plan.is_offloaded(""):
+        return
+    units = _units(model, records, files, registry)
+    # A tensor stays mapped where it shares memory with one that is not offloaded.
+    views = {name: r.base for name, r in files.manifest.tensors.items() if isinstance(r, View)}
+    kept = {*views, *views.values()}
+    for unit in units:
+        if not (unit.offloads and plan.is_offloaded(unit.place.float_path)):
+            kept.update(unit.parameters.values())
+
+    meta = Decoder(files, registry)
+    skip_keys = getattr(model, "_skip_keys_device_placement", None)
+    for place, module, parameters, _ in {id(unit.module): unit for unit in units}.values():
+        names = {key: name for key, name in parameters.items() if name not in kept}
+        options = {"execution_device": plan.runs_on(place.float_path), "skip_keys": skip_keys}
+        if names:
+            placeholders = {key: meta.parameter(name, _META) for key, name in names.items()}
+            for key, placeholder in placeholders.items():
+                table, local = _slot(module, key)
+                table[local] = placeholder
+            hook = FileHook(FileWeights(files, registry, names), placeholders, **options)
+        elif parameters or place.float_path in plan.device_map or not place.path:
+            hook = AlignDevicesHook(io_same_device=not place.path, **options)
+        else:
+            continue
+        if plan.is_offloaded(place.float_path) and plan.main != CPU:
+            # What is not offloaded, buffers above all, lives where the module runs.
+            module._apply(lambda t: t if t.is_meta else t.to(plan.main), recurse=bool(parameters))
+        detach_hooks(module)
+        attach_accelerate(module, hook)
+
+
+class _Unit(NamedTuple):
+    """A module whose hook brings in these parameters, its own or its descendants'."""
+
+    place: Place
+    module: nn.Module
+    parameters: dict[str, str]
+    offloads: bool
+
+
+_READ_BY_OTHERS = (nn.RNNBase, nn.ParameterList, nn.ParameterDict, torch.fx.GraphModule)
+
+
+def _units(
+    model: nn.Module, records: list[ModuleRecord], files: Checkpoint, registry: Registry
+) -> list[_Unit]:
+    """All that stands for one float layer is one unit, since its modules read each other's weights."""
+    found = list(places(records))
+    whole = {key.rpartition(".")[0] for key in files.manifest.layers}
+    whole |= {p.float_path for p in found if p.record.parameters and not p.record.children}
+    modules: dict[str, nn.Module] = {}
+    owners: dict[str, str] = {}
+    units: dict[str, _Unit] = {}
+    for place in found:
+        parent, _, name = place.path.rpartition(".")
+        module = children(modules[parent]).get(name) if place.path else model
+        modules[place.path] = module = nn.Module() if module is None else module
+        above = units[owners[parent]] if place.path else None
+        if above is None or not (
+            above.place.float_path in whole
+            or isinstance(above.module, (nn.MultiheadAttention, torch.fx.GraphModule))
+        ):
+            above = _Unit(place, module, {}, True)
+        prefix = place.path.removeprefix(above.place.path).lstrip(".")
+        above.parameters.update(
+            {join(prefix, k): n for k, n in place.record.parameters.items() if n}
+        )
+        offloads = not isinstance(module, _READ_BY_OTHERS) or module is not above.module
+        offloads &= all(registry.module_type(tag).offloads for tag in place.record.adapters)
+        owners[place.path] = above.place.path
+        units[above.place.path] = above._replace(offloads=above.offloads and offloads)
+    return list(units.values())
+
+
+def _slot(module: nn.Module, key: str) -> tuple[dict[str, Any], str]:
+    *path, local = key.split(".")
+    for name in path:
+        module = unwrap(module._modules[name])
+    return module._parameters, local

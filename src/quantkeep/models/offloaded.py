@@ -1,0 +1,94 @@
+"""Reading the weights that accelerate keeps off a model, one tensor at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from xxhash import xxh3_64
+
+from quantkeep.errors import UnsupportedError
+from quantkeep.models.attachments import accelerate_hooks, all_tensors
+from quantkeep.models.blueprint import declared_ties
+from quantkeep.tensors.encoder import PLAIN, Absent
+from quantkeep.tensors.memory import pieces
+from quantkeep.tensors.storage import leaves
+
+
+def find_absent(model: nn.Module) -> Absent:
+    """Pair each meta tensor with the store that holds its values. Nothing on the model changes."""
+    absent = Absent()
+    for path, module in model.named_modules():
+        for hook in accelerate_hooks(module):
+            if not getattr(hook, "offload", False) or hook.weights_map is None:
+                continue
+            for below, owner in module.named_modules() if hook.place_submodules else [("", module)]:
+                for local, tensor in all_tensors(owner).items():
+                    if tensor.is_meta:
+                        name = f"{below}.{local}".removeprefix(".")
+                        _add(absent, tensor, hook.weights_map, name, f"{path}.{name}".lstrip("."))
+    for module in model.modules() if absent.readers else ():
+        _restore_ties(module, absent)
+    return absent
+
+
+def _add(
+    absent: Absent, tensor: torch.Tensor, store: Mapping[str, Any], name: str, key: str
+) -> None:
+    if type(tensor) in PLAIN:
+        absent.readers[id(tensor)] = partial(
+            _read, partial(_fetch, store, name, tensor, key), store
+        )
+        return
+    # Only a real wrapper can be taken apart. A store in memory or in mapped files reads nothing yet.
+    real = _fetch(store, name, tensor, key)
+    if isinstance(tensor, nn.Parameter) and not isinstance(real, nn.Parameter):
+        real = nn.Parameter(real, tensor.requires_grad)
+    absent.substitutes[id(tensor)] = real
+    for leaf in leaves(real):
+        absent.readers[id(leaf)] = partial(_read, leaf.detach, store)
+
+
+def _fetch(store: Mapping[str, Any], name: str, like: torch.Tensor, key: str) -> torch.Tensor:
+    try:
+        value = store[name]
+    except (KeyError, OSError) as error:
+        raise UnsupportedError(
+            f"{key!r} is offloaded, but its store cannot give it ({error!r})."
+        ) from error
+    same_kind = type(value) in PLAIN if type(like) in PLAIN else type(value) is type(like)
+    if not same_kind or value.shape != like.shape or value.is_meta:
+        raise UnsupportedError(
+            f"{key!r} is a {type(like).__name__}, but its offload store holds a different "
+            f"{type(value).__name__}. Quantize a model before offloading it."
+        )
+    return value.to(like.dtype) if type(like) in PLAIN else value  # As accelerate does.
+
+
+def _read(fetch: Callable[[], torch.Tensor], store: object) -> Iterator[memoryview]:
+    for piece in pieces(fetch()):
+        # A copy, so that the writer does not hold this tensor while the next one is fetched.
+        yield memoryview(bytes(piece))
+        if release := getattr(store, "release", None):
+            release()
+
+
+def _restore_ties(model: nn.Module, absent: Absent) -> None:
+    """Offloading gives each holder of a tied weight a placeholder of its own."""
+
+    def digest(tensor: torch.Tensor) -> object:
+        hasher = xxh3_64()
+        for piece in absent.readers.get(id(tensor), partial(pieces, tensor))():
+            hasher.update(piece)
+        return tensor.dtype, tensor.shape, hasher.digest()
+
+    ties = list(declared_ties(model))
+    named = dict(model.named_parameters(remove_duplicate=False)) if ties else {}
+    for keys in ties:
+        pair = [named[key] for key in keys if type(named.get(key)) is nn.Parameter]
+        readable = [not t.is_meta or id(t) in absent.readers for t in pair]
+        if readable == [True, True] and any(t.is_meta for t in pair):
+            target, source = pair
+            if target is not source and digest(target) == digest(source):
+                absent.substitutes[id(target)] = source
