@@ -22,6 +22,12 @@ from quantkeep.errors import (
 )
 
 if TYPE_CHECKING:
+    from quantkeep.api.dequantizing import (
+        dequantize,
+        dequantize_on_save,
+        dequantize_parameter,
+        dequantized_state_dict,
+    )
     from quantkeep.api.loading import load, load_extra, load_state_dict
     from quantkeep.api.saving import save
     from quantkeep.integrations.switch import (
@@ -50,6 +56,10 @@ __all__ = [
     "UntrustedError",
     "UsageError",
     "VerifyReport",
+    "dequantize",
+    "dequantize_on_save",
+    "dequantize_parameter",
+    "dequantized_state_dict",
     "disable_huggingface_checkpointing",
     "enable_huggingface_checkpointing",
     "find_unpicklable",
@@ -66,6 +76,12 @@ __all__ = [
 ]
 
 _LAZY = {
+    "api.dequantizing": (
+        "dequantize",
+        "dequantize_on_save",
+        "dequantize_parameter",
+        "dequantized_state_dict",
+    ),
     "api.loading": ("load", "load_extra", "load_state_dict"),
     "api.saving": ("save",),
     "integrations.switch": (

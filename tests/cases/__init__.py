@@ -16,6 +16,12 @@ class Case:
     """Takes the float model and a function that runs data through a model. Returns the state."""
     architecture: Architecture = LLAMA
     trusted: tuple = ()
+    weight_only: bool = True
+    """False where the forward quantizes activations, or computes in a narrower dtype."""
+    float_keys: bool = True
+    """False where fusing or tracing has changed which keys the float model has."""
+    float_limit: str | None = None
+    """``"file"`` if it dequantizes only while live, ``"place"`` if not in place, or ``"all"``."""
 
     def build(self):
         model = self.architecture.build(seed=0)

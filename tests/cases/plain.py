@@ -14,9 +14,13 @@ def two_tensor(model, run):
     return model
 
 
+def float_weights(model):
+    return model.state_dict()
+
+
 CASES = [
     Case("float", lambda model, run: model),
     Case("float_gpt2", lambda model, run: model, GPT2),
     Case("channels_last", lambda model, run: model.to(memory_format=torch.channels_last), CONVNET),
-    Case("two_tensor", two_tensor, trusted=(TwoTensor,)),
+    Case("two_tensor", two_tensor, trusted=(TwoTensor,), float_limit="all"),
 ]

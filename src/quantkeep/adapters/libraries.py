@@ -1,8 +1,16 @@
 """The quantization libraries that quantkeep recognizes, with an adapter or without one."""
 
+import functools
+import types
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import metadata
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+
+SCALARS = (type(None), bool, int, float, str)
+_Result = TypeVar("_Result")
 
 
 class Library(NamedTuple):
@@ -70,7 +78,12 @@ def library_of(module_name: object) -> str | None:
     return _BY_MODULE.get(name)
 
 
-@cache
+def by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
+    """Cache a fact about classes. Libraries make classes at run time, so the cache is bounded."""
+    return functools.lru_cache(maxsize=4096)(function)
+
+
+@by_class
 def class_libraries(cls: type) -> frozenset[str]:
     """Name the libraries that a class and its bases come from."""
     return frozenset(filter(None, (library_of(base.__module__) for base in cls.__mro__)))
@@ -82,3 +95,28 @@ def installed_version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def libraries_in(value: Any, depth: int = 3) -> set[str]:
+    """Name the libraries that a value, or anything just inside it, comes from."""
+    inside: Iterable[Any] = ()
+    if isinstance(value, type):
+        return set(class_libraries(value))
+    if isinstance(value, types.FunctionType):
+        # The globals tell where it was written. functools.wraps rewrites __module__.
+        return set(filter(None, [library_of(value.__globals__.get("__name__"))]))
+    if isinstance(value, types.MethodType):
+        inside = [value.__func__]
+    elif isinstance(value, functools.partial):
+        inside = [value.func]
+    elif isinstance(value, nn.modules.module._WrappedHook):
+        inside = [value.hook]
+    elif isinstance(value, dict):
+        inside = value.values()
+    elif isinstance(value, list | tuple | set):
+        inside = value
+    found = set(class_libraries(type(value)))
+    for item in inside if depth else ():
+        if type(item) not in SCALARS:
+            found |= libraries_in(item, depth - 1)
+    return found

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from quantkeep.tensors.layer import Layer
@@ -31,6 +32,18 @@ class Claim:
     in_place: bool = False
     """Whether ``rebuild`` converts the skeleton's module, which supplies its other attributes."""
 
+    # The rest says what the float model has in this module's place.
+    scaffold: bool = False
+    """Whether the float model has no such module at all, as with an observer."""
+    internal: Collection[str] = ()
+    """The tensors and children that the float model lacks. A layer's parts need no mention."""
+    floats: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The float model's tensors that are held in some other way, such as a packed bias."""
+    updates: Mapping[str, Sequence[Layer]] = field(default_factory=dict)
+    """What to merge into a float weight, by its name."""
+    activations: bool = False
+    """Whether the module applies calibrated activation scales, which floats cannot hold."""
+
 
 @dataclass(frozen=True)
 class ModuleType:
@@ -41,7 +54,7 @@ class ModuleType:
     capture: Callable[[Any], Claim | None]
     """Claims a module or returns ``None``. It must leave the module unchanged."""
     rebuild: Callable[[Any, Any], nn.Module] | None = None
-    """Makes the module from its state and the skeleton's module in its place, which may be ``None``.
+    """Makes the module from its state and the skeleton's module in its place, if it has one.
 
     Tensors and children are put in afterwards. Without ``rebuild`` the skeleton's module stays, and
     several such types may claim one module.
@@ -54,6 +67,13 @@ class ModuleType:
     """Receives the whole model once, last of all, to join up what several modules share."""
     offloads: bool = True
     """False if the library uses the module's parameters outside that module's own forward."""
+    strip: Callable[[Any], nn.Module | None] | None = None
+    """Returns the float module for ``dequantize``, or ``None`` after changing this one into it.
+
+    Its children are float already, and its float tensors are put in afterwards. From a module that
+    stays, claimed hooks and all that is internal are removed, and so are the claimed attributes of
+    a type without ``rebuild``.
+    """
 
 
 @dataclass(frozen=True)
@@ -72,6 +92,12 @@ def blank(cls: type[nn.Module]) -> Any:
     return module
 
 
+def float_module(cls: type[nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
+    """Construct a float module for ``strip``, without memory or random numbers for its weights."""
+    with torch.device("meta"):
+        return cls(*args, **kwargs)
+
+
 def module_class(
     tag: str,
     cls: type[nn.Module],
@@ -80,10 +106,13 @@ def module_class(
     ignored: Collection[str] = (),
     layers: Callable[[Any], Mapping[str, Layer]] | None = None,
     transparent: Collection[str] = (),
+    more: Callable[[Any], Mapping[str, Any]] | None = None,
+    strip: Callable[[Any], nn.Module | None] | None = None,
 ) -> ModuleType:
     """Describe a class whose whole state is its tensors, its children and these attributes.
 
-    ``ignored`` attributes, such as caches, are dropped. Subclasses are not claimed.
+    ``ignored`` attributes, such as caches, are dropped. ``more`` returns further fields of the
+    ``Claim``. Subclasses are not claimed.
     """
 
     def capture(module: nn.Module) -> Claim | None:
@@ -91,7 +120,8 @@ def module_class(
             return None
         state = {name: vars(module)[name] for name in attributes if name in vars(module)}
         found = layers(module) if layers else {}
-        return Claim(state, [*attributes, *ignored], layers=found, transparent=transparent)
+        rest = more(module) if more else {}
+        return Claim(state, [*attributes, *ignored], layers=found, transparent=transparent, **rest)
 
     def check(state: dict[str, Any]) -> None:
         require_known(state, attributes, f"An attribute of {tag}")
@@ -101,4 +131,4 @@ def module_class(
         vars(module).update({name: state[name] for name in attributes if name in state})
         return module
 
-    return ModuleType(tag, capture, rebuild, check=check)
+    return ModuleType(tag, capture, rebuild, check=check, strip=strip)

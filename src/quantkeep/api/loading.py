@@ -219,6 +219,9 @@ def _dispatcher() -> Any:
 
 def _build_model(checkpoint: Checkpoint) -> nn.Module:
     if saved := checkpoint.manifest.blueprint:
+        # An export has no non-persistent buffers, so those must be computed.
+        if checkpoint.manifest.state:
+            return blueprint.build_skeleton(saved, checkpoint.path, "cpu").eval()
         return blueprint.build_skeleton(saved, checkpoint.path)
     config = {} if checkpoint.sealed else _foreign_config(checkpoint)
     match config:

@@ -1,8 +1,6 @@
 """``save``."""
 
-import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +8,21 @@ import torch
 from torch import nn
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.container.commit import commit_checkpoint
+from quantkeep.api import sources
+from quantkeep.api.exporting import plan_export, require_float_dtype
+from quantkeep.api.plans import Plan, write_plan
 from quantkeep.container.header import METADATA_KEY
-from quantkeep.container.layout import assign_shards, known_heads, parse_size
-from quantkeep.container.manifest import Manifest, StateRecord, Wrapper, encode_manifest, join
+from quantkeep.container.layout import parse_size
+from quantkeep.container.manifest import Manifest, StateRecord, Wrapper, join
 from quantkeep.container.reader import StrPath
 from quantkeep.container.system import collector_paused
 from quantkeep.container.writer import Blob
 from quantkeep.errors import UsageError
 from quantkeep.models import blueprint
 from quantkeep.models.capture import capture, own_tensors, state_keys
+from quantkeep.models.floats import FloatView, float_view
 from quantkeep.models.offloaded import find_absent
-from quantkeep.models.survey import Node, survey
+from quantkeep.models.survey import Node, float_root, survey
 from quantkeep.progress import Progress
 from quantkeep.tensors.encoder import Encoder
 
@@ -33,6 +34,9 @@ def save(
     max_shard_size: int | str = "5GB",
     extra: Mapping[str, Any] | None = None,
     durable: bool = True,
+    dequantize: bool = False,
+    dtype: torch.dtype | None = None,
+    strict: bool = False,
     progress: Progress = False,
 ) -> None:
     """Save a model or a state dict exactly, without pickle, replacing any checkpoint at ``path``.
@@ -47,6 +51,9 @@ def save(
         extra: More state to commit with the weights, such as an optimizer's. See ``load_extra``.
         durable: Wait until the disk has the data. Without that, a save still survives a killed
             process, but not a power cut.
+        dequantize: Write the float model instead, as an ordinary checkpoint that any tool opens.
+        dtype: With ``dequantize``, the dtype of all float tensors.
+        strict: With ``dequantize``, raise where calibrated activation scales would be lost.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
     Raises:
@@ -56,18 +63,19 @@ def save(
     >>> save(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
     """
     limit = parse_size(max_shard_size)
+    require_float_dtype(dtype)
+    if dtype is not None and not dequantize:
+        raise UsageError("dtype needs dequantize=True, since an exact save casts nothing.")
+    if dequantize and extra is not None:
+        raise UsageError("A float export holds only the model's weights. Save extra separately.")
     with collector_paused():
-        plan = plan_save(model_or_state_dict, extra)
+        if not dequantize:
+            plan = plan_save(model_or_state_dict, extra)
+        elif isinstance(model_or_state_dict, nn.Module):
+            plan = plan_export(sources.from_model(model_or_state_dict).admit(strict), dtype)
+        else:
+            plan = plan_export(sources.from_state(model_or_state_dict).admit(strict), dtype)
         write_plan(plan, Path(path), limit, durable=durable, progress=progress)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """All that a save will write."""
-
-    manifest: Manifest
-    blobs: list[Blob]
-    side_files: dict[str, bytes] = field(default_factory=dict)
 
 
 def plan_save(source: object, extra: Mapping[str, Any] | None = None) -> Plan:
@@ -83,37 +91,6 @@ def plan_save(source: object, extra: Mapping[str, Any] | None = None) -> Plan:
     )
 
 
-def write_plan(
-    plan: Plan,
-    path: Path,
-    shard_limit: int,
-    *,
-    durable: bool = True,
-    progress: Progress = False,
-    variant: str | None = None,
-) -> None:
-    names = blueprint.file_names(plan.manifest.blueprint, variant)
-    for head in itertools.takewhile(names.single.__ne__, known_heads(variant)):
-        if (path / head).exists():
-            raise UsageError(
-                f"{path / head} would be loaded in place of this model's files. Remove it, or save "
-                "to another folder."
-            )
-    numbers = assign_shards((blob.nbytes for blob in plan.blobs), shard_limit)
-    groups: list[list[Blob]] = [[] for _ in range(max(numbers, default=0) + 1)]
-    for number, blob in zip(numbers, plan.blobs, strict=True):
-        groups[number].append(blob)
-    commit_checkpoint(
-        path,
-        groups,
-        encode_manifest(plan.manifest),
-        names=names,
-        side_files=plan.side_files,
-        durable=durable,
-        progress=progress,
-    )
-
-
 def _plan_state(source: Mapping[str, Any], extra: dict[str, Any] | None) -> Plan:
     state = dict(source)
     for key in state:
@@ -122,16 +99,20 @@ def _plan_state(source: Mapping[str, Any], extra: dict[str, Any] | None) -> Plan
     registry = Registry()
     encoder = Encoder(registry, state)
     values, layers = {}, {}
+    calibrated: list[str] = []
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and key != METADATA_KEY:
             if (name := encoder.add_as(value, key)) != key:
                 values[key] = {"tensor": name}
             if name in encoder.records and (layer := encoder.describe(value)):
                 layers[key] = encoder.layer(layer, key)
+                calibrated += [key] * layer.activations
         else:
             values[key] = encoder.value(value, key)
     metadata = encoder.value(getattr(source, "_metadata", None), "_metadata")
-    manifest = Manifest(state=StateRecord(list(state), values, metadata), layers=layers)
+    manifest = Manifest(
+        state=StateRecord(list(state), values, metadata), layers=layers, calibrated=calibrated
+    )
     blobs = _finish(manifest, encoder, registry, extra)
     packed = [key for key in state if key in layers or _is_wrapper(manifest, key)]
     return Plan(manifest, _with_decoys(manifest, blobs, list(map(_guard, packed))))
@@ -144,8 +125,9 @@ def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
     encoder = Encoder(registry, keys, find_absent(model))
     captured = capture(nodes, encoder, registry)
     manifest = Manifest(modules=captured.modules, layers=captured.layers)
-    # The last of these is the float model itself, inside whatever a library wrapped it in.
-    root = [node.module for node in nodes if not node.float_path][-1]
+    if captured.layers or any(node.claims for node in nodes):
+        _record_floats(manifest, float_view(nodes, encoder), encoder)
+    root = float_root(nodes)
     manifest.blueprint = blueprint.draw_blueprint(root)
     blobs = _finish(manifest, encoder, registry, extra)
     guarded = captured.quantized | {key for key in keys if _is_wrapper(manifest, key)}
@@ -154,7 +136,19 @@ def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
     if manifest.blueprint and not quantized:
         decoys += _copies(nodes, root, encoder)
     side_files = blueprint.config_files(manifest.blueprint, quantized)
-    return Plan(manifest, _with_decoys(manifest, blobs, decoys), side_files)
+    return Plan(manifest, _with_decoys(manifest, blobs, decoys), dict(side_files))
+
+
+def _record_floats(manifest: Manifest, view: FloatView, encoder: Encoder) -> None:
+    manifest.floats = {
+        key: encoder.add(entry, f"{key}.value") if isinstance(entry, torch.Tensor) else None
+        for key, entry in view.entries.items()
+    }
+    manifest.updates = {
+        key: [encoder.layer(update, f"{key}.update") for update in updates]
+        for key, updates in view.updates.items()
+    }
+    manifest.calibrated = view.calibrated
 
 
 def _finish(

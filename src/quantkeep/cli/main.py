@@ -5,7 +5,9 @@ import dataclasses
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import quantkeep
 from quantkeep.cli import render
@@ -14,6 +16,7 @@ _EXAMPLES = """examples:
   quantkeep inspect checkpoint/
   quantkeep inspect model.safetensors --json
   quantkeep verify checkpoint/
+  quantkeep dequantize checkpoint/ float/ --dtype bfloat16
 
 exit status: 0 for success, 1 for a bad checkpoint, 2 for a wrong call"""
 
@@ -21,7 +24,10 @@ exit status: 0 for success, 1 for a bad checkpoint, 2 for a wrong call"""
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        print(arguments.run(arguments), flush=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", quantkeep.QuantkeepWarning)
+            warnings.showwarning = _show_warning
+            print(arguments.run(arguments), flush=True)
     except quantkeep.QuantkeepError as error:
         print(f"quantkeep: {render.printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, quantkeep.UsageError) else 1
@@ -31,6 +37,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has seen enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+def _show_warning(message: object, *where: object, **more: object) -> None:
+    print(f"quantkeep: warning: {render.printable(str(message))}", file=sys.stderr)
+
+
+def _dequantize(arguments: argparse.Namespace) -> str:
+    from quantkeep.api.exporting import export_checkpoint
+    from quantkeep.tensors.memory import DTYPE_BY_NAME
+
+    export_checkpoint(
+        arguments.path,
+        arguments.destination,
+        dtype=DTYPE_BY_NAME.get(arguments.dtype),
+        strict=arguments.strict,
+        revision=arguments.revision,
+        progress=True,
+    )
+    return render.export(quantkeep.inspect(Path(arguments.destination)))
 
 
 def _inspect(arguments: argparse.Namespace) -> str:
@@ -69,4 +94,12 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", _inspect, "list each layer's scheme, shape and size")
     inspect.add_argument("--json", action="store_true", help="print the report as JSON")
     command("verify", _verify, "check the structure and every stored byte")
+    dequantize = command("dequantize", _dequantize, "write a float checkpoint that any tool opens")
+    dequantize.add_argument("destination", metavar="DST", help="a folder or a .safetensors file")
+    dequantize.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32"], help="default: the float model's"
+    )
+    dequantize.add_argument(
+        "--strict", action="store_true", help="fail where activation scales would be lost"
+    )
     return parser

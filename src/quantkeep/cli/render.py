@@ -64,6 +64,11 @@ def verification(report: VerifyReport) -> str:
     return printable(f"{report.path}: {verdict} ({extent}, {size(report.nbytes)})")
 
 
+def export(report: InspectReport) -> str:
+    tensors = _counted(len(report.layers), "tensor")
+    return printable(f"{report.path}: wrote {tensors}, {size(report.nbytes)}")
+
+
 def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

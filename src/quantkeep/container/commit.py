@@ -54,7 +54,7 @@ def commit_checkpoint(
     manifest: str,
     *,
     names: Names,
-    side_files: Mapping[str, bytes],
+    side_files: Mapping[str, bytes | Path],
     durable: bool,
     progress: Progress,
 ) -> None:
@@ -85,7 +85,10 @@ def commit_checkpoint(
 
 
 def _replace(
-    target: _Target, plans: list[ShardPlan], side_files: Mapping[str, bytes], advance: Advance
+    target: _Target,
+    plans: list[ShardPlan],
+    side_files: Mapping[str, bytes | Path],
+    advance: Advance,
 ) -> None:
     folder, names = target.folder, target.names
     sharded = len(plans) > 1

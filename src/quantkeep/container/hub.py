@@ -9,7 +9,12 @@ from typing import Any
 from quantkeep.container.layout import known_heads, read_index
 from quantkeep.errors import CheckpointNotFoundError, StorageError, UsageError
 
-_SIDE_FILES = ("config.json", "generation_config.json")
+_CONFIGS = ("config.json", "generation_config.json")
+_TOKENIZERS = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "added_tokens.json"),
+    *("chat_template.jinja", "preprocessor_config.json", "processor_config.json"),
+)
 
 
 def is_hub_id(path: object) -> bool:
@@ -28,9 +33,13 @@ def locate(
     *,
     subfolder: str | None = None,
     variant: str | None = None,
+    everything: bool = False,
     **options: Any,
 ) -> Path:
-    """Return a local path, after downloading the weights and the config if it is a hub id."""
+    """Return a local path, after downloading the weights and the config if it is a hub id.
+
+    ``everything`` brings the tokenizer and other small files too.
+    """
     if not is_hub_id(path):
         if revision is not None:
             raise UsageError(f"{path} is not a hub id, so it has no revision {revision!r}.")
@@ -49,7 +58,7 @@ def locate(
     if head.suffix == ".json":
         for shard in sorted(set(read_index(head).weight_map.values())):
             fetch(str(path), shard, commit, **where)
-    for name in _SIDE_FILES:
+    for name in _CONFIGS + _TOKENIZERS * everything:
         fetch(str(path), name, commit, **where)
     return head.parent
 

@@ -47,6 +47,8 @@ class View(_TensorRecord, tag="view"):
     shape: Shape
     strides: Shape
     offset: Count = 0
+    alias: bool = False
+    """Whether it is the whole base over again."""
 
 
 class Wrapper(_TensorRecord, tag="wrapper"):
@@ -90,6 +92,8 @@ class LayerRecord(_Record):
     dtype: str
     shape: Shape
     parts: dict[str, str]
+    encoding: str | None = None
+    attributes: dict[str, Any] = {}
 
 
 class StateRecord(_Record):
@@ -108,6 +112,8 @@ class Blueprint(_Record):
     config: dict[str, Any]
     generation_config: dict[str, Any] | None = None
     implementations: dict[str, str] = {}
+    ties: dict[str, str] = {}
+    """The keys that the config ties to other keys."""
 
 
 class Manifest(_Record):
@@ -118,6 +124,12 @@ class Manifest(_Record):
     """The root first."""
     layers: dict[str, LayerRecord] = {}
     """By the weight's key in the float model."""
+    floats: dict[str, str | None] | None = None
+    """Each key of the float model, with its tensor's name or ``None`` for a layer."""
+    updates: dict[str, list[LayerRecord]] = {}
+    """What is merged into a float weight."""
+    calibrated: list[str] = []
+    """The modules with activation scales, which a float export loses."""
     decoys: list[str] = []
     """Stored keys that only other tools read: empty guards and copies."""
     extra: Value = None

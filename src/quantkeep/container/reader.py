@@ -58,6 +58,11 @@ class Checkpoint:
             raise self.corrupt(f"the manifest needs the tensor {key!r}, which no shard holds")
         return self.homes[key].header.entries[key]
 
+    def release(self) -> None:
+        """Give back all mapped pages, and with them any changes made to the tensors over them."""
+        for shard in self.shards:
+            system.release(shard.memory)
+
     def on_spare_mappings(self) -> "Checkpoint":
         spares = {
             shard: replace(shard, memory=shard.spare or shard.memory) for shard in self.shards

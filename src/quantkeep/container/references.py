@@ -1,5 +1,6 @@
 """Following a manifest's references without building anything."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -99,6 +100,8 @@ def check_references(checkpoint: Checkpoint) -> None:
     """Check that every reference leads to a tensor, and that no stored tensor is left over."""
     manifest = checkpoint.manifest
     reach = Reach(checkpoint).add_model().add_values([manifest.extra])
-    reach.add_tensors(name for layer in manifest.layers.values() for name in layer.parts.values())
+    layers = itertools.chain(manifest.layers.values(), *manifest.updates.values())
+    reach.add_tensors(name for layer in layers for name in layer.parts.values())
+    reach.add_tensors((manifest.floats or {}).values())
     if leftovers := checkpoint.homes.keys() - reach.keys - set(manifest.decoys):
         raise checkpoint.corrupt(f"nothing in the manifest uses {listing(sorted(leftovers))}")

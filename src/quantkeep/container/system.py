@@ -17,6 +17,7 @@ LINUX = sys.platform == "linux"
 MAX_BUFFERS = 1024
 """The most buffers that one vectored write takes (IOV_MAX)."""
 
+_HUGE_PAGE_BYTES = 2 << 20
 _MAP_NORESERVE = 0x4000
 _SYNC_FILE_RANGE_WRITE = 2
 
@@ -127,6 +128,13 @@ def map_private(fd: int, size: int) -> mmap.mmap:
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    madvise = _libc("madvise", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    skipped = -address % mmap.PAGESIZE
+    if madvise and size >= _HUGE_PAGE_BYTES * 2:
+        madvise(address + skipped, (size - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
 def release(memory: mmap.mmap) -> None:

@@ -1,6 +1,8 @@
 """Streaming tensors into safetensors files, straight from the memory that holds them."""
 
+import io
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -43,7 +45,7 @@ class ShardPlan(NamedTuple):
 
 def plan_shards(groups: Sequence[Sequence[Blob]], manifest: str) -> list[ShardPlan]:
     """Lay out one file for each group of blobs. The first holds the manifest."""
-    plans = []
+    plans: list[ShardPlan] = []
     for number, group in enumerate(groups, start=1):
         # Safetensors allows no padding, so the sizes that keep the best alignment go first.
         blobs = sorted(group, key=lambda blob: -min(blob.nbytes & -blob.nbytes, ALIGNMENT))
@@ -81,9 +83,12 @@ def write_shards(
     return stamp
 
 
-def write_file(path: Path, content: bytes, *, durable: bool) -> None:
-    with path.open("xb", buffering=0) as file:
-        system.write_at(file.fileno(), [memoryview(content)], 0)
+def write_file(path: Path, content: bytes | Path, *, durable: bool) -> None:
+    """Make a file with these bytes, or with those of another file."""
+    with path.open("xb") as file:
+        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as source:
+            shutil.copyfileobj(source, file)
+        file.flush()
         if durable:
             os.fsync(file.fileno())
 

@@ -45,7 +45,7 @@ class Call:
 
 def refuse_options(options: Mapping[str, Any], method: str) -> None:
     """Whatever is left and asks for something cannot be honoured."""
-    unset = (None, False, (), {})
+    unset: tuple[object, ...] = (None, False, (), {})
     asked = [
         name
         for name, value in options.items()

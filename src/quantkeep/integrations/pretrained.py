@@ -9,8 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.api import sources
+from quantkeep.api.dequantizing import saves_floats
+from quantkeep.api.exporting import plan_export
 from quantkeep.api.loading import restore_model
-from quantkeep.api.saving import plan_save, write_plan
+from quantkeep.api.plans import write_plan
+from quantkeep.api.saving import plan_save
 from quantkeep.container import hub
 from quantkeep.container.layout import parse_size
 from quantkeep.container.manifest import Blueprint
@@ -46,7 +50,11 @@ def save(call: Call) -> Any:
         options.pop(name, None)  # Files are always safetensors, and hold the whole model.
     refuse_options(options, "save_pretrained")
     if writes and getattr(model, "should_save_on_this_rank", bool)(writes):
-        write_plan(plan_save(model), folder, limit, variant=variant)
+        if saves_floats(model):
+            plan = plan_export(sources.from_model(model).admit(strict=False), None)
+        else:
+            plan = plan_save(model)
+        write_plan(plan, folder, limit, variant=variant)
         if (
             getattr(model, "_auto_class", None)
             and blueprint.library_of_model(model) == "transformers"
@@ -90,8 +98,8 @@ def load(call: Call) -> Any:
     options = call.options()
     name = options.pop("pretrained_model_name_or_path", None)
     # Finding PEFT's files on the hub, the Auto classes turn to the float base model instead.
-    sources = [(options.get("adapter_kwargs") or {}).get("_adapter_model_path"), name]
-    source = next((source for source in sources if source and _is_ours(source, options)), None)
+    names = [(options.get("adapter_kwargs") or {}).get("_adapter_model_path"), name]
+    source = next((source for source in names if source and _is_ours(source, options)), None)
     if source is None:
         return call.proceed()
 
@@ -103,8 +111,8 @@ def load(call: Call) -> Any:
         variant=variant,
         **{key: options.pop(key) for key in _HUB_OPTIONS if key in options},
     )
-    if sources[0] not in (None, source):
-        options["a separate PEFT adapter"] = sources[0]
+    if names[0] not in (None, source):
+        options["a separate PEFT adapter"] = names[0]
     for key in _MET_ANYWAY:
         options.pop(key, None)
     if options.pop("use_safetensors", None) is False:

@@ -100,7 +100,7 @@ def _owner(site: _Site) -> type:
     if cause:
         raise LibraryError(
             f"{site.cls}.{site.method} of {site.library} {installed_version(site.library)} is not "
-            f"what quantkeep was tested with ({cause}). Upgrade quantkeep, or use its save and load."
+            f"what quantkeep was tested with ({cause}). Upgrade quantkeep."
         )
     return owner
 

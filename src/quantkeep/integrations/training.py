@@ -11,7 +11,7 @@ from quantkeep.api.saving import save as save_model
 from quantkeep.errors import UnsupportedError
 from quantkeep.integrations.call import Call, holds_model, is_quantized
 from quantkeep.integrations.pretrained import require_own_state
-from quantkeep.models.attachments import unwrap
+from quantkeep.models.attachments import adopt, unwrap
 
 
 def save(call: Call) -> Any:
@@ -47,7 +47,7 @@ def _load_or_proceed(call: Call, path: Path, model: nn.Module) -> Any:
 
 
 def _load_in_place(path: Path, model: nn.Module, trusted: tuple[type, ...]) -> None:
-    """The caller keeps its reference, so where a library replaces the root, the old one adopts it."""
+    """The caller keeps its reference, so the old root adopts any new one."""
     restored, root = unwrap(load(path, model, trusted=trusted)), unwrap(model)
     if restored is root:
         return
@@ -56,8 +56,7 @@ def _load_in_place(path: Path, model: nn.Module, trusted: tuple[type, ...]) -> N
             f"{path} holds a {type(restored).__name__}, which cannot take the place of this "
             f"{type(root).__name__} in a trainer. Restore it with quantkeep.load, and train that."
         )
-    object.__setattr__(root, "__class__", type(restored))
-    vars(root).update(vars(restored))
+    adopt(root, restored)
 
 
 def _model_file(folder: str, number: int) -> Path:

@@ -53,9 +53,9 @@ def records_for(
     records = []
     for path, module in map(distinct.__getitem__, order):
         names = {
-            local: name
+            local: chosen
             for local, old in own_tensors(module).items()
-            if (name := found.get(join(path, local), tied.get(id(old)))) is not None
+            if (chosen := found.get(join(path, local), tied.get(id(old)))) is not None
         }
         extra = entries.pop(join(path, "_extra_state"), None)
         records.append(

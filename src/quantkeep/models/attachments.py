@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters.libraries import libraries_in
+
 HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_hooks",
@@ -97,7 +99,7 @@ def _is_class_forward(module: nn.Module, forward: Any) -> bool:
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return parameters and buffers. compressed-tensors hides them in caches that copy on reading."""
+    """Return parameters and buffers, from behind any cache of compressed-tensors."""
     parameters, buffers = module._parameters, module._buffers
     return (
         getattr(parameters, "offloaded_values", parameters),
@@ -138,3 +140,25 @@ def accelerate_hooks(module: nn.Module) -> list[Any]:
             found.append(hook)
             pending.extend(getattr(hook, "hooks", ()))
     return found
+
+
+def copy_user_hooks(old: nn.Module, new: nn.Module) -> None:
+    for table, key, hook in hooks(old):
+        if not libraries_in(hook):
+            vars(new)[table][key] = hook
+            for option in HOOK_OPTIONS:
+                if key in vars(old)[option]:
+                    vars(new)[option][key] = True
+    if new._backward_hooks:
+        new._is_full_backward_hook = old._is_full_backward_hook
+
+
+def adopt(old: nn.Module, new: nn.Module) -> None:
+    """Make ``old`` into ``new``, for those who keep a reference to it."""
+    if old is not new:
+        hook = detach_hooks(new)
+        object.__setattr__(old, "__class__", type(new))
+        vars(old).clear()
+        vars(old).update(vars(new))
+        if hook is not None:
+            attach_accelerate(old, hook)

@@ -90,7 +90,20 @@ def draw_blueprint(model: Any) -> Blueprint | None:
         dict(sorted(config.items())),
         None if generation is None else json.loads(generation.to_json_string()),
         {key: value for key, value in chosen.items() if value in _BUILT_IN},
+        dict(declared_ties(model)),
     )
+
+
+def update_config(model: Any) -> None:
+    """Make a dequantized model's config say what is now true of its dtype and its ties."""
+    if library_of_model(model) != "transformers":
+        return
+    if dtype := float_dtype(model):
+        model.config.dtype = dtype
+    named = dict(model.named_parameters(remove_duplicate=False))
+    if any(named.get(target) is not named.get(source) for target, source in declared_ties(model)):
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
 
 
 def config_files(blueprint: Blueprint | None, quantized: bool) -> dict[str, bytes]:

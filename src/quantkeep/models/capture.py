@@ -47,7 +47,7 @@ def capture(nodes: list[Node], encoder: Encoder, registry: Registry) -> Captured
     layers = {
         join(node.float_path, name): layer
         for node in nodes
-        for name, layer in _layers(node, encoder).items()
+        for name, layer in layers_of(node, encoder).items()
     }
     quantized = set(layers)
     distinct: dict[int, Node] = {}
@@ -84,7 +84,7 @@ def _claimed_layers(node: Node) -> dict[str, Layer]:
     return {name: layer for claim in node.claims.values() for name, layer in claim.layers.items()}
 
 
-def _layers(node: Node, encoder: Encoder) -> dict[str, Layer]:
+def layers_of(node: Node, encoder: Encoder) -> dict[str, Layer]:
     described = {name: encoder.describe(t) for name, t in own_tensors(node.module).items()}
     return {name: layer for name, layer in described.items() if layer} | _claimed_layers(node)
 

@@ -15,7 +15,6 @@ from accelerate.utils import check_device_map, get_balanced_memory, send_to_devi
 from torch import nn
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.container import system
 from quantkeep.container.manifest import ModuleRecord, Place, View, join, places
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.report import layer_reports
@@ -107,6 +106,7 @@ class FileWeights(Mapping[str, torch.Tensor]):
 
     def __init__(self, files: Checkpoint, registry: Registry, names: dict[str, str]) -> None:
         self._files, self._registry, self._names = files, registry, names
+        self.release = files.release
 
     def on(self, device: torch.device, local: str) -> torch.Tensor:
         return Decoder(self._files, self._registry, for_model=True).tensor(
@@ -125,10 +125,6 @@ class FileWeights(Mapping[str, torch.Tensor]):
     def __deepcopy__(self, memo: object) -> "FileWeights":
         return self
 
-    def release(self) -> None:
-        for shard in self._files.shards:
-            system.release(shard.memory)
-
 
 class FileHook(AlignDevicesHook):  # type: ignore[misc]
     """Swaps whole tensors in and out. Accelerate's own way would recast or requantize them."""
@@ -144,7 +140,7 @@ class FileHook(AlignDevicesHook):  # type: ignore[misc]
     def _load(self, module: nn.Module, device: torch.device) -> None:
         for key, placeholder in self._placeholders.items():
             table, local = _slot(module, key)
-            if table.get(local) is placeholder:
+            if local in table and table[local] is placeholder:
                 tensor = self.weights_map.on(device, key)
                 if type(tensor) is nn.Parameter:  # Follow what was done to the placeholder.
                     tensor = nn.Parameter(tensor.to(placeholder.dtype), placeholder.requires_grad)
@@ -232,7 +228,7 @@ _READ_BY_OTHERS = (nn.RNNBase, nn.ParameterList, nn.ParameterDict, torch.fx.Grap
 def _units(
     model: nn.Module, records: list[ModuleRecord], files: Checkpoint, registry: Registry
 ) -> list[_Unit]:
-    """All that stands for one float layer is one unit, since its modules read each other's weights."""
+    """What stands for one float layer is one unit: its modules read each other's weights."""
     found = list(places(records))
     whole = {key.rpartition(".")[0] for key in files.manifest.layers}
     whole |= {p.float_path for p in found if p.record.parameters and not p.record.children}

@@ -36,12 +36,13 @@ def find_absent(model: nn.Module) -> Absent:
 def _add(
     absent: Absent, tensor: torch.Tensor, store: Mapping[str, Any], name: str, key: str
 ) -> None:
+    if release := getattr(store, "release", None):
+        absent.releases.add(release)
     if type(tensor) in PLAIN:
-        absent.readers[id(tensor)] = partial(
-            _read, partial(_fetch, store, name, tensor, key), store
-        )
+        absent.fetchers[id(tensor)] = fetch = partial(_fetch, store, name, tensor, key)
+        absent.readers[id(tensor)] = partial(_read, fetch, store)
         return
-    # Only a real wrapper can be taken apart. A store in memory or in mapped files reads nothing yet.
+    # Only a real wrapper can be taken apart. Its bytes are in memory or mapped, and not read yet.
     real = _fetch(store, name, tensor, key)
     if isinstance(tensor, nn.Parameter) and not isinstance(real, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)

@@ -1,4 +1,4 @@
-"""Turning a skeleton into the model that was saved: check the records, then rebuild from the root."""
+"""Turning a skeleton into the saved model: check the records, then rebuild from the root."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ from quantkeep.errors import (
 from quantkeep.models import attachments, fit, standard
 from quantkeep.models.attachments import unwrap
 from quantkeep.models.rollback import rolled_back_on_error
-from quantkeep.models.traces import describe, libraries_in
+from quantkeep.models.traces import describe
 from quantkeep.tensors.decoder import Decoder
 
 Placement = Callable[[str], torch.device]
@@ -169,7 +169,7 @@ class _Restore:
             self._finish(place, module, device)
         if replaced is not None:
             if replaced is not module:
-                _copy_user_hooks(replaced, module)
+                attachments.copy_user_hooks(replaced, module)
             if (hook := self.hooks.pop(id(replaced), None)) is not None:
                 self.reattach.append((module, hook))
         return module
@@ -317,17 +317,6 @@ def _detached_hook(module: nn.Module) -> Any:
             "ones. Load into a model on the meta device, with a device_map."
         )
     return attachments.detach_hooks(module)
-
-
-def _copy_user_hooks(old: nn.Module, new: nn.Module) -> None:
-    for table, key, hook in attachments.hooks(old):
-        if not libraries_in(hook):
-            vars(new)[table][key] = hook
-            for option in attachments.HOOK_OPTIONS:
-                if key in vars(old)[option]:
-                    vars(new)[option][key] = True
-    if new._backward_hooks:
-        new._is_full_backward_hook = old._is_full_backward_hook
 
 
 def _parallel_parameters(model: nn.Module) -> set[int]:

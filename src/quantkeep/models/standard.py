@@ -1,10 +1,10 @@
 """Torch's standard modules: checked against the skeleton, or built where it has none."""
 
-from functools import cache
 from typing import Any
 
 from torch import nn
 
+from quantkeep.adapters.libraries import by_class
 from quantkeep.adapters.protocol import blank
 from quantkeep.tensors.types import require_known
 
@@ -26,7 +26,7 @@ _TRAINING_CHOICES = ("p", "inplace", "momentum", "sparse", "scale_grad_by_freq")
 """These leave the function in eval mode alone, so a skeleton may set them as it likes."""
 
 
-@cache
+@by_class
 def _setting_names(cls: type) -> tuple[str, ...]:
     declared = [name for base in cls.__mro__ for name in vars(base).get("__constants__", ())]
     return tuple(dict.fromkeys([*declared, *_UNDECLARED]))

@@ -31,6 +31,11 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return {k: None if child is None else unwrap(child) for k, child in module._modules.items()}
 
 
+def float_root(nodes: list[Node]) -> nn.Module:
+    """Return the float model itself, from inside whatever a library wrapped it in."""
+    return [node.module for node in nodes if not node.float_path][-1]
+
+
 def activate_adapters(model: nn.Module, registry: Registry) -> dict[int, list[Trace]]:
     """Import the adapters that this model needs, and return each module's traces by its id."""
     traces = {id(module): find_traces(module) for module in model.modules()}

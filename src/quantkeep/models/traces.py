@@ -1,19 +1,16 @@
 """The completeness check: finding what quantization libraries left on a module."""
 
-import functools
 import types
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from quantkeep.adapters.libraries import LIBRARIES, class_libraries, library_of
+from quantkeep.adapters.libraries import LIBRARIES, SCALARS, by_class, class_libraries, libraries_in
 from quantkeep.adapters.protocol import Claim
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import hooks, own_attributes
-
-_SCALARS = (type(None), bool, int, float, str)
 
 
 class Trace(NamedTuple):
@@ -28,36 +25,11 @@ def find_traces(module: nn.Module) -> list[Trace]:
     cls = type(module)
     traces = [Trace("class", cls.__qualname__, name) for name in sorted(class_libraries(cls))]
     for name, value in own_attributes(module).items():
-        if type(value) not in _SCALARS:
+        if type(value) not in SCALARS:
             traces += [Trace("attribute", name, found) for found in sorted(libraries_in(value))]
     for _, key, hook in hooks(module):
         traces += [Trace("hook", key, found) for found in sorted(libraries_in(hook))]
     return traces
-
-
-def libraries_in(value: Any, depth: int = 3) -> set[str]:
-    """Name the libraries that a value, or anything just inside it, comes from."""
-    inside: Iterable[Any] = ()
-    if isinstance(value, type):
-        return set(class_libraries(value))
-    if isinstance(value, types.FunctionType):
-        # The globals tell where it was written. functools.wraps rewrites __module__.
-        return set(filter(None, [library_of(value.__globals__.get("__name__"))]))
-    if isinstance(value, types.MethodType):
-        inside = [value.__func__]
-    elif isinstance(value, functools.partial):
-        inside = [value.func]
-    elif isinstance(value, nn.modules.module._WrappedHook):
-        inside = [value.hook]
-    elif isinstance(value, dict):
-        inside = value.values()
-    elif isinstance(value, list | tuple | set):
-        inside = value
-    found = set(class_libraries(type(value)))
-    for item in inside if depth else ():
-        if type(item) not in _SCALARS:
-            found |= libraries_in(item, depth - 1)
-    return found
 
 
 def require_complete(
@@ -65,7 +37,10 @@ def require_complete(
 ) -> None:
     """Refuse a module that holds quantization state which no claim accounts for."""
     attributes = {name for claim in claims for name in claim.attributes}
-    accounted = {"attribute": attributes, "hook": {key for claim in claims for key in claim.hooks}}
+    accounted: dict[str, Collection[object]] = {
+        "attribute": attributes,
+        "hook": {key for claim in claims for key in claim.hooks},
+    }
     missed = [
         f"{'a hook' if kind == 'hook' else f'the {kind} {key!r}'} of {LIBRARIES[library].package}"
         for kind, key, library in traces
@@ -92,7 +67,7 @@ def describe(path: str) -> str:
     return f"module {path!r}" if path else "the root module"
 
 
-@functools.cache
+@by_class
 def _names_read_by(cls: type) -> frozenset[str]:
     """Every attribute name that the methods of a module class mention."""
     names: set[str] = set()

@@ -41,6 +41,14 @@ class Absent:
     """The tensor to save in its place."""
     readers: dict[int, Callable[[], Iterable[memoryview]]] = field(default_factory=dict)
     """What yields its bytes."""
+    fetchers: dict[int, Callable[[], torch.Tensor]] = field(default_factory=dict)
+    """What returns its values."""
+    releases: set[Callable[[], None]] = field(default_factory=set)
+
+    def release(self) -> None:
+        """Give back the memory that reading has mapped."""
+        for release in self.releases:
+            release()
 
 
 class Encoder:
@@ -117,7 +125,10 @@ class Encoder:
 
     def layer(self, layer: Layer, key: str) -> LayerRecord:
         parts = {role: self.add(part, f"{key}.{role}") for role, part in layer.parts.items()}
-        return LayerRecord(layer.scheme, dtype_name(layer.dtype), tuple(layer.shape), parts)
+        dtype, shape = dtype_name(layer.dtype), tuple(layer.shape)
+        return LayerRecord(
+            layer.scheme, dtype, shape, parts, layer.encoding, dict(layer.attributes)
+        )
 
     def finish(self) -> list[Blob]:
         """Settle which tensors share memory, and return those whose bytes must be written."""
@@ -130,7 +141,8 @@ class Encoder:
                 if name != base:
                     tensor = self.dense.pop(name)
                     offset = (position - start) // tensor.itemsize
-                    self.records[name] = View(base, **_geometry(tensor), offset=offset)
+                    alias = _layout(tensor) == _layout(self.dense[base])
+                    self.records[name] = View(base, **_geometry(tensor), offset=offset, alias=alias)
         self._inline_small()
         for name, tensor in self.dense.items():
             strides = _notable_strides(tensor)
@@ -208,6 +220,10 @@ def _notable_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
         return strides
     # A slice keeps the order of its dimensions, and loses its gaps.
     return _notable_strides(torch.empty_like(tensor, device="meta")) if tensor.numel() else None
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _flags(tensor: torch.Tensor) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """The record in which an adapter describes one quantized weight."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A quantized or fake-quantized weight, as ``inspect`` shows it."""
+    """A quantized or fake-quantized weight: what ``inspect`` shows, and what dequantizes it."""
 
     scheme: str
     """A short label such as ``"int4 g32"``."""
@@ -17,4 +18,15 @@ class Layer:
     dtype: torch.dtype
     """The dtype of the float weight that it replaced."""
     parts: Mapping[str, torch.Tensor]
-    """The live tensors that encode it, by role. They are stored once, however often named."""
+    """The live tensors that encode it, by role. They are stored once, however often named.
+
+    An encoding gets a tensor subclass in pieces: the role ``weight`` becomes ``weight.qdata``, ...
+    """
+    encoding: str | None = None
+    """Which of quantkeep's own decoders reads the parts. It then dequantizes without its library."""
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """JSON data for the decoder."""
+    dequantize: Callable[[], torch.Tensor] | None = None
+    """Computes the float weight of a live model, where there is no encoding."""
+    activations: bool = False
+    """Whether the weight carries calibrated activation scales, which floats cannot hold."""

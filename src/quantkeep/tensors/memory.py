@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from quantkeep.container import system
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.writer import BATCH_BYTES
 
@@ -33,6 +34,14 @@ def borrow(tensor: torch.Tensor) -> memoryview:
     array = (ctypes.c_char * size).from_address(tensor.data_ptr())
     array.owner = tensor  # type: ignore[attr-defined]
     return memoryview(array).cast("B")
+
+
+def huge_empty(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Allocate a vector on huge pages. Filling fresh memory is mostly page faults otherwise."""
+    tensor = torch.empty(count, dtype=dtype, device=device)
+    if tensor.is_cpu:
+        system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[memoryview]:

@@ -14,7 +14,12 @@ from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
 from quantkeep.tensors.types import Types
 
-_MAPPINGS = {dict: "dict", defaultdict: "dict", OrderedDict: "ordered", Counter: "counter"}
+_MAPPINGS: dict[type, str] = {
+    dict: "dict",
+    defaultdict: "dict",
+    OrderedDict: "ordered",
+    Counter: "counter",
+}
 _SYMBOLS = {
     str(symbol).removeprefix("torch."): symbol
     for symbol in vars(torch).values()

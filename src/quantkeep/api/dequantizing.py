@@ -1,0 +1,174 @@
+"""``dequantize``, ``dequantize_parameter``, ``dequantized_state_dict`` and ``dequantize_on_save``."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.api import sources
+from quantkeep.api.exporting import require_float_dtype
+from quantkeep.container.manifest import join
+from quantkeep.errors import QuantkeepError
+from quantkeep.models import blueprint
+from quantkeep.models.attachments import adopt, tensor_tables, unwrap
+from quantkeep.models.floats import float_nodes
+from quantkeep.models.rollback import rolled_back_on_error
+from quantkeep.models.strip import require_strippable, strip
+from quantkeep.models.survey import Node, survey
+from quantkeep.quant.weights import Weight, materialize
+from quantkeep.tensors.encoder import PLAIN
+
+
+class _NoSuchName(QuantkeepError, AttributeError):
+    pass
+
+
+class _NoParameter(QuantkeepError, TypeError):
+    pass
+
+
+def dequantize(
+    model: nn.Module, *, dtype: torch.dtype | None = None, strict: bool = False
+) -> nn.Module:
+    """Turn a quantized model into the float one, in place, and return it.
+
+    Each weight becomes exactly what its library's forward used. Smoothing scales are folded in and
+    LoRA adapters merged. Use the return value: a PEFT wrapper gives way to the model inside it.
+
+    Args:
+        model: A model of any library that has an adapter.
+        dtype: The dtype of all float tensors. By default each has that of the float model.
+        strict: Raise, instead of warning, where calibrated activation scales would be lost.
+
+    >>> from torchao.quantization import Int8WeightOnlyConfig, quantize_
+    >>> model = nn.Sequential(nn.Linear(8, 8))
+    >>> quantize_(model, Int8WeightOnlyConfig())
+    >>> type(dequantize(model)[0].weight)
+    <class 'torch.nn.parameter.Parameter'>
+    """
+    require_float_dtype(dtype)
+    registry = Registry()
+    nodes = survey(model, registry)
+    require_strippable(nodes, registry)
+    source = sources.from_nodes(nodes, registry).admit(strict)
+    held = _held_tensors(nodes)
+    made: dict[Hashable, torch.Tensor] = {}
+    for key, weight in source.weights.items():
+        if weight.identity not in made:
+            made[weight.identity] = _float_tensor(weight, held.get(key), dtype)
+    with rolled_back_on_error(model):
+        values = {key: made[weight.identity] for key, weight in source.weights.items()}
+        model = strip(model, nodes, registry, values)
+        blueprint.update_config(unwrap(model))
+    return model
+
+
+def _held_tensors(nodes: list[Node]) -> dict[str, torch.Tensor]:
+    return {
+        join(node.float_path, name): tensor
+        for node in float_nodes(nodes)
+        for table in tensor_tables(node.module)
+        for name, tensor in table.items()
+        if tensor is not None
+    }
+
+
+def _float_tensor(weight: Weight, old: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    value = materialize(weight, dtype)
+    if type(old) in PLAIN and (old.data_ptr(), old.dtype) == (value.data_ptr(), value.dtype):
+        return old
+    # Libraries keep packed weights in buffers too, but in a float model those are parameters.
+    if type(old) is torch.Tensor and callable(weight.base) and old.dtype == weight.dtype:
+        return value
+    return nn.Parameter(value, requires_grad=old is not None and old.requires_grad)
+
+
+def dequantize_parameter(module: nn.Module, name: str) -> bool:
+    """Replace one quantized parameter with its float value. Return False if it was a float already.
+
+    Its device and ``requires_grad`` stay. A module that works only on packed weights, such as one of
+    bitsandbytes, becomes the float module in place.
+
+    Raises:
+        AttributeError: The module has nothing of that name.
+        TypeError: It is not a parameter.
+
+    >>> dequantize_parameter(nn.Linear(8, 8), "weight")
+    False
+    """
+    *path, local = name.split(".")
+    owner: Any = module
+    for step in path:
+        owner = getattr(owner, step, None)
+    if not isinstance(owner, nn.Module) or not hasattr(owner, local):
+        raise _NoSuchName(f"{type(module).__name__} has no attribute {name!r}.")
+    owner, old = unwrap(owner), getattr(owner, local)
+    if not isinstance(old, nn.Parameter):
+        raise _NoParameter(f"{name!r} is a {type(old).__name__}, not a parameter.")
+    if type(old) is nn.Parameter and not old.is_quantized:
+        return False
+    if survey(owner, Registry())[0].rebuilt:
+        adopt(owner, dequantize(owner))
+    else:
+        weight = sources.from_state({name: old}).admit(strict=False).weights[name]
+        owner._parameters[local] = nn.Parameter(materialize(weight), old.requires_grad)
+    return True
+
+
+class _FloatState(Mapping[str, torch.Tensor]):
+    def __init__(self, weights: dict[str, Weight], dtype: torch.dtype | None) -> None:
+        self._weights, self._dtype = weights, dtype
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        return materialize(self._weights[key], self._dtype)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._weights
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+
+def dequantized_state_dict(
+    model: nn.Module, *, dtype: torch.dtype | None = None, strict: bool = False
+) -> Mapping[str, torch.Tensor]:
+    """Return the float model's state dict, leaving the model as it is.
+
+    Each value is computed when it is read, and is not kept. The arguments are as in ``dequantize``.
+
+    >>> list(dequantized_state_dict(nn.Linear(8, 8)))
+    ['weight', 'bias']
+    """
+    require_float_dtype(dtype)
+    return _FloatState(sources.from_model(model).admit(strict).weights, dtype)
+
+
+def dequantize_on_save(model: nn.Module) -> RemovableHandle:
+    """Make ``model.state_dict()`` give floats, until the handle is removed or its block ends.
+
+    >>> model = nn.Linear(8, 8)
+    >>> with dequantize_on_save(model):
+    ...     state = model.state_dict()
+    """
+    return unwrap(model).register_state_dict_post_hook(_give_floats)
+
+
+def saves_floats(model: nn.Module) -> bool:
+    return _give_floats in model._state_dict_hooks.values()
+
+
+def _give_floats(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    weights = sources.from_model(model).admit(strict=False).weights
+    for key in [key for key in state if key.startswith(prefix)]:
+        del state[key]
+    made: dict[Hashable, torch.Tensor] = {}
+    for key, weight in weights.items():
+        if weight.identity not in made:
+            made[weight.identity] = materialize(weight)
+        state[prefix + key] = made[weight.identity]

@@ -1,0 +1,69 @@
+"""The float model inside a quantized one: its keys, and where each value comes from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from quantkeep.container.manifest import join
+from quantkeep.models.capture import layers_of, own_tensors
+from quantkeep.models.survey import Node
+from quantkeep.tensors.encoder import Encoder
+from quantkeep.tensors.layer import Layer
+
+
+@dataclass(frozen=True)
+class FloatView:
+    entries: dict[str, torch.Tensor | Layer] = field(default_factory=dict)
+    updates: dict[str, list[Layer]] = field(default_factory=dict)
+    """What is merged into an entry, such as a LoRA adapter."""
+    calibrated: list[str] = field(default_factory=list)
+    """The modules whose activation scales floats cannot hold."""
+
+
+def float_nodes(nodes: list[Node]) -> Iterator[Node]:
+    """Leave out what only a library has: observers, quantizers, adapters and all below them."""
+    dropped: set[str] = set()
+    for node in nodes:
+        claims = node.claims.values()
+        below_dropped = node.path and node.path.rpartition(".")[0] in dropped
+        if below_dropped or node.path in dropped or any(claim.scaffold for claim in claims):
+            dropped.add(node.path)
+        else:
+            dropped.update(join(node.path, name) for claim in claims for name in claim.internal)
+            yield node
+
+
+def float_view(nodes: list[Node], encoder: Encoder) -> FloatView:
+    view, kept = FloatView(), {node.path: node for node in float_nodes(nodes)}
+    calibrated: dict[str, None] = {}
+    for node in nodes:
+        if any(claim.activations for claim in node.claims.values()):
+            path = node.path
+            while path and path not in kept:  # A quantizer speaks for the layer that holds it.
+                path = path.rpartition(".")[0]
+            calibrated[kept[path].float_path] = None
+    overrides: dict[str, torch.Tensor] = {}
+    for node in kept.values():
+        claims, layers = node.claims.values(), layers_of(node, encoder)
+        skipped = {name for claim in claims for name in claim.internal}
+        parts = {id(part) for layer in layers.values() for part in layer.parts.values()}
+        own = own_tensors(node.module)
+        entries: dict[str, torch.Tensor | Layer] = {k: v for k, v in layers.items() if k not in own}
+        for name, tensor in own.items():
+            if name in layers or not (name in skipped or id(tensor) in parts):
+                entries[name] = layers.get(name, tensor)
+        for name, entry in entries.items():
+            # A parent that describes a child's tensor knows more about it.
+            view.entries.setdefault(join(node.float_path, name), entry)
+        for claim in claims:
+            for name, tensor in claim.floats.items():
+                overrides[join(node.float_path, name)] = tensor
+                view.entries.setdefault(join(node.float_path, name), tensor)
+            for name, updates in claim.updates.items():
+                view.updates.setdefault(join(node.float_path, name), []).extend(updates)
+        if any(layer.activations for layer in layers.values()):
+            calibrated[node.float_path] = None
+    view.entries.update(overrides)
+    view.calibrated.extend(calibrated)
+    return view

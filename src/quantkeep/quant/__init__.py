@@ -1,0 +1,1 @@
+"""What quantized weights mean, without the libraries that made them."""

@@ -1,0 +1,164 @@
+"""A float weight that is computed when it is asked for, whole or a few rows at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from quantkeep.container import system
+from quantkeep.errors import CorruptCheckpointError, QuantkeepError, UnsupportedError
+from quantkeep.quant.description import Description
+from quantkeep.quant.encodings import Encoded, find_encoding
+from quantkeep.quant.kernel import decode_into
+from quantkeep.tensors.memory import borrow, huge_empty, pieces
+
+_PIECE_VALUES = 1 << 20
+"""How much is in flight while streaming."""
+_TASK_VALUES = 1 << 19
+"""How much one thread decodes at a time."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    """The float model's dtype. A weight is decoded to this first, as its library would."""
+    base: Encoded | Callable[[], torch.Tensor]
+    identity: Hashable
+    """Equal for tied weights."""
+    updates: tuple[Encoded, ...] = ()
+
+    def dtype_for(self, dtype: torch.dtype | None) -> torch.dtype:
+        """Only floats follow an override. Counters, masks and 8-bit floats keep their type."""
+        follows = self.dtype.is_floating_point and self.dtype.itemsize > 1
+        return dtype if dtype is not None and follows else self.dtype
+
+
+def check(weight: Weight) -> None:
+    """Refuse a weight that cannot be decoded, before any work is done."""
+    with _blame(weight):
+        for update in weight.updates:
+            _decoder(weight, update)
+        if isinstance(weight.base, Encoded):
+            description = _decoder(weight, weight.base)(weight.base)
+            if description.rows * description.columns < math.prod(weight.shape):
+                raise ValueError(f"its codes are too few for the shape {list(weight.shape)}")
+
+
+@torch.no_grad()
+def materialize(weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
+    with _blame(weight):
+        if isinstance(weight.base, Encoded):
+            description = _decoder(weight, weight.base)(weight.base)
+            device = next(iter(weight.base.parts.values())).device
+            size = description.rows * description.columns
+            buffer = huge_empty(size, weight.dtype, device)
+            values = _decode(description, weight.shape, 0, description.rows, buffer).contiguous()
+        else:
+            values = weight.base().detach()
+        return _finished(weight, values, 0, dtype)
+
+
+def stream(
+    weight: Weight, dtype: torch.dtype | None, release: Callable[[], None]
+) -> Iterator[memoryview]:
+    """Yield a weight's bytes. ``release`` is called whenever the source's pages can be dropped."""
+    whole = not weight.shape or any(update.attributes.get("whole") for update in weight.updates)
+    with _blame(weight):
+        for first, values in [(0, None)] if whole or 0 in weight.shape else _chunks(weight):
+            with torch.no_grad():
+                if values is None:
+                    values = materialize(weight, dtype)
+                else:
+                    values = _finished(weight, values, first, dtype)
+            direct = values.is_cpu and values.is_contiguous() and not values.is_conj()
+            yield from [borrow(values)] if direct else pieces(values)
+            release()
+
+
+def _chunks(weight: Weight) -> Iterator[tuple[int, torch.Tensor]]:
+    """Yield runs along the first dimension, each with the index of its first row."""
+    row = math.prod(weight.shape[1:])
+    if not isinstance(weight.base, Encoded):
+        count = max(1, _PIECE_VALUES // row)
+        yield from zip(itertools.count(0, count), weight.base().detach().split(count))
+        return
+    description = _decoder(weight, weight.base)(weight.base)
+    matrix = weight.shape[-2] * weight.shape[-1] if description.transposed else 1
+    unit = math.lcm(row, matrix, description.step * description.columns)
+    count = min(max(1, _PIECE_VALUES // unit) * unit // description.columns, description.rows)
+    device = next(iter(weight.base.parts.values())).device
+    for start in range(0, description.rows, count):
+        first, stop = start * description.columns // row, min(start + count, description.rows)
+        length = min((stop - start) * description.columns // row, weight.shape[0] - first)
+        if length > 0:
+            buffer = torch.empty(count * description.columns, dtype=weight.dtype, device=device)
+            yield first, _decode(description, (length, *weight.shape[1:]), start, stop, buffer)
+
+
+def _decode(
+    description: Description, shape: tuple[int, ...], start: int, stop: int, buffer: torch.Tensor
+) -> torch.Tensor:
+    columns = description.columns
+    count = max(1, _TASK_VALUES // (description.step * max(1, columns))) * description.step
+    cuts = {*range(start, stop, count), stop, *(b for b in description.breaks if start < b < stop)}
+    tasks = list(itertools.pairwise(sorted(cuts))) if columns else []
+    matrix = buffer[: (stop - start) * columns].view(stop - start, columns)
+
+    @torch.no_grad()
+    def work(task: tuple[int, int]) -> None:
+        decode_into(description.read(*task), matrix[task[0] - start : task[1] - start])
+
+    if len(tasks) > 2 and buffer.is_cpu:
+        with ThreadPoolExecutor(system.worker_count(), "quantkeep-decode") as pool:
+            list(pool.map(work, tasks))
+    else:
+        list(map(work, tasks))
+    stored = (*shape[:-2], shape[-1], shape[-2]) if description.transposed else shape
+    values = buffer[: math.prod(shape)].view(stored)
+    if description.input_scale is not None:
+        values.copy_(values * description.input_scale)
+    return values.mT if description.transposed else values
+
+
+def _finished(
+    weight: Weight, values: torch.Tensor, first: int, dtype: torch.dtype | None
+) -> torch.Tensor:
+    for update in weight.updates:
+        values = _decoder(weight, update)(update, values, first).to(weight.dtype)
+    cast = values.to(weight.dtype_for(dtype))
+    if cast.dtype != values.dtype and torch.finfo(cast.dtype).max < torch.finfo(values.dtype).max:
+        overflowed = cast.isinf() & values.isfinite()
+        if overflowed.any():
+            raise UnsupportedError(
+                f"{weight.key!r} holds {values[overflowed][0].item():g}, which overflows "
+                f"{cast.dtype}. Choose a wider dtype."
+            )
+    return cast
+
+
+def _decoder(weight: Weight, encoded: Encoded) -> Callable[..., Any]:
+    if (decoder := find_encoding(encoded.encoding)) is None:
+        raise UnsupportedError(
+            f"{weight.key!r} has the unknown encoding {encoded.encoding!r}. Upgrade quantkeep."
+        )
+    return decoder
+
+
+@contextmanager
+def _blame(weight: Weight) -> Iterator[None]:
+    try:
+        yield
+    except (QuantkeepError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CorruptCheckpointError(
+            f"Cannot decode {weight.key!r}: its parts and settings do not fit each other "
+            f"({type(error).__name__}: {error})."
+        ) from error

@@ -1,0 +1,116 @@
+"""Every model state gives its library's own float weights: live, in place and from its files.
+
+Each module of cases has ``float_weights(model)``, which asks the library for them.
+"""
+
+import importlib
+import json
+import warnings
+
+import pytest
+import safetensors.torch
+import torch
+
+import quantkeep as qk
+from quantkeep.integrations.call import is_quantized
+from tests.cases import all_cases
+from tests.roundtrip import attempt
+from tests.support import ROOT, digest, fingerprint, run_python
+
+CASES = all_cases()
+
+
+def digests(state):
+    return {key: digest(value.detach().contiguous()) for key, value in state.items()}
+
+
+def survey(name, case, folder):
+    model = case.build().eval()
+    before = fingerprint(model)
+    qk.save(model, folder / "saved", max_shard_size="300KB", durable=False)
+    if case.float_limit == "all":
+        with pytest.raises(qk.UnsupportedError, match="Cannot dequantize"):
+            qk.save(model, folder / "direct", dequantize=True)
+        assert not (folder / "direct").exists()
+        return {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", qk.QuantkeepWarning)
+        state = dict(qk.dequantized_state_dict(model))
+        found = {"calibrated": any(w.category is qk.QuantkeepWarning for w in caught)}
+        assert fingerprint(model) == before, "reading the floats changed the model"
+        assert all(type(value) is torch.Tensor for value in state.values())
+        found["live"] = digests(state)
+
+        floats = case.architecture.build(device="meta").state_dict()
+        if case.float_keys:
+            assert {k: (v.shape, v.dtype) for k, v in state.items()} == {
+                k: (v.shape, v.dtype) for k, v in floats.items()
+            }
+        oracle = importlib.import_module(f"tests.cases.{name.partition('-')[0]}").float_weights
+        with torch.no_grad():
+            expected = oracle(model)
+        layers = {layer.name for layer in qk.inspect(folder / "saved").layers if layer.quantized}
+        assert layers & state.keys() <= expected.keys(), "the library was not asked about all"
+        assert digests({key: state[key] for key in expected}) == digests(expected)
+
+        restored = qk.load(folder / "saved", case.architecture.build(device="meta"))
+        if case.float_limit == "place":
+            with pytest.raises(qk.UnsupportedError, match="in place"):
+                qk.dequantize(restored)
+        else:
+            restored = qk.dequantize(restored)
+            assert not is_quantized(restored)
+            assert digests(restored.state_dict()) == found["live"]
+            assert case.architecture.run(restored).isfinite().all()
+            if case.float_keys:
+                plain = case.architecture.build(seed=1)
+                plain.load_state_dict(state, assign=True)
+                assert [*map(type, restored.modules())] == [*map(type, plain.modules())]
+                assert torch.equal(case.architecture.run(restored), case.architecture.run(plain))
+                qk.save(restored, folder / "float", durable=False)
+                assert qk.inspect(folder / "float").libraries.keys() == {"torch"}
+        if (folder / "saved" / "config.json").exists():
+            with torch.no_grad():
+                torch.save(case.architecture.run(model), folder / "output.pt")
+    return found
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    root = tmp_path_factory.mktemp("dequantize")
+    live = {name: attempt(survey, name, case, root / name) for name, case in CASES.items()}
+    run_python(ROOT / "tests" / "without_libraries.py", root)
+    return root, live, json.loads((root / "exported.json").read_text())
+
+
+def checked(result):
+    if "error" in result:
+        pytest.fail(result["error"], pytrace=False)
+    return result
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_live_weights_are_the_librarys(results, name):
+    assert checked(results[1][name]) or CASES[name].float_limit == "all"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_export_needs_no_library(results, name):
+    root, live, exported = results[0], checked(results[1][name]), checked(results[2][name])
+    if CASES[name].float_limit in ("file", "all"):
+        assert exported["status"] == 1
+        assert not (root / name / "export").exists()
+        return
+    assert exported["status"] == 0, exported["stderr"]
+    assert ("activation scales" in exported["stderr"]) == live["calibrated"]
+    assert digests(qk.load_state_dict(root / name / "export")) == live["live"]
+    (file,) = (root / name / "export").glob("*.safetensors")
+    assert safetensors.torch.load_file(file).keys() <= live["live"].keys()
+    if "problems" in exported and CASES[name].float_keys:
+        assert exported["problems"] == []
+        # Quantizing activations, calibrated or not, is another function than the float model.
+        if CASES[name].weight_only and not live["calibrated"]:
+            assert exported["error_ratio"] < 2 * ROUNDING[CASES[name].architecture.dtype]
+
+
+ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
