@@ -15,6 +15,7 @@ from hqq.models.hf.base import AutoHQQHFModel
 from optimum import quanto
 from torchao.quantization import Int8WeightOnlyConfig
 from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 import quantkeep as qk
 from benchmarks.measure import MIB, extra_memory, in_new_process, medians, report
@@ -29,7 +30,7 @@ def pretrained(source=NAME, **options):
 
 def skeleton(folder, device="cpu"):
     config = transformers.AutoConfig.from_pretrained(folder)
-    with torch.device(device), transformers.initialization.no_init_weights():
+    with torch.device(device), no_init_weights():
         return AutoModelForCausalLM.from_config(config)
 
 

@@ -1,4 +1,4 @@
-"""Quantize a chat model with torchao, save it in shards, and restore it in a new process."""
+"""Quantize a model with torchao, save it in shards, restore it in a new process, export it."""
 
 import multiprocessing
 import sys
@@ -11,9 +11,12 @@ import transformers
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
+from quantkeep.cli.main import main as quantkeep
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
+
+transformers.logging.disable_progress_bar()
 
 
 def fetch(name):
@@ -39,8 +42,17 @@ def restore(folder, tokenizer):
         if not torch.equal(model(saved["prompt"]).logits, saved["logits"]):
             sys.exit("The logits differ.")
     print("The logits are identical, bit for bit.")
-    reply = model.generate(saved["prompt"], max_new_tokens=20, do_sample=False)
-    reply = reply[0, saved["prompt"].shape[1] :]
+    answer(model, saved["prompt"], tokenizer)
+
+    export = folder.with_name("float")
+    if quantkeep(["dequantize", str(folder), str(export)]):
+        sys.exit(1)
+    print("The export, in plain transformers:")
+    answer(transformers.AutoModelForCausalLM.from_pretrained(export), saved["prompt"], tokenizer)
+
+
+def answer(model, prompt, tokenizer):
+    reply = model.generate(prompt, max_new_tokens=20, do_sample=False)[0, prompt.shape[1] :]
     print(f"> {QUESTION}")
     print(tokenizer.decode(reply, skip_special_tokens=True) if tokenizer else reply.tolist())
 

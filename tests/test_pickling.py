@@ -47,11 +47,18 @@ def go_on(models):
 
 
 def test_a_spawned_process_trains_and_converts_with_the_same_results():
-    names = [*CONVERTERS, "torch_ao-static", "fx-converted", "fx-pt2e", "torchao_qat-static"]
+    names = [
+        *CONVERTERS,
+        "torch_ao-static",
+        "torch_ao-dynamic",
+        "fx-converted",
+        "fx-pt2e",
+        "torchao_qat-static",
+    ]
     names += ["torchao_tensors-int8", "torchao_tensors-float8"]
     sent = {name: qk.make_picklable(CASES[name].build()) for name in names}
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        results = pool.apply_async(go_on, [sent]).get(timeout=200)
+        results = pool.apply_async(go_on, [sent]).get(timeout=120)
     assert results == go_on({name: CASES[name].build() for name in names})
 
 

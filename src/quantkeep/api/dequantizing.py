@@ -1,4 +1,4 @@
-"""``dequantize``, ``dequantize_parameter``, ``dequantized_state_dict`` and ``dequantize_on_save``."""
+"""The verbs that turn a live model into floats."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -89,7 +89,7 @@ def _float_tensor(weight: Weight, old: Any, dtype: torch.dtype | None) -> torch.
 def dequantize_parameter(module: nn.Module, name: str) -> bool:
     """Replace one quantized parameter with its float value. Return False if it was a float already.
 
-    Its device and ``requires_grad`` stay. A module that works only on packed weights, such as one of
+    Its device and ``requires_grad`` stay. A library's own module, such as one of
     bitsandbytes, becomes the float module in place.
 
     Raises:

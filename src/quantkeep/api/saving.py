@@ -105,13 +105,16 @@ def _plan_state(source: Mapping[str, Any], extra: dict[str, Any] | None) -> Plan
             if (name := encoder.add_as(value, key)) != key:
                 values[key] = {"tensor": name}
             if name in encoder.records and (layer := encoder.describe(value)):
-                layers[key] = encoder.layer(layer, key)
+                layers[key] = layer
                 calibrated += [key] * layer.activations
         else:
             values[key] = encoder.value(value, key)
+    if layers:
+        encoder.learn_float_dtype(state.values())
+    records = {key: encoder.layer(layer, key) for key, layer in layers.items()}
     metadata = encoder.value(getattr(source, "_metadata", None), "_metadata")
     manifest = Manifest(
-        state=StateRecord(list(state), values, metadata), layers=layers, calibrated=calibrated
+        state=StateRecord(list(state), values, metadata), layers=records, calibrated=calibrated
     )
     blobs = _finish(manifest, encoder, registry, extra)
     packed = [key for key in state if key in layers or _is_wrapper(manifest, key)]
@@ -123,10 +126,11 @@ def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
     nodes = survey(model, registry)
     keys = state_keys(nodes)
     encoder = Encoder(registry, keys, find_absent(model))
+    view = float_view(nodes, encoder)
     captured = capture(nodes, encoder, registry)
     manifest = Manifest(modules=captured.modules, layers=captured.layers)
     if captured.layers or any(node.claims for node in nodes):
-        _record_floats(manifest, float_view(nodes, encoder), encoder)
+        _record_floats(manifest, view, encoder)
     root = float_root(nodes)
     manifest.blueprint = blueprint.draw_blueprint(root)
     blobs = _finish(manifest, encoder, registry, extra)

@@ -76,6 +76,7 @@ def from_state(state: Mapping[str, Any]) -> Source:
         raise UnsupportedError(
             f"{listing(others)} are not tensors, and have no float meaning. Pass the model itself."
         )
+    encoder.learn_float_dtype(state.values())
     view = FloatView({key: encoder.describe(tensor) or tensor for key, tensor in state.items()})
     layers = {key: entry for key, entry in view.entries.items() if isinstance(entry, Layer)}
     calibrated = [key for key, layer in layers.items() if layer.activations]
@@ -131,7 +132,7 @@ class _Live:
         else:
             raise _no_meaning(key, f"a {type(entry).__name__}")
         return Weight(
-            key, tuple(entry.shape), entry.dtype, base, key if merged else identity, merged
+            key, tuple(entry.shape), entry.dtype or self.encoder.float_dtype, base, key if merged else identity, merged
         )
 
     def _identity(self, tensor: torch.Tensor) -> Hashable:
@@ -156,8 +157,8 @@ class _Live:
             else:
                 parts[role] = self._fetcher(key, tensor)
         attributes = msgspec.json.decode(msgspec.json.encode(dict(layer.attributes)))
-        shape = tuple(layer.shape)
-        return Encoded(layer.encoding or "", _Fetched(parts), attributes, shape, layer.dtype)
+        shape, dtype = tuple(layer.shape), layer.dtype or self.encoder.float_dtype
+        return Encoded(layer.encoding or "", _Fetched(parts), attributes, shape, dtype)
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> Source:

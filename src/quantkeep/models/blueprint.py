@@ -50,8 +50,9 @@ def file_names(blueprint: Blueprint | None, variant: str | None = None) -> Names
 
 
 def float_dtype(model: nn.Module) -> torch.dtype | None:
-    floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize > 1)
-    return next(floats, None)
+    """Prefer plain parameters, since a packed one may disguise its bytes as floats."""
+    floats = [p for p in model.parameters() if p.is_floating_point() and p.itemsize > 1]
+    return next((p.dtype for p in sorted(floats, key=lambda p: type(p) is not nn.Parameter)), None)
 
 
 def safe_config(blueprint: Blueprint) -> dict[str, Any]:

@@ -202,7 +202,9 @@ def dispatch(
                 table, local = _slot(module, key)
                 table[local] = placeholder
             hook = FileHook(FileWeights(files, registry, names), placeholders, **options)
-        elif parameters or place.float_path in plan.device_map or not place.path:
+        elif plan.main != CPU and (
+            parameters or place.float_path in plan.device_map or not place.path
+        ):
             hook = AlignDevicesHook(io_same_device=not place.path, **options)
         else:
             continue
@@ -244,7 +246,7 @@ def _units(
             above.place.float_path in whole
             or isinstance(above.module, (nn.MultiheadAttention, torch.fx.GraphModule))
         ):
-            above = _Unit(place, module, {}, True)
+            above = _Unit(place, module, {}, above is None or above.offloads)
         prefix = place.path.removeprefix(above.place.path).lstrip(".")
         above.parameters.update(
             {join(prefix, k): n for k, n in place.record.parameters.items() if n}

@@ -65,5 +65,6 @@ def float_view(nodes: list[Node], encoder: Encoder) -> FloatView:
         if any(layer.activations for layer in layers.values()):
             calibrated[node.float_path] = None
     view.entries.update(overrides)
+    encoder.learn_float_dtype(view.entries.values())
     view.calibrated.extend(calibrated)
     return view

@@ -28,7 +28,8 @@ def find_absent(model: nn.Module) -> Absent:
                     if tensor.is_meta:
                         name = f"{below}.{local}".removeprefix(".")
                         _add(absent, tensor, hook.weights_map, name, f"{path}.{name}".lstrip("."))
-    for module in model.modules() if absent.readers else ():
+    # Our own offloading, which is the kind that releases, keeps ties by itself.
+    for module in model.modules() if absent.readers and not absent.releases else ():
         _restore_ties(module, absent)
     return absent
 

@@ -6,7 +6,6 @@ back. A module that needs it gets its own ``__reduce_ex__``, which goes through 
 
 import copy
 import types
-import weakref
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,11 +15,10 @@ from torch import nn
 from quantkeep.adapters.protocol import Claim
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.models.attachments import HOOK_TABLES, MODULE_BASICS, PICKLING_METHODS
+from quantkeep.models.attachments import HOOK_TABLES, MODULE_BASICS, PICKLING_METHODS, all_tensors
+from quantkeep.models.carriers import carried, needs_carrier
 from quantkeep.models.survey import activate_adapters
 from quantkeep.models.unpicklable import find_unpicklable, rehearse
-from quantkeep.tensors.storage import inner_tensors, leaves
-from quantkeep.tensors.types import Flat
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -51,7 +49,7 @@ def make_picklable(model: _Model) -> _Model:
             if _may_need_help(module) and (claim := kind.capture(module))
             if _needs_adapter(module, claim, rebuilds=kind.rebuild is not None)
         )
-        if tags or any(map(_has_narrow_floats, module._parameters.values())):
+        if tags or any(map(needs_carrier, (all_tensors(module) | vars(module)).values())):
             _equip(module, tags)
     if offenders := find_unpicklable(model):
         raise UnsupportedError(
@@ -115,9 +113,10 @@ def _reduce(module: nn.Module, tags: tuple[str, ...], protocol: int) -> tuple[An
     rest = {name: value for name, value in vars(module).items() if name not in dropped}
     for table in HOOK_TABLES:
         rest[table] = {key: hook for key, hook in rest[table].items() if key not in hooks}
-    rest["_parameters"] = {name: _carried(value) for name, value in module._parameters.items()}
+    rest |= {name: carried(rest[name]) for name in ("_parameters", "_buffers")}
+    rest |= {name: carried(value) for name, value in rest.items() if needs_carrier(value)}
     rebuilt = any(registry.module_type(tag).rebuild for tag in claims)
-    states = {tag: claim.state for tag, claim in claims.items()}
+    states = {tag: carried(claim.state) for tag, claim in claims.items()}
     return _shell, (None if rebuilt else type(module), states), rest
 
 
@@ -151,45 +150,3 @@ def _shell(cls: Any, states: dict[str, Any]) -> nn.Module:
 
     vars(module)["__setstate__"] = fill
     return module
-
-
-def _has_narrow_floats(tensor: torch.Tensor | None) -> bool:
-    """Torch pickles 8-bit and 4-bit floats, and then cannot read them back."""
-    found = () if tensor is None else leaves(tensor)
-    return any(leaf.is_floating_point() and leaf.itemsize == 1 for leaf in found)
-
-
-class _Carried:
-    """Pickles as the tensor that it holds, with narrow floats viewed as bytes."""
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        tensor, parts = self.tensor, inner_tensors(self.tensor)
-        flags = isinstance(tensor, nn.Parameter), tensor.requires_grad
-        if parts is None:
-            return _arrived, (tensor.detach().view(torch.uint8), tensor.dtype, *flags)
-        carried = {name: _carried(part) for name, part in parts.items()}
-        flat = Flat(
-            carried, tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride(), tensor.dtype
-        )
-        return _arrived, (flat, type(tensor), *flags)
-
-
-# While a pickler remembers a carrier, a tied tensor gets the same one.
-_carriers: weakref.WeakValueDictionary[int, _Carried] = weakref.WeakValueDictionary()
-
-
-def _carried(tensor: torch.Tensor | None) -> Any:
-    if not _has_narrow_floats(tensor):
-        return tensor
-    return _carriers.setdefault(id(tensor), _Carried(tensor))
-
-
-def _arrived(data: Any, kind: Any, parameter: bool, requires_grad: bool) -> torch.Tensor:
-    if isinstance(data, Flat):
-        tensor = kind.__tensor_unflatten__(data.parts, data.context, data.shape, data.strides)
-    else:
-        tensor = data.view(kind)
-    return nn.Parameter(tensor, requires_grad) if parameter else tensor

@@ -59,6 +59,8 @@ class Encoder:
     ) -> None:
         """``reserved`` names go only to the tensors that ask for them through ``add_as``."""
         self.types = types
+        self.float_dtype = torch.float32
+        """The dtype of a layer that does not remember its own."""
         self._absent = absent or Absent()
         self.records: dict[str, TensorRecord] = {}
         self.dense: dict[str, torch.Tensor] = {}
@@ -97,6 +99,17 @@ class Encoder:
             self._small.append(name)
         return name
 
+    def learn_float_dtype(self, tensors: Iterable[object]) -> None:
+        """Take it from the largest plain float tensor. Norms and adapters are often wider."""
+        floats = [
+            tensor
+            for tensor in tensors
+            if isinstance(tensor, torch.Tensor) and type(tensor) in PLAIN
+            if tensor.is_floating_point() and tensor.itemsize > 1
+        ]
+        if floats:
+            self.float_dtype = max(floats, key=torch.Tensor.numel).dtype
+
     def real(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._absent.substitutes.get(id(tensor), tensor)
 
@@ -125,7 +138,7 @@ class Encoder:
 
     def layer(self, layer: Layer, key: str) -> LayerRecord:
         parts = {role: self.add(part, f"{key}.{role}") for role, part in layer.parts.items()}
-        dtype, shape = dtype_name(layer.dtype), tuple(layer.shape)
+        dtype, shape = dtype_name(layer.dtype or self.float_dtype), tuple(layer.shape)
         return LayerRecord(
             layer.scheme, dtype, shape, parts, layer.encoding, dict(layer.attributes)
         )

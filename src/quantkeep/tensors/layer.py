@@ -15,15 +15,15 @@ class Layer:
     """A short label such as ``"int4 g32"``."""
     shape: Sequence[int]
     """The shape of the float weight that it replaced."""
-    dtype: torch.dtype
-    """The dtype of the float weight that it replaced."""
+    dtype: torch.dtype | None
+    """The dtype of the float weight that it replaced, or ``None`` for that of the model."""
     parts: Mapping[str, torch.Tensor]
     """The live tensors that encode it, by role. They are stored once, however often named.
 
     An encoding gets a tensor subclass in pieces: the role ``weight`` becomes ``weight.qdata``, ...
     """
     encoding: str | None = None
-    """Which of quantkeep's own decoders reads the parts. It then dequantizes without its library."""
+    """Which of quantkeep's own decoders reads the parts. With one, no library is needed."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
     """JSON data for the decoder."""
     dequantize: Callable[[], torch.Tensor] | None = None

@@ -1,0 +1,114 @@
+"""Dequantizing one large weight beside each library, and exporting a checkpoint."""
+
+import shutil
+from pathlib import Path
+
+import bitsandbytes as bnb
+import safetensors.torch
+import torch
+from compressed_tensors import ModelCompressor
+from compressed_tensors import quantization as ct
+from compressed_tensors.compressors import PackedQuantizationCompressor
+from optimum import quanto
+from torch import nn
+from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
+
+import quantkeep as qk
+from benchmarks.measure import extra_memory, in_new_process, medians, report
+from quantkeep.api.exporting import export_checkpoint
+
+ROWS, COLUMNS = 4096, 14336
+
+
+def layer(rows=ROWS, columns=COLUMNS):
+    return nn.Sequential(nn.Linear(columns, rows, bias=False, dtype=torch.bfloat16))
+
+
+# Each of these returns a quantized layer and its library's own way to dequantize it.
+
+
+def with_torchao(config):
+    model = layer()
+    quantize_(model, config)
+    return model, model[0].weight.dequantize
+
+
+def with_bitsandbytes():
+    model = nn.Sequential(bnb.nn.LinearNF4(COLUMNS, ROWS, bias=False, compress_statistics=False))
+    model[0].weight = bnb.nn.Params4bit(
+        layer()[0].weight.data, False, quant_type="nf4", compress_statistics=False
+    )
+    weight = model.to("cpu")[0].weight
+    return model, lambda: bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+
+
+def with_quanto():
+    model = layer()
+    # With groups of 128, quanto would unpack by a matrix product, which takes minutes.
+    quanto.quantize(model, weights="qint4")
+    model[0].weight_group_size = 64
+    quanto.freeze(model)
+    return model, model[0].weight.dequantize
+
+
+def with_compressed_tensors():
+    model = layer()
+    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"W4A16": ["Linear"]}))
+    model[0].weight_scale.data = model[0].weight.detach().view(ROWS, -1, 128).abs().amax(-1) / 7
+    ModelCompressor.from_pretrained_model(model).compress_model(model)
+    state, scheme = model[0].state_dict(), model[0].quantization_scheme
+    return model, lambda: PackedQuantizationCompressor.decompress(state, scheme)["weight"]
+
+
+WEIGHTS = {
+    "torchao int8": lambda: with_torchao(Int8WeightOnlyConfig()),
+    "torchao FP8": lambda: with_torchao(Float8WeightOnlyConfig()),
+    "bitsandbytes NF4": with_bitsandbytes,
+    "quanto int4": with_quanto,
+    "compressed-tensors int4": with_compressed_tensors,
+}
+
+
+def export_memory(source, destination):
+    return extra_memory(lambda: export_checkpoint(source, destination))
+
+
+def export(root, count):
+    """Export ``count`` int8 weights of 4096 x 14336, which is 117 MB of floats each."""
+    model = nn.ModuleList(with_torchao(Int8WeightOnlyConfig())[0] for _ in range(count))
+    qk.save(model, root / "source")
+
+    def by_hand():
+        state = {key: value.dequantize() for key, value in model.state_dict().items()}
+        safetensors.torch.save_file(state, root / "by hand" / "model.safetensors")
+
+    def emptied(name):
+        shutil.rmtree(root / name, ignore_errors=True)
+        (root / name).mkdir()
+
+    contenders = {
+        "quantkeep": lambda: qk.save(model, root / "quantkeep", dequantize=True, durable=False),
+        "by hand": by_hand,
+    }
+    label = f"export of {count * ROWS * COLUMNS * 2 / 1e6:,.0f} MB"
+    report(label, medians(contenders, rounds=5, before=emptied))
+    used = in_new_process(export_memory, str(root / "source"), str(root / "export"))
+    print(f"{label}, memory: {used:.0f} MiB")
+
+
+@torch.no_grad()
+def main(root: Path):
+    source, target = torch.ones(2, ROWS, COLUMNS, dtype=torch.bfloat16)
+    for name, prepare in WEIGHTS.items():
+        model, theirs = prepare()
+        state = qk.dequantized_state_dict(model)
+        assert torch.equal(state["0.weight"], theirs())
+        contenders = {
+            "quantkeep": lambda state=state: state["0.weight"],
+            "library": theirs,
+            "memcpy to new memory": source.clone,
+            "memcpy to used memory": lambda: target.copy_(source),
+        }
+        report(name, medians(contenders))
+    for count in (1, 9):
+        export(root, count)

@@ -1,0 +1,61 @@
+"""The demo, and the real architectures that the small test models stand for."""
+
+import copy
+
+import modelopt.torch.quantization as mtq
+import pytest
+import torch
+import transformers
+from optimum import quanto
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+import quantkeep as qk
+from tests.architectures import images, tokens
+from tests.support import ROOT, run_python
+
+
+def test_the_demo_without_a_hub(tmp_path):
+    output = run_python(ROOT / "examples" / "demo.py", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    for expected in ("out of reach", "identical, bit for bit", "in plain transformers"):
+        assert expected in output
+
+
+MODELS = {
+    "distilbert/distilgpt2": (transformers.AutoModelForCausalLM, {"input_ids": tokens()}),
+    "google-t5/t5-small": (
+        transformers.AutoModelForSeq2SeqLM,
+        {"input_ids": tokens(), "decoder_input_ids": tokens()},
+    ),
+    "microsoft/resnet-50": (
+        transformers.AutoModelForImageClassification,
+        {"pixel_values": images()},
+    ),
+}
+
+
+def with_torchao(model, run):
+    quantize_(model, Int8WeightOnlyConfig())
+
+
+def with_quanto(model, run):
+    quanto.quantize(model, weights="qint8")
+    quanto.freeze(model)
+
+
+def with_modelopt(model, run):
+    mtq.quantize(model, copy.deepcopy(mtq.INT8_DEFAULT_CFG), run)
+
+
+def with_torch_ao(model, run):
+    torch.ao.quantization.quantize_dynamic(model, inplace=True)
+
+
+@pytest.mark.parametrize("quantize", [with_torchao, with_quanto, with_modelopt, with_torch_ao])
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_a_real_model(name, quantize):
+    loader, inputs = MODELS[name]
+    model = loader.from_pretrained(name)
+    quantize(model, lambda model: model(**inputs))
+    qk.save(model, "saved", durable=False)
+    assert torch.equal(qk.load("saved")(**inputs).logits, model(**inputs).logits)
