@@ -18,6 +18,14 @@ def quantized(weights, activations=None, *, frozen=True, exclude="lm_head", **op
     return quantize
 
 
+def float_weights(model):
+    return {
+        f"{name}.weight": module.qweight.dequantize()
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, quanto.QModuleMixin) and module.weight_qtype is not None
+    }
+
+
 WEIGHTS = ["qint8", "qint4", "qint2", "qfloat8"]
 
 CASES = [
@@ -30,7 +38,11 @@ CASES = [
     Case("w8a8_layer_norm", quantized("qint8", "qint8", frozen=False), MLP),
     Case("qint4_convnet", quantized("qint4"), CONVNET),
     Case("qint4_tinygemm", quantized("qint4"), LLAMA_BF16),
+    Case("qint4_tinygemm_unfrozen", quantized("qint4", frozen=False), LLAMA_BF16),
     Case(
-        "qint4_hqq", quantized("qint4", frozen=False, optimizer=quanto.HqqOptimizer(iters=2)), MLP
+        "qint4_hqq",
+        quantized("qint4", frozen=False, optimizer=quanto.HqqOptimizer(iters=2)),
+        MLP,
+        float_limit="file",
     ),
 ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from optimum.quanto.tensor.weights.tinygemm.packed import TinyGemmPackedTensor
 from optimum.quanto.tensor.weights.tinygemm.qbits import TinyGemmWeightQBitsTensor
 from torch import nn
 
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, module_class
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module, module_class
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors import int4_layout
 from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.storage import inner_tensors
 from quantkeep.tensors.types import Flat, TensorType, ValueType, require_known, require_tensor
 
@@ -27,9 +29,25 @@ def _scheme(qtype: Any, group_size: int | None) -> str:
     return f"{qtype.name} g{group_size}" if group_size else f"{qtype.name} per-row"
 
 
-def _describe(tensor: Any) -> Layer:
+def _layer(tensor: Any, encoding: str | None, **attributes: Any) -> Layer:
     scheme = _scheme(tensor.qtype, getattr(tensor, "_group_size", None))
-    return Layer(scheme, tensor.shape, tensor.dtype, {"weight": tensor})
+    parts, live = {"weight": tensor}, None if encoding else tensor.dequantize
+    return Layer(scheme, tensor.shape, tensor.dtype, parts, encoding, attributes, live)
+
+
+def _describe_bits(tensor: Any) -> Layer:
+    scale, shift = tensor._scale, tensor._shift
+    scattered = tensor.axis != 0 and tensor._group_size is not None
+    if scattered or (shift.is_floating_point() and shift.dtype != scale.dtype):
+        return _layer(tensor, None)
+    return _layer(tensor, "quanto.bits", bits=tensor.qtype.bits)
+
+
+def _describe_tinygemm(tensor: Any) -> Layer:
+    if tensor._data._data.dtype != torch.uint8:  # CUDA's tiles, which only its kernel reads.
+        return _layer(tensor, None)
+    layout = int4_layout.native_attributes()
+    return _layer(tensor, "quanto.tinygemm", group_size=tensor._group_size, **layout)
 
 
 # quanto's own contexts are strings that it passes to literal_eval, so these hold values instead.
@@ -59,6 +77,8 @@ def _bits(flat: Flat) -> torch.Tensor:
     if data.numel() != flat.shape.numel() or data.bits != qtype.bits:
         raise ValueError(f"_data does not hold {flat.shape.numel()} codes of {qtype.bits} bits")
     groups = flat.shape.numel() // group_size if group_size else flat.shape[axis]
+    if groups == 1 and scale.numel() > 1:  # quanto scales a lone group along its last dimension.
+        groups = data.shape[-1]
     if not scale.numel() == shift.numel() == groups:
         raise ValueError(f"_scale and _shift must each have {groups} values")
     return WeightQBitsTensor(qtype, axis, group_size, flat.shape, flat.strides, data, scale, shift)
@@ -112,18 +132,60 @@ def _optimizer(name: str, cls: type, settings: tuple[str, ...] = ()) -> ValueTyp
 # Modules.
 
 
+def _uses_tinygemm(module: Any) -> bool:
+    """Whether quanto repacks this weight for torch's int4 kernel, which rounds its shifts."""
+    weight = module.weight
+    kind = (module.weight_qtype, module.weight_group_size, weight.dtype, weight.ndim)
+    if kind != (quanto.qint4, 128, torch.bfloat16, 2):
+        return False
+    if weight.is_cuda:
+        return bool(torch.version.cuda) and torch.cuda.get_device_capability(weight.device)[0] >= 8
+    return bool(weight.is_cpu or weight.is_meta)
+
+
 def _unfrozen_layers(module: Any) -> dict[str, Layer]:
     if module.weight_qtype is None or module.frozen:
         return {}
-    scheme = "fake " + _scheme(module.weight_qtype, module.weight_group_size)
-    return {
-        "weight": Layer(scheme, module.weight.shape, module.weight.dtype, {"weight": module.weight})
-    }
+    weight, qtype, group_size = module.weight, module.weight_qtype, module.weight_group_size
+    scheme = "fake " + _scheme(qtype, group_size)
+    layer = partial(Layer, scheme, weight.shape, weight.dtype, {"weight": weight})
+    if type(module.optimizer) is quanto.AbsmaxOptimizer and qtype.bits == 8:
+        return {"weight": layer("quanto.fake_absmax", {"code_type": dtype_name(qtype.dtype)})}
+    if type(module.optimizer) is quanto.MaxOptimizer and qtype.bits < 8:
+        settings = {"bits": qtype.bits, "group_size": group_size}
+        midpoint = {"midpoint": _uses_tinygemm(module)}
+        return {"weight": layer("quanto.fake_minmax", settings | midpoint)}
+    # HQQ's search stops on the error of the whole weight, so its rows cannot be computed apart.
+    return {"weight": layer(dequantize=lambda: module.qweight.dequantize())}
 
 
-def _module(name: str, cls: type[nn.Module], *settings: str) -> ModuleType:
+def _float_linear(module: Any) -> nn.Module:
+    return float_module(nn.Linear, module.in_features, module.out_features, module.bias is not None)
+
+
+def _float_layer_norm(module: Any) -> nn.Module:
+    settings = (module.normalized_shape, module.eps, module.elementwise_affine)
+    return float_module(nn.LayerNorm, *settings, bias=module.bias is not None)
+
+
+def _float_conv2d(module: Any) -> nn.Module:
+    settings = {name: vars(module)[name] for name in nn.Conv2d.__constants__}
+    del settings["output_padding"]
+    return float_module(nn.Conv2d, **settings, bias=module.bias is not None)
+
+
+def _module(
+    name: str, cls: type[nn.Module], strip: Callable[[Any], nn.Module], *settings: str
+) -> ModuleType:
     quantization = ("weight_qtype", "weight_group_size", "activation_qtype", "optimizer", "name")
-    return module_class(f"quanto.{name}", cls, settings + quantization, layers=_unfrozen_layers)
+    return module_class(
+        f"quanto.{name}",
+        cls,
+        settings + quantization,
+        layers=_unfrozen_layers,
+        more=lambda module: {"internal": ("input_scale", "output_scale")},
+        strip=strip,
+    )
 
 
 def _capture_hooks(module: Any) -> Claim | None:
@@ -133,7 +195,8 @@ def _capture_hooks(module: Any) -> Claim | None:
     live = module._forward_pre_hooks.keys() | module._forward_hooks.keys()
     handles = module._quantize_hooks
     state = {side: handle.id in live for side, handle in handles.items()}
-    return Claim(state, ["_quantize_hooks"], [handle.id for handle in handles.values()])
+    hooks = [handle.id for handle in handles.values()]
+    return Claim(state, ["_quantize_hooks"], hooks, activations=any(state.values()))
 
 
 def _finish_hooks(state: dict[str, bool], module: Any) -> None:
@@ -154,21 +217,21 @@ ADAPTER = Adapter(
         TensorType(
             "quanto.bytes",
             WeightQBytesTensor,
-            describe=_describe,
+            describe=partial(_layer, encoding="quanto.bytes"),
             flatten=_flattener("qtype", "axis", "activation_qtype"),
             unflatten=_bytes,
         ),
         TensorType(
             "quanto.bits",
             WeightQBitsTensor,
-            describe=_describe,
+            describe=_describe_bits,
             flatten=_flattener("qtype", "axis", "_group_size"),
             unflatten=_bits,
         ),
         TensorType(
             "quanto.tinygemm",
             TinyGemmWeightQBitsTensor,
-            describe=_describe,
+            describe=_describe_tinygemm,
             flatten=_flatten_tinygemm,
             unflatten=_tinygemm,
         ),
@@ -177,11 +240,19 @@ ADAPTER = Adapter(
         _optimizer("absmax", quanto.AbsmaxOptimizer),
         _optimizer("max", quanto.MaxOptimizer),
         _optimizer("hqq", quanto.HqqOptimizer, ("lp_norm", "beta", "kappa", "iters", "verbose")),
-        _module("linear", quanto.QLinear, "in_features", "out_features"),
-        _module("layer_norm", quanto.QLayerNorm, "normalized_shape", "eps", "elementwise_affine"),
+        _module("linear", quanto.QLinear, _float_linear, "in_features", "out_features"),
+        _module(
+            "layer_norm",
+            quanto.QLayerNorm,
+            _float_layer_norm,
+            "normalized_shape",
+            "eps",
+            "elementwise_affine",
+        ),
         _module(
             "conv2d",
             quanto.QConv2d,
+            _float_conv2d,
             *nn.Conv2d.__constants__,
             "transposed",
             "_reversed_padding_repeated_twice",

@@ -13,6 +13,7 @@ from torchao.optim.subclass_4bit import OptimState4bit
 from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.optim.subclass_fp8 import OptimStateFp8
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.constants import DTYPE_FP6_E2M3, DTYPE_FP6_E3M2
 from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, QuantizeTensorToNVFP4Kwargs
 from torchao.prototype.quantization.int4.int4_opaque_tensor import Int4OpaqueTensor
@@ -44,6 +45,13 @@ from quantkeep.tensors.types import (
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_MX_ELEMENTS = {
+    torch.float4_e2m1fn_x2: "e2m1",
+    DTYPE_FP6_E2M3: "e2m3",
+    DTYPE_FP6_E3M2: "e3m2",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+}
 
 
 # Checks. torchao's constructors accept parts that do not fit, and its kernels then misread them.
@@ -164,17 +172,79 @@ def _mx_scheme(tensor: Any) -> str:
     return "mxfp4" if "float4" in element else "mxfp8" if "float8" in element else "mxfp6"
 
 
+# Encodings. Each function returns the fields of a Layer that say how it becomes floats.
+
+
+def _encoded(kind: str, **attributes: Any) -> dict[str, Any]:
+    return {"encoding": f"torchao.{kind}", "attributes": attributes}
+
+
+def _int8_encoding(tensor: Any) -> dict[str, Any]:
+    zero, smoothing = tensor.zero_point, getattr(tensor, "act_pre_scale", None)
+    # torchao subtracts in the weight's dtype, which is exact for int8 alone.
+    narrower = torch.promote_types(tensor.dtype, tensor.scale.dtype) != tensor.dtype
+    if zero is None or zero.dtype == torch.int8 or not narrower:
+        return _encoded("int8", block=list(tensor.block_size))
+    return {"dequantize": tensor.dequantize} if smoothing is None else {}
+
+
+def _float8_encoding(tensor: Any) -> dict[str, Any]:
+    """torchao goes by the scale's shape here, and not by ``block_size``."""
+    grid = [1] * tensor.ndim if tensor.scale.numel() == 1 else tensor.scale.shape
+    if len(grid) != tensor.ndim:
+        return {"dequantize": tensor.dequantize}
+    return _encoded("float8", block=[n // k for n, k in zip(tensor.shape, grid, strict=True)])
+
+
+def _int4_cpu_encoding(tensor: Any) -> dict[str, Any]:
+    if tensor.act_mapping_type is not None:
+        return {}
+    return _encoded("int4_cpu", group_size=tensor.block_size[1], **int4_layout.native_attributes())
+
+
+def _nf4_encoding(tensor: Any) -> dict[str, Any]:
+    if not tensor.is_contiguous():  # A transposed view, which torchao's own decoding scrambles.
+        return {}
+    if tensor.nf4.dtype == torch.float64:
+        return {"dequantize": tensor.get_original_weight}
+    sizes = {"block_size": tensor.block_size, "scaler_block_size": tensor.scaler_block_size}
+    return _encoded("nf4", **sizes)
+
+
+def _microscaled_encoding(tensor: Any, kind: str = "nvfp4", **more: Any) -> dict[str, Any]:
+    transposed = tensor.ndim > 1 and tensor.qdata.stride(-2) < tensor.qdata.stride(-1)
+    layout = {"swizzled": bool(tensor.is_swizzled_scales), "transposed": transposed}
+    return _encoded(kind, block_size=tensor.block_size, **layout, **more)
+
+
+def _mx_encoding(tensor: Any) -> dict[str, Any]:
+    if (element := _MX_ELEMENTS.get(tensor.elem_dtype)) is None:
+        return {"dequantize": tensor.dequantize}
+    return _microscaled_encoding(tensor, "mx", element=element)
+
+
+def _is_calibrated(tensor: Any) -> bool:
+    settings = getattr(tensor, "act_quant_kwargs", None)
+    if settings is None or getattr(settings, "use_dynamic_per_tensor_scale", False):
+        return False
+    scales = ("act_quant_scale", "act_per_tensor_scale")
+    return any(getattr(tensor, name, None) is not None for name in scales)
+
+
 def _weight(
     name: str,
     cls: Any,
     check: Callable[[Flat], None],
     scheme: Callable[[Any], str],
+    encoding: Callable[[Any], dict[str, Any]] | None = None,
     **conversions: Any,
 ) -> TensorType:
     def describe(tensor: Any) -> Layer:
         activations = ("act_quant_kwargs", "activation_quantization")
         suffix = ", activations" if any(getattr(tensor, a, None) for a in activations) else ""
-        return Layer(scheme(tensor) + suffix, tensor.shape, tensor.dtype, {"weight": tensor})
+        fields = (encoding(tensor) if encoding else {}) | {"activations": _is_calibrated(tensor)}
+        parts = {"weight": tensor}
+        return Layer(scheme(tensor) + suffix, tensor.shape, tensor.dtype, parts, **fields)
 
     def checked(flat: Flat) -> None:
         if hasattr(cls, "tensor_data_names"):
@@ -217,19 +287,23 @@ ADAPTER = Adapter(
             workflows.Int8Tensor,
             lambda flat: _check_affine(flat, torch.int8),
             lambda t: f"int8 {_blocks(t)}",
+            _int8_encoding,
         ),
         _weight(
             "float8",
             workflows.Float8Tensor,
             lambda flat: _check_affine(flat, *_FLOAT8),
             lambda t: f"{dtype_name(t.qdata.dtype)} {_blocks(t)}",
+            _float8_encoding,
         ),
         _weight(
             "intx",
             workflows.IntxUnpackedToInt8Tensor,
             lambda flat: _check_affine(flat, torch.int8),
             lambda t: f"{dtype_name(t.target_dtype)} {_blocks(t)}",
+            _int8_encoding,
         ),
+        # torchao cannot dequantize these two GPU layouts, so nothing could check a decoder.
         _weight("int4", workflows.Int4Tensor, _check_int4, lambda t: f"int4 {_blocks(t)}"),
         _weight(
             "int4_tiled",
@@ -242,6 +316,7 @@ ADAPTER = Adapter(
             Int4OpaqueTensor,
             _check_int4_cpu,
             lambda t: f"int4 {_blocks(t)}",
+            _int4_cpu_encoding,
             flatten=_flatten_int4_cpu,
             unflatten=_unflatten_int4_cpu,
         ),
@@ -250,11 +325,12 @@ ADAPTER = Adapter(
             NF4Tensor,
             _check_nf4,
             lambda t: f"nf4 g{t.block_size}",
+            _nf4_encoding,
             flatten=_flatten_nf4,
             unflatten=_unflatten_nf4,
         ),
-        _weight("mx", MXTensor, _check_microscaled, _mx_scheme),
-        _weight("nvfp4", NVFP4Tensor, _check_microscaled, lambda t: "nvfp4"),
+        _weight("mx", MXTensor, _check_microscaled, _mx_scheme, _mx_encoding),
+        _weight("nvfp4", NVFP4Tensor, _check_microscaled, lambda t: "nvfp4", _microscaled_encoding),
         TensorType(
             "torchao.optim_8bit", OptimState8bit, partial(_check_optimizer_state, per_byte=1)
         ),

@@ -43,17 +43,28 @@ def unpack(packed: torch.Tensor, layout: Int4Layout) -> torch.Tensor:
     decoded = []
     for part, block, halves in ((packed[:full], *layout), (packed[full:], rows - full, False)):
         if len(part):
-            data = part.reshape(-1, columns, block // 2)
-            nibbles = torch.stack([data & 15, data >> 4], dim=2 if halves else 3)
-            decoded.append(nibbles.flatten(2).transpose(1, 2).reshape(-1, columns))
-    return torch.cat(decoded)
+            # Transposing is the slow step, so it is done on the bytes, which are half as many.
+            data = part.reshape(-1, columns, block // 2).transpose(1, 2).contiguous()
+            nibbles = torch.stack([data & 15, data >> 4], dim=1 if halves else 2)
+            decoded.append(nibbles.view(-1, columns))
+    return decoded[0] if len(decoded) == 1 else torch.cat(decoded)
+
+
+def native_attributes() -> dict[str, Any]:
+    """This machine's layout, as an encoding records it."""
+    layout = native_layout()
+    return {"block_rows": layout.block, "halves": layout.halves}
+
+
+def recorded(block: Any, halves: Any) -> Int4Layout:
+    if (block, halves) not in LAYOUTS:
+        raise ValueError(f"{(block, halves)!r} is not a CPU int4 layout")
+    return Int4Layout(int(block), bool(halves))
 
 
 def to_native(packed: torch.Tensor, saved: Any) -> torch.Tensor:
     """Repack bytes from the layout that a checkpoint recorded, if this machine has another."""
-    layout = Int4Layout(*saved)
-    if layout not in LAYOUTS:
-        raise ValueError(f"{saved!r} is not a CPU int4 layout")
+    layout = recorded(*saved)
     if packed.is_meta or layout == native_layout():
         return packed
     if not packed.is_cpu:
