@@ -5,12 +5,14 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tests.architectures import GPT2, LLAMA_BF16, MLP, T5
+from tests.architectures import GPT2, LLAMA_BF16, MLP, T5, Architecture
 from tests.cases import Case
 
 NF4 = partial(bnb.nn.Linear4bit, quant_type="nf4", compress_statistics=False)
 FP4 = partial(bnb.nn.Linear4bit, quant_type="fp4", compress_statistics=False)
 INT8 = partial(bnb.nn.Linear8bitLt, has_fp16_weights=False, threshold=6.0)
+BARE_GPT2 = Architecture(lambda: nn.Sequential(GPT2.make()), GPT2.run)
+"""It has no config to contradict a Linear that stands, unmarked, in the place of a Conv1D."""
 
 
 def filled(new, weight, bias=None):
@@ -21,13 +23,15 @@ def filled(new, weight, bias=None):
     return new.to("cpu").eval()
 
 
-def quantized(linear, embedding=None, *, used=False):
+def quantized(linear, embedding=None, *, used=False, marked=True):
     def quantize(model, run):
         for name, old in list(model.named_modules()):
             # T5 casts its activations to the dtype of wo's weight, so that one must stay float.
             if isinstance(old, nn.Linear | Conv1D) and not name.endswith(("lm_head", ".wo")):
                 weight = old.weight.T if isinstance(old, Conv1D) else old.weight
                 new = linear(weight.shape[1], weight.shape[0], old.bias is not None)
+                if marked and isinstance(old, Conv1D):
+                    new.source_cls = Conv1D  # As transformers marks it.
                 model.set_submodule(name, filled(new, weight, old.bias))
             elif embedding and isinstance(old, nn.Embedding):
                 model.set_submodule(name, filled(embedding(*old.weight.shape), old.weight))
@@ -39,22 +43,58 @@ def quantized(linear, embedding=None, *, used=False):
     return quantize
 
 
-def float_weights(*arguments):
+def fake_int8(*arguments):
     """Its gradient has no CPU kernel."""
     return bnb.nn.Linear8bitLt(*arguments, has_fp16_weights=True).requires_grad_(False)
+
+
+def float_weight(module):
+    weight, functional = module.weight, bnb.functional
+    if isinstance(module, bnb.nn.Embedding8bit):
+        return module(torch.arange(module.num_embeddings))
+    if isinstance(weight, bnb.nn.Params4bit):
+        value = functional.dequantize_4bit(weight.data, weight.quant_state)
+    elif weight.is_floating_point():
+        codes, scales, _ = functional.int8_vectorwise_quant(weight.data.half())
+        value = functional.int8_vectorwise_dequant(codes, scales)
+    else:
+        scales = module.state.SCB if weight.SCB is None else weight.SCB
+        value = functional.int8_vectorwise_dequant(weight.data, scales)
+    return value.T if getattr(module, "source_cls", None) is Conv1D else value
+
+
+def float_weights(model):
+    dtype = next(p.dtype for p in model.parameters() if type(p) is nn.Parameter)
+    return {
+        f"{name}.weight": float_weight(module).to(dtype)
+        for name, module in model.named_modules()
+        if isinstance(module._parameters.get("weight"), bnb.nn.Params4bit | bnb.nn.Int8Params)
+    }
 
 
 CASES = [
     Case("nf4", quantized(NF4)),
     Case("fp4", quantized(FP4)),
     Case("nf4_double", quantized(bnb.nn.LinearNF4)),
-    Case("int8", quantized(INT8)),
-    Case("int8_used", quantized(INT8, used=True)),
-    Case("int8_float_weights", quantized(float_weights, used=True), MLP),
+    Case("int8", quantized(INT8), weight_only=False),
+    Case("int8_bf16", quantized(INT8), LLAMA_BF16, weight_only=False),
+    Case("int8_used", quantized(INT8, used=True), weight_only=False),
+    Case("int8_float_weights", quantized(fake_int8, used=True), MLP, weight_only=False),
     Case("nf4_bf16_storage", quantized(partial(NF4, quant_storage=torch.bfloat16)), LLAMA_BF16),
-    Case("fp4_bf16_compute", quantized(partial(FP4, compute_dtype=torch.bfloat16)), MLP),
+    Case(
+        "fp4_bf16_compute",
+        quantized(partial(FP4, compute_dtype=torch.bfloat16)),
+        MLP,
+        weight_only=False,
+    ),
     Case("nf4_gpt2", quantized(NF4, bnb.nn.EmbeddingNF4), GPT2),
-    Case("int8_gpt2", quantized(INT8, bnb.nn.Embedding8bit), GPT2),
+    Case("int8_gpt2", quantized(INT8, bnb.nn.Embedding8bit), GPT2, weight_only=False),
+    Case("nf4_gpt2_unmarked", quantized(NF4, marked=False), BARE_GPT2, float_keys=False),
     Case("fp4_t5", quantized(bnb.nn.LinearFP4), T5),
-    Case("stable_embedding", quantized(NF4, bnb.nn.StableEmbedding)),
+    Case(
+        "stable_embedding",
+        quantized(NF4, bnb.nn.StableEmbedding),
+        float_keys=False,
+        float_limit="place",
+    ),
 ]

@@ -7,18 +7,18 @@ from typing import Any
 
 import bitsandbytes as bnb
 import torch
-from bitsandbytes.functional import QuantState, has_avx512bf16
+from bitsandbytes.functional import QuantState, dequantize_4bit, has_avx512bf16
 from bitsandbytes.nn.modules import maybe_rearrange_weight
 from torch import nn
 
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, module_class
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module, module_class
 from quantkeep.errors import UnsupportedError
+from quantkeep.quant.encodings.bitsandbytes import BLOCK_SIZES
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import Flat, TensorType, require_known, require_tensor
 
 _Parts = dict[str, torch.Tensor]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 
 # 4-bit weights. Two codes share a byte, the first in its high half, in the float weight's order.
@@ -83,7 +83,7 @@ def _flatten_4bit(weight: Any) -> tuple[_Parts, Any]:
 
 
 def _block_count(count: int, size: int) -> int:
-    if size not in _BLOCK_SIZES:
+    if size not in BLOCK_SIZES:
         raise ValueError(f"{size!r} is not a block size")
     return -(-count // size)
 
@@ -135,7 +135,13 @@ def _describe_4bit(weight: Any) -> Layer | None:
     if state is None:
         return None
     scheme = f"{state.quant_type} g{state.blocksize}" + (", double" if state.nested else "")
-    return Layer(scheme, state.shape, _float_dtype(state), {"weight": weight})
+    layer = Layer(scheme, state.shape, _float_dtype(state), {"weight": weight})
+    attributes = {"block_size": state.blocksize}
+    if state.nested:
+        if state.state2.dtype != torch.float32:  # The scales are then rounded twice more.
+            return replace(layer, dequantize=lambda: dequantize_4bit(weight.data, state))
+        attributes["nested_block_size"] = state.state2.blocksize
+    return replace(layer, encoding="bitsandbytes.4bit", attributes=attributes)
 
 
 # int8 weights. CB holds the codes and SCB each row's largest magnitude. A linear layer's first
@@ -170,16 +176,26 @@ def _unflatten_int8(flat: Flat) -> torch.Tensor:
     return bnb.nn.Int8Params(data, False, flat.context["has_fp16_weights"], codes, scales)
 
 
-def _int8_layer(weight: Any, scales: torch.Tensor | None, dtype: torch.dtype) -> Layer | None:
+def _int8_layer(
+    weight: Any, scales: Any, dtype: torch.dtype | None, encoding: str = "bitsandbytes.int8"
+) -> Layer | None:
     if weight.dtype != torch.int8:
         return None
     parts = {"weight": weight} | ({} if scales is None else {"SCB": scales})
-    return Layer("int8 per-row", weight.shape, dtype, parts)
+    return Layer("int8 per-row", weight.shape, dtype, parts, None if scales is None else encoding)
+
+
+def _fake_int8_layer(module: Any) -> Layer:
+    """A float weight is quantized on the way into a product. Only training does so again."""
+    weight, matmul = module.weight, module.state
+    parts, encoding = {"weight": weight}, "bitsandbytes.fake_int8"
+    if not module.training and matmul.CB is not None and matmul.SCB is not None:
+        parts, encoding = parts | {"CB": matmul.CB, "SCB": matmul.SCB}, "bitsandbytes.int8"
+    return Layer("fake int8 per-row", weight.shape, weight.dtype, parts, encoding)
 
 
 def _describe_int8(weight: Any) -> Layer | None:
-    # The weight does not remember its dtype, but float16 is what its codes were made from.
-    return _int8_layer(weight, weight.SCB, torch.float16)
+    return _int8_layer(weight, weight.SCB, None)  # The weight does not remember its dtype.
 
 
 # Modules.
@@ -208,8 +224,23 @@ def _source_class(name: str) -> type:
 
 def _as_replaced(layer: Layer | None, module: nn.Module) -> dict[str, Layer]:
     if layer is not None and _source(module) == "Conv1D":
-        layer = replace(layer, scheme=f"{layer.scheme}, transposed", shape=layer.shape[::-1])
+        upright = layer.dequantize
+        layer = replace(
+            layer,
+            scheme=f"{layer.scheme}, transposed",
+            shape=layer.shape[::-1],
+            attributes={**layer.attributes, "transposed": True},
+            dequantize=(lambda: upright().T.contiguous()) if upright else None,
+        )
     return {} if layer is None else {"weight": layer}
+
+
+def _strip(module: Any) -> nn.Module:
+    if isinstance(module, nn.Embedding):
+        return float_module(nn.Embedding, **{name: getattr(module, name) for name in _EMBEDDING})
+    if _source(module) == "Conv1D":
+        return float_module(_source_class("Conv1D"), module.out_features, module.in_features)
+    return float_module(nn.Linear, module.in_features, module.out_features, module.bias is not None)
 
 
 def _module(
@@ -240,9 +271,10 @@ def _module(
             module.source_cls = _source_class(state["source"])
         return module
 
-    return ModuleType(
-        plain.tag, capture, rebuild, lambda state, module: finish_rest(state["rest"], module), check
-    )
+    def finish(state: dict[str, Any], module: nn.Module) -> None:
+        finish_rest(state["rest"], module)
+
+    return ModuleType(plain.tag, capture, rebuild, finish, check, strip=_strip)
 
 
 def _capture_4bit(module: Any) -> Claim:
@@ -288,11 +320,8 @@ def _capture_linear_int8(module: Any) -> Claim:
         if getattr(hook, "hook", None) is maybe_rearrange_weight
     ]
     scales = matmul.SCB if getattr(weight, "SCB", None) is None else weight.SCB
-    dtype = torch.float16 if module.bias is None else module.bias.dtype
-    # A float weight is quantized on the way into each product.
-    layer = _int8_layer(weight, scales, dtype) or Layer(
-        "fake int8 per-row", weight.shape, weight.dtype, {"weight": weight}
-    )
+    dtype = None if module.bias is None else module.bias.dtype
+    layer = _int8_layer(weight, scales, dtype) or _fake_int8_layer(module)
     state["CB"] = _store_codes(matmul.CB, weight)
     return Claim(state, ["state"], hooks, _as_replaced(layer, module))
 
@@ -306,7 +335,8 @@ def _finish_linear_int8(state: dict[str, Any], module: Any) -> None:
 
 
 def _embedding_int8_layers(module: Any) -> dict[str, Layer]:
-    return _as_replaced(_int8_layer(module.weight, module.weight.SCB, module.dtype), module)
+    weight, encoding = module.weight, "bitsandbytes.int8_embedding"
+    return _as_replaced(_int8_layer(weight, weight.SCB, module.dtype, encoding), module)
 
 
 def _float_embedding(name: str, cls: type[nn.Module]) -> ModuleType:
@@ -368,10 +398,12 @@ ADAPTER = Adapter(
                 bnb.nn.Embedding8bit,
                 (*_EMBEDDING, "dtype"),
                 layers=_embedding_int8_layers,
+                strip=_strip,
             ),
             offloads=False,
         ),
-        _float_embedding("embedding", bnb.nn.Embedding),
+        replace(_float_embedding("embedding", bnb.nn.Embedding), strip=_strip),
+        # This one normalizes its output, so no class of torch can take its place.
         _float_embedding("stable_embedding", bnb.nn.StableEmbedding),
     ],
 )

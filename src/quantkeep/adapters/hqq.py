@@ -1,13 +1,14 @@
 """HQQ: its linear layer, whose scales live in a plain dict, and the marks on a quantized model."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from hqq.core.quantize import HQQLinear, Quantizer
 from torch import nn
 
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank, float_module
 from quantkeep.errors import ModelMismatchError, UnsupportedError
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import require_known, require_tensor
@@ -38,7 +39,14 @@ def _describe(module: Any) -> Layer:
     grouping = f"g{meta['group_size']}" if meta["group_size"] else "per-channel"
     scheme = f"hqq{meta['nbits']} {grouping}" + (" axis0" if meta["axis"] == 0 else "")
     parts = {name: value for name, value in meta.items() if isinstance(value, torch.Tensor)}
-    return Layer(scheme, meta["shape"], module.compute_dtype, {"W_q": module.W_q} | parts)
+    layer = Layer(scheme, meta["shape"], module.compute_dtype, {"W_q": module.W_q} | parts)
+    # HQQ has deprecated offloading its scales and quantizing them, and only it decodes those.
+    dtypes = {parts[name].dtype if name in parts else None for name in ("scale", "zero")}
+    if meta["packing"] is None or {*dtypes, meta.get("compute_dtype")} != {layer.dtype}:
+        return replace(layer, dequantize=lambda: module.dequantize().to(layer.dtype))
+    size = _grouped_shape(meta)[meta["axis"]] if meta["scale"].dim() else None
+    attributes = {"bits": int(meta["packing"][0]), "group_size": size, "axis": meta["axis"]}
+    return replace(layer, encoding="hqq.slabs", attributes=attributes)
 
 
 def _capture_linear(module: Any) -> Claim | None:
@@ -49,15 +57,23 @@ def _capture_linear(module: Any) -> Claim | None:
             "An HQQLinear has not quantized its weight yet. Call its initialize() before saving."
         )
     attributes = {name: vars(module)[name] for name in _ATTRIBUTES if name in vars(module)}
+    floats = {}
     if attributes.get("bias") is not None:
         # HQQ clones the bias with autograd on, which ties it to a layer that is gone.
-        attributes["bias"] = attributes["bias"].detach()
+        floats["bias"] = attributes["bias"] = attributes["bias"].detach()
     patched = _runs_inference_patch(module)
     return Claim(
         {"attributes": attributes, "inference_patch": patched},
         [*_ATTRIBUTES, "device", *(["forward"] if patched else [])],
         layers={"weight": _describe(module)},
+        internal=["linear_layer"],
+        floats=floats,
     )
+
+
+def _strip_linear(module: Any) -> nn.Module:
+    rows, columns = module.meta["shape"]
+    return float_module(nn.Linear, columns, rows, module.bias is not None)
 
 
 def _check_linear(state: dict[str, Any]) -> None:
@@ -143,7 +159,14 @@ def _finish_model(state: dict[str, Any], module: nn.Module) -> None:
 ADAPTER = Adapter(
     "hqq",
     [
-        ModuleType("hqq.linear", _capture_linear, _rebuild_linear, _finish_linear, _check_linear),
+        ModuleType(
+            "hqq.linear",
+            _capture_linear,
+            _rebuild_linear,
+            _finish_linear,
+            _check_linear,
+            strip=_strip_linear,
+        ),
         ModuleType("hqq.model", _capture_model, finish=_finish_model),
     ],
 )
