@@ -1,8 +1,9 @@
+import copy
 from dataclasses import replace
 
 import torch
 from accelerate.hooks import remove_hook_from_module
-from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors import ModelCompressor, decompress_module
 from compressed_tensors.quantization import (
     QuantizationArgs,
     QuantizationConfig,
@@ -10,7 +11,12 @@ from compressed_tensors.quantization import (
     apply_quantization_config,
     disable_quantization,
 )
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+from compressed_tensors.quantization.utils import (
+    calculate_qparams,
+    generate_gparam,
+    maybe_pad_tensor_for_block_quant,
+)
 
 from tests.architectures import LLAMA, LLAMA_BF16, MLP
 from tests.cases import Case
@@ -26,6 +32,10 @@ def calibrate(module):
         if hasattr(module, "weight_global_scale"):
             options["global_scale"] = generate_gparam(weight.min(), weight.max())
             module.weight_global_scale.data.copy_(options["global_scale"])
+        if args.block_structure:
+            tall, wide = args.block_structure
+            padded = maybe_pad_tensor_for_block_quant(weight, (tall, wide))
+            weight = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, tall)).transpose(1, 2)
         groups = weight.reshape(*module.weight_scale.shape, -1)
         scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), args, **options)
         module.weight_scale.data.copy_(scale)
@@ -70,15 +80,43 @@ def unhooked(architecture):
     return replace(architecture, run=lambda model: architecture.run(remove_hook_from_module(model)))
 
 
+def float_weight(module):
+    status, args = module.quantization_status, module.quantization_scheme.weights
+    if status == QuantizationStatus.COMPRESSED:
+        module = copy.deepcopy(module)
+        decompress_module(module)
+    elif getattr(module, "quantization_enabled", True):
+        return forward_quantize(module, module.weight.detach(), "weight", args)
+    return module.weight.detach()
+
+
+def float_weights(model):
+    return {
+        f"{path}.weight": float_weight(module)
+        for path, module in model.named_modules()
+        if "quantization_scheme" in vars(module) and module.quantization_scheme.weights
+    }
+
+
 PRESETS = ["W4A16", "W8A8", "FP8"]
 
 CASES = [
-    *(Case(f"{name.lower()}_frozen", frozen(name)) for name in PRESETS),
-    *(Case(f"{name.lower()}_compressed", compressed(name), unhooked(LLAMA)) for name in PRESETS),
+    *(Case(f"{name.lower()}_frozen", frozen(name), weight_only="A16" in name) for name in PRESETS),
+    *(
+        Case(
+            f"{name.lower()}_compressed",
+            compressed(name),
+            unhooked(LLAMA),
+            weight_only="A16" in name,
+        )
+        for name in PRESETS
+    ),
     Case("w4a16_after_a_forward", decompressed),
     Case("w4a16_asymmetric", compressed("W4A16_ASYM"), unhooked(MLP)),
     Case("w8a8_disabled", disabled, MLP),
     Case("nvfp4_compressed", compressed("NVFP4A16"), unhooked(LLAMA_BF16)),
+    Case("mxfp4_compressed", compressed("MXFP4A16"), unhooked(LLAMA_BF16)),
+    Case("fp8_block_compressed", compressed("FP8_BLOCK"), unhooked(MLP), weight_only=False),
     Case(
         "embedding_and_kv_cache",
         compressed("W8A16", targets=["Embedding"], kv_cache_scheme=QuantizationArgs(type="float")),

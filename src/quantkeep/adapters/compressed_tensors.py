@@ -1,12 +1,16 @@
 """compressed-tensors: the scheme, status and forward that it attaches to a model's own modules."""
 
 import weakref
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors import BaseCompressor, ModelCompressor
+from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.config import CompressionFormat
 from compressed_tensors.modeling.kvcache import QuantizedKVCache, _kv_cache_attention_hook
+from compressed_tensors.offload.module import remove_module_offload
 from compressed_tensors.quantization import (
     ActivationOrdering,
     DynamicType,
@@ -17,7 +21,11 @@ from compressed_tensors.quantization import (
     QuantizationStrategy,
     QuantizationType,
 )
-from compressed_tensors.quantization.lifecycle.forward import set_forward_quantized
+from compressed_tensors.quantization.lifecycle.forward import (
+    forward_quantize,
+    set_forward_quantized,
+)
+from compressed_tensors.utils import get_direct_state_dict
 from torch import nn
 
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank
@@ -26,6 +34,21 @@ from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
 
 _ATTRIBUTES = ("quantization_scheme", "quantization_status", "quantization_enabled")
+_QPARAMS = {
+    f"{base}_{name}"
+    for base in ("weight", "input", "output", "q", "k", "v")
+    for name in ("scale", "global_scale", "zero_point", "shape", "packed", "codebook", "g_idx")
+}
+_FORMATS: dict[str, tuple[str | None, bool]] = {
+    "pack-quantized": ("packed", False),
+    "int-quantized": ("unpacked", False),
+    "float-quantized": ("unpacked", False),
+    "naive-quantized": ("unpacked", False),
+    "mxfp8-quantized": ("unpacked", True),
+    "nvfp4-pack-quantized": ("fp4", False),
+    "mxfp4-pack-quantized": ("fp4", True),
+}
+"""Each format's encoding, and whether its scales are exponents."""
 
 
 def _settings(name: str, cls: Any) -> ValueType:
@@ -58,26 +81,91 @@ def _label(args: Any) -> str:
     return f"{kind.value}{args.num_bits} {grouping}"
 
 
-def _layers(module: Any) -> dict[str, Layer]:
+def _parameters(module: Any) -> dict[str, torch.Tensor]:
+    # Reading an offloaded table by key would copy each tensor to the device that runs it.
+    parameters = getattr(module._parameters, "offloaded_values", module._parameters)
+    return {name: tensor for name, tensor in parameters.items() if tensor is not None}
+
+
+def _layers(module: Any, rounds: bool) -> dict[str, Layer]:
+    """``rounds`` tells whether the module's forward applies its scheme."""
     scheme = vars(module).get("quantization_scheme")
     if scheme is None or scheme.weights is None:
         return {}
-    # Reading an offloaded table by key would copy each tensor to the device that runs it.
-    parameters = getattr(module._parameters, "offloaded_values", module._parameters)
-    parts = {
-        name: tensor
-        for name, tensor in parameters.items()
-        if tensor is not None and name.partition("_")[0] == "weight"
-    }
-    if vars(module).get("quantization_status") != QuantizationStatus.COMPRESSED:
-        weight = parts["weight"]
-        return {
-            "weight": Layer(f"fake {_label(scheme.weights)}", weight.shape, weight.dtype, parts)
-        }
+    parts = {k: t for k, t in _parameters(module).items() if k.partition("_")[0] == "weight"}
+    status = vars(module).get("quantization_status")
+    if status == QuantizationStatus.COMPRESSED:
+        return {"weight": _compressed(module, scheme, parts)}
+    args, weight = scheme.weights, parts["weight"]
+    layer = partial(Layer, f"fake {_label(args)}", weight.shape, weight.dtype, parts)
+    if not rounds or status == QuantizationStatus.DECOMPRESSED:
+        return {"weight": layer("compressed_tensors.dense")}
+    block = _block(args, weight.shape, parts)
+    # Dividing by a scale without dimensions keeps the weight's dtype, where any other widens it.
+    if block is None or args.dynamic or not parts["weight_scale"].ndim:
+        return {"weight": layer(dequantize=partial(_fake_quantize, module))}
+    attributes = {"type": QuantizationType(args.type).value, "bits": args.num_bits, "block": block}
+    return {"weight": layer("compressed_tensors.fake", attributes)}
+
+
+def _compressed(module: Any, scheme: Any, parts: dict[str, torch.Tensor]) -> Layer:
+    args, shape, scale = scheme.weights, _float_shape(module), parts.get("weight_scale")
+    form = CompressionFormat(scheme.format or infer_module_format(type(module), scheme)).value
+    if form == "dense":
+        return Layer(_label(args), shape, parts["weight"].dtype, parts, "compressed_tensors.dense")
+    kind, exponents = _FORMATS.get(form, (None, False))
     # A scale has the float weight's dtype. Formats that compress it too decompress to bfloat16.
-    scale = parts.get("weight_scale")
-    dtype = scale.dtype if scale is not None and scale.itemsize > 1 else torch.bfloat16
-    return {"weight": Layer(_label(scheme.weights), _float_shape(module), dtype, parts)}
+    plain = scale is not None and scale.itemsize > 1 and kind != "fp4"
+    dtype = scale.dtype if scale is not None and plain else torch.bfloat16
+    layer = partial(Layer, _label(args), shape, dtype, parts)
+    block = _block(args, shape, parts)
+    if (
+        kind is None
+        or block is None
+        or exponents != (parts["weight_scale"].dtype == torch.uint8)
+        or (kind == "fp4" and "weight_zero_point" in parts)
+    ):
+        return layer(dequantize=partial(_decompress, module, form, dtype))
+    attributes: dict[str, Any] = {"block": block}
+    if kind == "packed":
+        packed_zero = not args.symmetric and args.strategy in ("group", "channel")
+        attributes |= {"bits": args.num_bits, "packed_zero": packed_zero}
+    return layer(f"compressed_tensors.{kind}", attributes)
+
+
+def _block(args: Any, shape: Sequence[int], parts: dict[str, torch.Tensor]) -> list[int] | None:
+    """The rows and columns that share a scale, or ``None`` if that is not the whole story."""
+    if len(shape) != 2 or args.type == QuantizationType.CODEBOOK:
+        return None
+    if "weight_scale" not in parts or "weight_g_idx" in parts:
+        return None
+    group = (1, args.group_size)
+    blocks = {"tensor": shape, "channel": (1, shape[1]), "group": group, "tensor_group": group}
+    blocks["block"] = args.block_structure
+    block = blocks.get(QuantizationStrategy(args.strategy).value)
+    if block is None or min(block) < 1:
+        return None
+    # The library broadcasts scales of any other shape in its own way.
+    grid, scale = (
+        [-(-n // side) for n, side in zip(shape, block, strict=True)],
+        parts["weight_scale"],
+    )
+    fits = list(scale.shape) == grid or (grid == [1, 1] and scale.numel() == 1)
+    return list(block) if fits else None
+
+
+def _fake_quantize(module: Any) -> torch.Tensor:
+    weight, args = module.weight.detach(), module.quantization_scheme.weights
+    # On a GPU, rounding to FP4 may work in place.
+    rounded: torch.Tensor = forward_quantize(module, weight.clone(), "weight", args)
+    return rounded.to(weight.dtype)
+
+
+def _decompress(module: Any, form: str, dtype: torch.dtype) -> torch.Tensor:
+    compressor = BaseCompressor.get_value_from_registry(form)
+    state = compressor.decompress(get_direct_state_dict(module), module.quantization_scheme)
+    weight: torch.Tensor = state["weight"]
+    return weight.to(dtype)
 
 
 def _float_shape(module: Any) -> tuple[int, int]:
@@ -109,7 +197,27 @@ def _capture_module(module: nn.Module) -> Claim | None:
     if not attributes.keys() - {"quantization_enabled"}:
         return None
     state = {"attributes": attributes, "forward": _has_quantized_forward(module)}
-    return Claim(state, [*_ATTRIBUTES, "forward"], layers=_layers(module))
+    scheme = attributes.get("quantization_scheme")
+    enabled = bool(
+        attributes.get("quantization_enabled", True)
+        and scheme is not None
+        and attributes.get("quantization_status") is not None
+    )
+    internal = [name for name in _parameters(module) if name in _QPARAMS]
+    # Dynamic quantization has no such parameters. Attention applies its scales through its cache.
+    scaled = any(name.endswith("scale") and not name.startswith("weight") for name in internal)
+    return Claim(
+        state,
+        [*_ATTRIBUTES, "forward"],
+        layers=_layers(module, enabled and bool(state["forward"])),
+        internal=internal,
+        activations=enabled and scaled,
+    )
+
+
+def _strip_module(module: nn.Module) -> None:
+    # The library's offloading would go on calling the quantized forward that it wraps.
+    remove_module_offload(module, onload_tensors=True)
 
 
 def _check_module(state: dict[str, Any]) -> None:
@@ -176,7 +284,7 @@ def _finish_compressor(state: dict[str, Any], module: nn.Module) -> None:
 def _capture_cache(module: nn.Module) -> Claim | None:
     if type(module) is not QuantizedKVCache:
         return None
-    return Claim(None, ["config", "attn_module", "past_key_values"])
+    return Claim(None, ["config", "attn_module", "past_key_values"], scaffold=True)
 
 
 def _cache_hooks(module: nn.Module) -> list[int]:
@@ -218,9 +326,15 @@ ADAPTER = Adapter(
             finish=_finish_module,
             check=_check_module,
             link=_share_schemes,
+            strip=_strip_module,
             offloads=False,  # A hook on the root decompresses every layer at once.
         ),
-        ModuleType("compressed_tensors.compressor", _capture_compressor, finish=_finish_compressor),
+        ModuleType(
+            "compressed_tensors.compressor",
+            _capture_compressor,
+            finish=_finish_compressor,
+            offloads=False,
+        ),
         ModuleType(
             "compressed_tensors.kv_cache",
             _capture_cache,
