@@ -1,9 +1,12 @@
 import copy
 
 import modelopt.torch.quantization as mtq
+import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from modelopt.torch.quantization.nn import QuantModule
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from tests.architectures import CONVNET, GPT2, LLAMA, LLAMA_BF16, MLP, T5, Architecture, features
 from tests.cases import Case
@@ -81,6 +84,33 @@ def weights(**settings):
     return {"quantizer_name": "*weight_quantizer", "cfg": settings}
 
 
+def float_weights(model):
+    found = {}
+    for path, module in model.named_modules():
+        if not isinstance(module, QuantModule):
+            continue
+        for name, weight in module._parameters.items():
+            children = module._modules
+            quantizer = children.get(f"{name}_quantizer", children.get(f"{name}_weight_quantizer"))
+            if experts := children.get(f"{name}_weight_quantizers"):
+                values = torch.stack([q(w) for q, w in zip(experts, weight, strict=True)])
+            elif quantizer is None:
+                continue
+            elif weight.ndim == 3 and name != "weight":
+                values = quantizer(weight.mT.contiguous()).mT
+            else:
+                values = quantizer(weight)
+            dtype = values.dtype
+            if getattr(quantizer, "svdquant_lora_a", None) is not None:
+                values = values + quantizer.svdquant_lora_b @ quantizer.svdquant_lora_a
+            smoothing = getattr(children.get("input_quantizer"), "pre_quant_scale", None)
+            if smoothing is not None:
+                values = (values * smoothing).to(dtype)
+            was_conv1d = module._dm_attribute_manager._og_cls_all[0] is Conv1D
+            found[f"{path}.{name}"] = values.T if was_conv1d else values
+    return found
+
+
 FORMATS = {"fp8": mtq.FP8_DEFAULT_CFG, "int8": mtq.INT8_DEFAULT_CFG, "int4_awq": mtq.INT4_AWQ_CFG}
 KV_CACHE = recipe(mtq.FP8_DEFAULT_CFG, *mtq.FP8_AFFINE_KV_CFG["quant_cfg"])
 PADDED = recipe(mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, weights(num_bits=4, block_sizes={-1: 48}))
@@ -101,7 +131,7 @@ CASES = [
     Case("int4_padded", quantized(PADDED), MLP),
     Case("w4a8_sequential", quantized(mtq.W4A8_AWQ_BETA_CFG), MLP),
     Case("int8_mse", quantized(recipe(mtq.INT8_DEFAULT_CFG, algorithm="mse")), MLP),
-    Case("svdquant", quantized(SVD), MLP),
+    Case("svdquant", quantized(SVD), MLP, float_limit="file"),
     Case("nvfp4_compressed", quantized(mtq.W4A16_NVFP4_CFG, True), MLP),
     Case("edited", edited, MLP),
     Case("dispatched", dispatched, GPT2),

@@ -1,6 +1,7 @@
 import torch
 from torch import nn
-from torchao.prototype.qat import MXFakeQuantizeConfig
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.qat import MXFakeQuantizeConfig, MXFakeQuantizedLinear
 from torchao.quantization import (
     Float8DynamicActivationFloat8WeightConfig,
     Int4WeightOnlyConfig,
@@ -9,7 +10,10 @@ from torchao.quantization import (
     qat,
     quantize_,
 )
+from torchao.quantization.linear_quant_modules import Int8DynActInt4WeightLinear
 from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
+from torchao.quantization.qat.embedding import Int4WeightOnlyEmbedding
+from torchao.quantization.quant_primitives import dequantize_affine
 
 from tests.architectures import LLAMA_BF16, MLP, features
 from tests.cases import Case
@@ -94,17 +98,47 @@ def both(config):
     return prepared(activation_config=config, weight_config=config)
 
 
+def float_weights(model):
+    found = {}
+    for path, module in model.named_modules():
+        if getattr(module, "weight_fake_quantizer", None) is not None:
+            values = module.weight_fake_quantizer(module.weight)
+        elif isinstance(module, MXFakeQuantizedLinear):
+            config = module.weight_config
+            packed = MXTensor.to_mx(
+                module.weight, config.dtype, config.block_size, config.scaling_mode
+            )
+            values = packed.dequantize(module.weight.dtype)
+        elif isinstance(module, Int4WeightOnlyEmbedding):
+            values = module(torch.arange(module.num_embeddings))
+        elif isinstance(module, Int8DynActInt4WeightLinear):
+            grids = (1, module.groupsize), module.scales, module.zeros
+            values = dequantize_affine(
+                module.weight, *grids, torch.int8, output_dtype=module.precision
+            )
+        else:
+            continue
+        found[f"{path}.weight"] = values
+    return found
+
+
 CASES = [
-    Case("dynamic", dynamic),
+    Case("dynamic", dynamic, weight_only=False),
     Case("static", static),
-    Case("partly_disabled", partly_disabled, MLP),
+    Case("partly_disabled", partly_disabled, MLP, weight_only=False),
     Case("range_learning", range_learning(symmetric=True), MLP),
     Case("range_learning_asymmetric", range_learning(symmetric=False), MLP),
     Case("embedding", with_embedding),
-    Case("base_config", prepared(BASE), MLP),
-    Case("base_config_float8", prepared(Float8DynamicActivationFloat8WeightConfig()), MLP),
+    Case("base_config", prepared(BASE), MLP, weight_only=False),
+    Case(
+        "base_config_float8",
+        prepared(Float8DynamicActivationFloat8WeightConfig()),
+        MLP,
+        weight_only=False,
+        float_limit="file",
+    ),
     Case("base_config_int4", prepared(Int4WeightOnlyConfig(group_size=32)), LLAMA_BF16),
-    Case("mx", both(MXFakeQuantizeConfig()), MLP),
-    Case("two_step", two_step(convert=False)),
-    Case("two_step_converted", two_step(convert=True)),
+    Case("mx", both(MXFakeQuantizeConfig()), MLP, weight_only=False, float_limit="file"),
+    Case("two_step", two_step(convert=False), weight_only=False),
+    Case("two_step_converted", two_step(convert=True), weight_only=False),
 ]

@@ -1,5 +1,6 @@
 """torchao's quantization-aware training: fake-quantized modules, their quantizers and configs."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 from torchao.prototype import qat as microscaled
-from torchao.quantization.granularity import PerGroup, PerTensor
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+from torchao.quantization.granularity import PerAxis, PerGroup, PerTensor
 from torchao.quantization.linear_quant_modules import Int8DynActInt4WeightLinear
 from torchao.quantization.qat import embedding, fake_quantize_config, fake_quantizer, linear
-from torchao.quantization.quant_primitives import ZeroPointDomain
+from torchao.quantization.quant_primitives import (
+    _DTYPE_TO_BIT_WIDTH,
+    _DTYPE_TO_QVALUE_BOUNDS,
+    ZeroPointDomain,
+)
 
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, module_class
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module, module_class
+from quantkeep.errors import UnsupportedError
+from quantkeep.quant.encodings.torchao_qat import DTYPES
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
 
@@ -87,23 +96,118 @@ def _scheme(config: Any) -> str:
     return f"{dtype} {'per-tensor' if isinstance(granularity, PerTensor) else 'per-row'}"
 
 
-def _fake(module: Any, config: Any, parts: dict[str, torch.Tensor]) -> dict[str, Layer]:
+def _fake(module: Any, config: Any, parts: dict[str, torch.Tensor], **how: Any) -> dict[str, Layer]:
     weight = module.weight
     parts = {"weight": weight} | parts
-    return {"weight": Layer(f"fake {_scheme(config)}", weight.shape, weight.dtype, parts)}
+    return {"weight": Layer(f"fake {_scheme(config)}", weight.shape, weight.dtype, parts, **how)}
+
+
+def _live(compute: Callable[[Any, Any], torch.Tensor], how: Any, weight: Any) -> Any:
+    def dequantize() -> torch.Tensor:
+        if weight.is_meta:
+            raise UnsupportedError(
+                "Cannot dequantize an offloaded weight that only torchao can decode. Load the "
+                "model without offloading."
+            )
+        try:
+            return compute(how, weight.detach())
+        except (AssertionError, NotImplementedError, ValueError) as error:
+            raise UnsupportedError(
+                f"Cannot dequantize a weight that torchao cannot fake-quantize: {error}"
+            ) from error
+
+    return dequantize
+
+
+def _through(quantizer: Any, weight: torch.Tensor) -> torch.Tensor:
+    """A forward stores the scales that it finds, so it runs on a stand-in."""
+    twin = copy.copy(quantizer)
+    vars(twin)["_parameters"] = dict(quantizer._parameters)
+    values: torch.Tensor = type(twin).forward(twin, weight)
+    return values
+
+
+def _mx(config: Any, weight: torch.Tensor) -> torch.Tensor:
+    packed = MXTensor.to_mx(weight, config.dtype, config.block_size, config.scaling_mode)
+    values: torch.Tensor = packed.dequantize(weight.dtype)
+    return values
+
+
+def _nvfp4(config: Any, weight: torch.Tensor) -> torch.Tensor:
+    outer = per_tensor_amax_to_scale(weight.abs().max()) if config.use_per_tensor_scale else None
+    packed = NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=outer)
+    values: torch.Tensor = packed.dequantize(weight.dtype)
+    return values
+
+
+def _intx_attributes(config: Any, weight: torch.Tensor, fixed: bool) -> dict[str, Any] | None:
+    """Return the attributes of ``torchao_qat.fake``, if that is what the quantizer computes."""
+    if isinstance(config.granularity, PerGroup):
+        group = config.granularity.group_size
+    elif config.granularity == PerAxis(0):
+        group = weight.shape[-1]
+    else:
+        return None
+    if config.zero_point_domain is not ZeroPointDomain.INT or weight.shape[-1] % group:
+        return None
+    attributes = {"group_size": group, "range": list(_DTYPE_TO_QVALUE_BOUNDS[config.dtype])}
+    if fixed:
+        return attributes
+    bits = _DTYPE_TO_BIT_WIDTH[config.dtype]
+    precisions = {
+        "scale_dtype": str(config.scale_precision or weight.dtype).removeprefix("torch."),
+        "zero_point_dtype": str(config.zero_point_precision).removeprefix("torch."),
+    }
+    if config.range_learning or bits > 8 or not set(precisions.values()) <= DTYPES.keys():
+        return None
+    least = torch.finfo(weight.dtype).smallest_normal if config.is_symmetric else 1e-6
+    eps = least if config.eps is None else config.eps
+    rule = {"bits": bits, "symmetric": config.is_symmetric, "eps": eps}
+    return attributes | {"dynamic": rule | precisions}
+
+
+def _fixed_qparams(quantizer: Any) -> dict[str, torch.Tensor]:
+    """Return the scale and the zero point, if a forward uses them as they are."""
+    if type(quantizer) not in _INTX_CLASSES or not quantizer.enabled or quantizer.config.is_dynamic:
+        return {}
+    kept = {name: tensor for name in _QPARAMS if (tensor := _kept(quantizer, name)) is not None}
+    return kept if len(kept) == len(_QPARAMS) else {}
 
 
 def _fake_layers(module: Any) -> dict[str, Layer]:
-    quantizer = module.weight_fake_quantizer
+    quantizer, weight = module.weight_fake_quantizer, module.weight
     # A user's own quantizer is refused by name when the survey reaches it.
     if type(quantizer) not in _QUANTIZER_CLASSES or not quantizer.enabled:
         return {}
-    kept = {name: tensor for name in _QPARAMS if (tensor := _kept(quantizer, name)) is not None}
-    return _fake(module, quantizer.config, kept)
+    config, fixed = quantizer.config, _fixed_qparams(quantizer)
+    if type(quantizer) in _INTX_CLASSES:
+        if attributes := _intx_attributes(config, weight, bool(fixed)):
+            return _fake(module, config, fixed, encoding="torchao_qat.fake", attributes=attributes)
+    elif (
+        type(quantizer) is fake_quantizer.Int4WeightFakeQuantizer
+        and config.activation_dtype == torch.bfloat16
+        and weight.shape[-1] % config.group_size == 0
+    ):
+        attributes = {"group_size": config.group_size}
+        return _fake(module, config, {}, encoding="torchao_qat.fake_int4", attributes=attributes)
+    return _fake(module, config, fixed, dequantize=_live(_through, quantizer, weight))
 
 
 def _microscaled_layers(module: Any) -> dict[str, Layer]:
-    return _fake(module, module.weight_config, {})
+    config = module.weight_config
+    compute = _mx if isinstance(config, microscaled.MXFakeQuantizeConfig) else _nvfp4
+    return _fake(module, config, {}, dequantize=_live(compute, config, module.weight))
+
+
+def _float_facts(module: Any) -> dict[str, Any]:
+    inputs = module._modules.get("activation_fake_quantizer")
+    return {"internal": _QUANTIZERS, "activations": bool(_fixed_qparams(inputs))}
+
+
+def _strip(module: Any) -> nn.Module:
+    if hasattr(module, "num_embeddings"):
+        return float_module(nn.Embedding, **{name: vars(module)[name] for name in _EMBEDDING})
+    return float_module(nn.Linear, module.in_features, module.out_features, module.bias is not None)
 
 
 def _converted(
@@ -122,8 +226,9 @@ def _converted(
             "scale": buffers[scale],
             "zero_point": buffers[zero_point],
         }
-        scheme = f"int4 g{attributes[group_size]}"
-        return {"weight": Layer(scheme, module.weight.shape, attributes[dtype], parts)}
+        group, shape = attributes[group_size], module.weight.shape
+        encoding = ("torchao_qat.converted", {"group_size": group})
+        return {"weight": Layer(f"int4 g{group}", shape, attributes[dtype], parts, *encoding)}
 
     def finish(state: dict[str, Any], module: Any) -> None:
         require_tensor(module.weight, "weight", None, torch.int8)
@@ -131,7 +236,9 @@ def _converted(
         for part in (scale, zero_point):
             require_tensor(module._buffers.get(part), part, [rows, columns // state[group_size]])
 
-    plain = module_class(f"torchao_qat.{name}", cls, (*settings, group_size, dtype), layers=layers)
+    plain = module_class(
+        f"torchao_qat.{name}", cls, (*settings, group_size, dtype), layers=layers, strip=_strip
+    )
     return dataclasses.replace(plain, finish=finish)
 
 
@@ -141,12 +248,14 @@ def _module(
     *attributes: str,
     layers: Callable[[Any], dict[str, Layer]] = _fake_layers,
 ) -> ModuleType:
-    return module_class(f"torchao_qat.{name}", cls, attributes, layers=layers)
+    return module_class(
+        f"torchao_qat.{name}", cls, attributes, layers=layers, more=_float_facts, strip=_strip
+    )
 
 
+_INTX_CLASSES = (fake_quantizer.IntxFakeQuantizer, fake_quantizer.FakeQuantizer)
 _QUANTIZER_CLASSES = (
-    fake_quantizer.IntxFakeQuantizer,
-    fake_quantizer.FakeQuantizer,
+    *_INTX_CLASSES,
     fake_quantizer.Float8FakeQuantizer,
     fake_quantizer.Int4WeightFakeQuantizer,
 )

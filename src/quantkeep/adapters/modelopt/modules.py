@@ -7,14 +7,14 @@ from typing import Any
 from modelopt.torch.opt.dynamic import DynamicModule
 from modelopt.torch.quantization.compress import RealQuantModuleRegistry
 from modelopt.torch.quantization.conversion import SVDQuantModuleRegistry, register
-from modelopt.torch.quantization.nn import QuantModule, QuantModuleRegistry, TensorQuantizer
+from modelopt.torch.quantization.nn import QuantModule, QuantModuleRegistry
 from modelopt.torch.quantization.nn.modules.quant_linear import RealQuantLinear, SVDQuantLinear
 from modelopt.torch.quantization.plugins.attention import register_attention_for_kv_quant
 from modelopt.torch.quantization.plugins.custom import register_custom_model_plugins_on_the_fly
 from torch import nn
 
 from quantkeep.adapters.libraries import class_libraries, library_of
-from quantkeep.adapters.modelopt import weights
+from quantkeep.adapters.modelopt import layers, weights
 from quantkeep.adapters.protocol import Claim, ModuleType
 from quantkeep.errors import ModelMismatchError, UnsupportedError
 from quantkeep.tensors.types import require_known
@@ -111,8 +111,14 @@ def _capture(module: Any) -> Claim | None:
         "flags": {name: vars(module)[name] for name in _FLAGS if name in vars(module)},
     }
     attributes = {*_FLAGS, *_made_by_modelopt(module)}
-    layers = weights.layers(module, transposed=not isinstance(module, origin))
-    return Claim(state, attributes, layers=layers, in_place=True)
+    return Claim(
+        state,
+        attributes,
+        layers=layers.layers(module, transposed=not isinstance(module, origin)),
+        in_place=True,
+        internal=layers.quantizer_names(module),
+        activations=layers.is_calibrated(module),
+    )
 
 
 def _made_by_modelopt(module: Any) -> list[str]:
@@ -167,10 +173,16 @@ def _revert(module: Any) -> None:
     if patch is not None and getattr(patch, "__self__", None) is not module:
         attributes["forward"] = patch
     attributes["_parameters"] = dict(module._parameters)
-    for name, child in list(module._modules.items()):
-        if name.endswith(("_quantizer", "_quantizers")) or isinstance(child, TensorQuantizer):
-            del module._modules[name]
+    for name in layers.quantizer_names(module):
+        del module._modules[name]
     object.__setattr__(module, "__class__", origin)
+
+
+def _strip(module: Any) -> None:
+    was_conv1d = not isinstance(module, _lineage(module)[0])
+    _revert(module)
+    for name in (*_FLAGS, *(("in_features", "out_features") if was_conv1d else ())):
+        vars(module).pop(name, None)
 
 
 def _convert(module: Any, state: dict[str, Any]) -> None:
@@ -239,6 +251,7 @@ TYPES = [
         _rebuild,
         lambda _, module: weights.check_scales(module),
         _check,
+        strip=_strip,
     ),
     ModuleType("modelopt.leftovers", _capture_leftovers),
 ]

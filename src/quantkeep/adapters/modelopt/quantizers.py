@@ -194,7 +194,7 @@ def _capture_list(groups: nn.Module) -> Claim | None:
         and groups
         and isinstance(groups[0], shared_input.SharedQuantState)
     ):
-        return Claim()
+        return Claim(scaffold=True)
     return None
 
 
