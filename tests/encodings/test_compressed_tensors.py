@@ -66,7 +66,9 @@ def test_integers(grouping, shape, bits, symmetric):
 
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8"])
+@pytest.mark.parametrize(
+    "name", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP6A16", "MXFP8"]
+)
 def test_floats(name, dtype, compress):
     require_exact(quantized(preset(name), (131, 160), dtype, compress=compress))
 
@@ -109,7 +111,13 @@ def test_a_large_weight_streams(args, compress, tmp_path):
 
 
 def test_the_library_decodes_what_has_no_encoding():
-    require_exact(quantized(preset("MXFP6"), (4, 64), torch.bfloat16), encoded=False)
+    layer = nn.Linear(128, 16, dtype=torch.bfloat16)
+    initialize_module_for_quantization(layer, preset_name_to_scheme("LUTB", ["Linear"]))
+    layer.weight_codebook.data.copy_(torch.linspace(-0.1, 0.1, 8))
+    layer.weight_scale.data.fill_(127)
+    require_exact(nn.Sequential(layer), encoded=False)
+    compress_module(layer)
+    require_exact(nn.Sequential(layer), encoded=False)
     model = quantized(preset("FP8"), (4, 64), torch.bfloat16, compress=False)
     model[0].weight_scale.data = model[0].weight_scale[0]
     require_exact(model, encoded=False)

@@ -47,6 +47,7 @@ _FORMATS: dict[str, tuple[str | None, bool]] = {
     "mxfp8-quantized": ("unpacked", True),
     "nvfp4-pack-quantized": ("fp4", False),
     "mxfp4-pack-quantized": ("fp4", True),
+    "mxfp6-pack-quantized": ("fp6", True),
 }
 """Each format's encoding, and whether its scales are exponents."""
 
@@ -115,7 +116,8 @@ def _compressed(module: Any, scheme: Any, parts: dict[str, torch.Tensor]) -> Lay
         return Layer(_label(args), shape, parts["weight"].dtype, parts, "compressed_tensors.dense")
     kind, exponents = _FORMATS.get(form, (None, False))
     # A scale has the float weight's dtype. Formats that compress it too decompress to bfloat16.
-    plain = scale is not None and scale.itemsize > 1 and kind != "fp4"
+    small_float = kind in ("fp4", "fp6")
+    plain = scale is not None and scale.itemsize > 1 and not small_float
     dtype = scale.dtype if scale is not None and plain else torch.bfloat16
     layer = partial(Layer, _label(args), shape, dtype, parts)
     block = _block(args, shape, parts)
@@ -123,7 +125,7 @@ def _compressed(module: Any, scheme: Any, parts: dict[str, torch.Tensor]) -> Lay
         kind is None
         or block is None
         or exponents != (parts["weight_scale"].dtype == torch.uint8)
-        or (kind == "fp4" and "weight_zero_point" in parts)
+        or (small_float and "weight_zero_point" in parts)
     ):
         return layer(dequantize=partial(_decompress, module, form, dtype))
     attributes: dict[str, Any] = {"block": block}

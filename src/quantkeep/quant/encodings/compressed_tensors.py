@@ -21,6 +21,14 @@ from quantkeep.quant.description import E2M1, Affine, Codes, Description, byte_c
 from quantkeep.quant.encodings import Encoded, Encoding
 
 _POWERS_OF_TWO = torch.tensor([2.0 ** (e - 127) for e in range(256)], dtype=torch.float64)
+_E2M3 = torch.tensor(
+    [
+        sign * (8 * (e > 0) + m) / 8 * 2 ** max(e - 1, 0)
+        for sign in (1.0, -1.0)
+        for e in range(4)
+        for m in range(8)
+    ]
+)
 _BYTES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -112,7 +120,7 @@ def _bits(encoded: Encoded, most: int) -> int:
 
 
 def _bit_stream(words: torch.Tensor, bits: int, count: int) -> Codes:
-    """The first codes of each row of ``int32``."""
+    """The first codes of each row of words or bytes."""
     data = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     table = integers(bits, bias=1 << (bits - 1))
     if bits == 8:
@@ -173,6 +181,23 @@ def fp4(encoded: Encoded) -> Description:
     shape = (rows, columns // 2)
     data = _require(encoded.parts["weight_packed"], "weight_packed", shape, torch.uint8)
     return grids.describe(lambda start, stop, *_: Codes(data[start:stop], E2M1, pairs="low"))
+
+
+def fp6(encoded: Encoded) -> Description:
+    """``mxfp6-pack-quantized``.
+
+    Each row of ``weight_packed``, ``uint8``, is a stream of E2M3 codes that starts at the lowest
+    bit. Scales are first cast to bfloat16. There are no zero points.
+    """
+    grids = _grids(encoded, scale_dtype=torch.bfloat16)
+    rows, columns = grids.shape
+    if columns % 4 or grids.zero:
+        raise ValueError("FP6 takes a multiple of four columns and no zero points")
+    shape = (rows, columns // 4 * 3)
+    data = _require(encoded.parts["weight_packed"], "weight_packed", shape, torch.uint8)
+    return grids.describe(
+        lambda start, stop, *_: Codes(_bit_stream(data[start:stop], 6, columns).data, _E2M3)
+    )
 
 
 # Float weights.
@@ -241,6 +266,7 @@ ENCODINGS: dict[str, Encoding] = {
     "compressed_tensors.packed": packed,
     "compressed_tensors.unpacked": unpacked,
     "compressed_tensors.fp4": fp4,
+    "compressed_tensors.fp6": fp6,
     "compressed_tensors.fake": fake,
     "compressed_tensors.dense": dense,
 }
