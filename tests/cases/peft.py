@@ -1,8 +1,13 @@
+import copy
+import re
 import tempfile
 
 import peft
 import torch
 import transformers
+from peft.tuners.lora import Linear, LoraLayer
+from peft.utils.other import ModulesToSaveWrapper
+from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig
 
 from tests.architectures import CONVNET, GPT2, MLP, T5
@@ -82,16 +87,54 @@ def disabled(model, run):
     return model
 
 
+def float_key(key):
+    return re.sub(r"^base_model\.model\.|base_layer\.|original_module\.", "", key)
+
+
+def merged_by_peft(layer, weight):
+    """Let PEFT merge a copy of a layer, over the float weight if its base was quantized."""
+    base = layer.get_base_layer()
+    if weight is None:
+        base = copy.deepcopy(base)
+    else:
+        bias, base = base.bias, nn.Linear(1, 1, bias=False)
+        base.weight = nn.Parameter(weight.clone())
+        base.bias = None if bias is None else nn.Parameter(bias.clone())
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), _caches={}, merged_adapters=list(layer.merged_adapters))
+    vars(twin)["_modules"] = layer._modules | {"base_layer": base}
+    if not layer.disable_adapters and not layer.merged:
+        # A quantized layer's own merge would quantize the sum again.
+        (type(layer) if weight is None else Linear).merge(twin)
+    return base.state_dict()
+
+
+def float_weights(model):
+    weights = {}
+    for library in (bitsandbytes, compressed_tensors, hqq, quanto, torchao_tensors):
+        weights |= {float_key(key): value for key, value in library.float_weights(model).items()}
+    for path, module in model.named_modules():
+        prefix = float_key(f"{path}.")
+        if isinstance(module, LoraLayer):
+            state = merged_by_peft(module, weights.get(f"{prefix}weight"))
+        elif isinstance(module, ModulesToSaveWrapper):
+            state = module.unload_and_optionally_merge_module(True, False, None).state_dict()
+        else:
+            continue
+        weights |= {prefix + name: value for name, value in state.items()}
+    return weights
+
+
 CASES = [
     Case("nf4", qlora),
     Case("nf4_by_hand", lora(bitsandbytes.quantized(bitsandbytes.NF4))),
-    Case("bitsandbytes_int8", lora(INT8)),
+    Case("bitsandbytes_int8", lora(INT8), weight_only=False),
     Case("torchao_int8", lora(torchao_tensors.quantized(Int8WeightOnlyConfig()))),
     Case("torchao_int8_pretrained", lora(TORCHAO)),
     Case("torchao_int8_added", added),
     Case("quanto_qint8", lora(quanto.quantized("qint8"))),
     Case("hqq_4bit", lora(hqq.quantized(4))),
-    Case("fake_quantized", lora(compressed_tensors.frozen("W8A8"))),
+    Case("fake_quantized", lora(compressed_tensors.frozen("W8A8")), weight_only=False),
     Case("several_adapters", several),
     Case("dora_merged", merged),
     Case("dora_injected_convnet", injected, CONVNET),

@@ -19,6 +19,7 @@ from peft.tuners.lora.torchao import TorchaoLoraLinear
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 
+from quantkeep.adapters.peft_floats import trained_copy, updates
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import ValueType, enum_type, record_type, require_known
@@ -36,6 +37,10 @@ def _built(cls: type[nn.Module], state: dict[str, Any], **fresh: Any) -> Any:
     module = blank(cls)
     vars(module).update(state["attributes"], **fresh)
     return module
+
+
+def _unwrap(child: str) -> Callable[[Any], nn.Module]:
+    return lambda wrapper: wrapper._modules[child]
 
 
 # Configs.
@@ -108,7 +113,8 @@ def _model(name: str, cls: type[nn.Module], generates: bool = False) -> ModuleTy
         if generates:
             vars(module)[_GENERATION] = module.base_model.prepare_inputs_for_generation
 
-    return ModuleType(f"peft.{name}", capture, rebuild, finish, _checker(_MODEL, cls.__name__))
+    check = _checker(_MODEL, cls.__name__)
+    return ModuleType(f"peft.{name}", capture, rebuild, finish, check, strip=_unwrap("base_model"))
 
 
 def _capture_tuner(module: Any) -> Claim | None:
@@ -175,7 +181,13 @@ def _layer(name: str, home: str, class_name: str, **fixed: Any) -> ModuleType:
             "embeddings": list(module.lora_embedding_A),
         }
         # kwargs holds what the constructor had no use for, and nothing reads it.
-        return Claim(state, [*_LAYER, *fixed, "kwargs"], transparent=["base_layer"])
+        return Claim(
+            state,
+            [*_LAYER, *fixed, "kwargs"],
+            transparent=["base_layer"],
+            internal=[child for child in module._modules if child != "base_layer"],
+            updates=updates(module),
+        )
 
     def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
         module = _built(vars(importlib.import_module(home))[class_name], state, kwargs={}, **fixed)
@@ -183,7 +195,9 @@ def _layer(name: str, home: str, class_name: str, **fixed: Any) -> ModuleType:
             module.add_module(table, _parameter_table(state["embeddings"]))
         return module
 
-    return ModuleType(f"peft.{name}", capture, rebuild, _finish_layer, _check_layer)
+    return ModuleType(
+        f"peft.{name}", capture, rebuild, _finish_layer, _check_layer, strip=_unwrap("base_layer")
+    )
 
 
 def _finish_layer(state: dict[str, Any], module: Any) -> None:
@@ -259,7 +273,15 @@ def _capture_copies(module: Any) -> Claim | None:
     if type(module) is not ModulesToSaveWrapper:
         return None
     state = {"attributes": _present(module, _COPIES), "copies": list(module.modules_to_save)}
-    return Claim(state, _COPIES, transparent=["original_module"])
+    floats, refusals = trained_copy(module)
+    return Claim(
+        state,
+        _COPIES,
+        transparent=["original_module"],
+        internal=["modules_to_save"],
+        floats=floats,
+        updates=refusals,
+    )
 
 
 def _rebuild_copies(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
@@ -339,6 +361,7 @@ ADAPTER = Adapter(
             lambda state, skeleton: _built(peft.LoraModel, state),
             _finish_tuner,
             _checker(_TUNER, "LoraModel"),
+            strip=_unwrap("model"),
         ),
         _layer("linear", "layer", "Linear"),
         _layer("embedding", "layer", "Embedding"),
@@ -364,6 +387,7 @@ ADAPTER = Adapter(
             _capture_copies,
             _rebuild_copies,
             check=_checker(_COPIES, "ModulesToSaveWrapper"),
+            strip=_unwrap("original_module"),
         ),
         ModuleType("peft.gradient_hook", _capture_gradient_hook, finish=_finish_gradient_hook),
     ],
