@@ -242,7 +242,8 @@ def _weight(
     def describe(tensor: Any) -> Layer:
         activations = ("act_quant_kwargs", "activation_quantization")
         suffix = ", activations" if any(getattr(tensor, a, None) for a in activations) else ""
-        fields = (encoding(tensor) if encoding else {}) | {"activations": _is_calibrated(tensor)}
+        fields = encoding(tensor) if encoding else {}
+        fields["activations"] = _is_calibrated(tensor)
         parts = {"weight": tensor}
         return Layer(scheme(tensor) + suffix, tensor.shape, tensor.dtype, parts, **fields)
 
