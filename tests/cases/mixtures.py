@@ -1,7 +1,8 @@
 from optimum import quanto
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from tests.cases import Case, bitsandbytes, hqq
+from tests.cases import Case, bitsandbytes, hqq, torchao_tensors
+from tests.cases import quanto as quanto_cases
 
 
 def four_libraries(model, run):
@@ -12,6 +13,11 @@ def four_libraries(model, run):
     bitsandbytes.quantized(bitsandbytes.NF4)(second.self_attn, None)
     hqq.quantized(4)(second.mlp, None)
     return model
+
+
+def float_weights(model):
+    libraries = (torchao_tensors, quanto_cases, bitsandbytes, hqq)
+    return {key: value for cases in libraries for key, value in cases.float_weights(model).items()}
 
 
 CASES = [Case("four_libraries", four_libraries)]

@@ -11,7 +11,8 @@ from torchao import quantization as q
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 
 from tests.architectures import GPT2, LLAMA, LLAMA_BF16, T5, Architecture
-from tests.cases import Case
+from tests.cases import Case, mixtures
+from tests.cases.compressed_tensors import float_weights as compressed_weights
 from tests.cases.compressed_tensors import unhooked
 
 
@@ -70,6 +71,10 @@ def reloaded(quantize):
     return reload
 
 
+def float_weights(model):
+    return mixtures.float_weights(model) | compressed_weights(model)
+
+
 INT8 = q.Int8WeightOnlyConfig()
 INTX = q.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=q.PerGroup(32))
 
@@ -89,13 +94,14 @@ CASES = [
         LLAMA_BF16,
     ),
     Case("bitsandbytes_nf4", NF4),
-    Case("bitsandbytes_int8", LLM_INT8),
+    Case("bitsandbytes_int8", LLM_INT8, weight_only=False),
     Case("quanto_int8", loaded(transformers.QuantoConfig, "int8")),
     Case("compressed_tensors", compressed_tensors, unhooked(LLAMA)),
     Case("torchao_by_name", BY_NAME),
     Case("torchao_reloaded", reloaded(TORCHAO_INT8)),
     Case("bitsandbytes_nf4_gpt2", reloaded(NF4), GPT2),
-    Case("bitsandbytes_int8_t5", LLM_INT8, T5),
+    Case("bitsandbytes_int8_t5", LLM_INT8, T5, weight_only=False),
+    Case("bitsandbytes_int8_gpt2", LLM_INT8, GPT2, weight_only=False),
     Case("diffusers_torchao", loaded(diffusers.TorchAoConfig, INT8), DIT),
     Case("diffusers_quanto", loaded(diffusers.QuantoConfig, "int8"), DIT),
 ]

@@ -76,10 +76,15 @@ def _finish(state: dict[str, Any] | None, model: Any) -> None:
     vars(model)[_CONFIG] = FrozenDict(config)
 
 
+def _strip(model: Any) -> None:
+    pretrained.unmark_layers(model)
+    _finish(None, model)
+
+
 ADAPTER = Adapter(
     "diffusers",
     [
         *(quantizer.value_type() for quantizer in _QUANTIZERS),
-        ModuleType("diffusers.model", _capture, finish=_finish, check=_check),
+        ModuleType("diffusers.model", _capture, finish=_finish, check=_check, strip=_strip),
     ],
 )

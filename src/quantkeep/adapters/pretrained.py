@@ -129,6 +129,14 @@ def forget_quantizer(module: nn.Module) -> None:
         vars(module).pop(name, None)
 
 
+def unmark_layers(model: nn.Module) -> None:
+    """Remove what torchao's quantizers leave on plain layers, which no claim covers."""
+    for module in model.modules():
+        vars(module).pop("_hf_quantized_needs_local_tp", None)
+        if getattr(vars(module).get("extra_repr"), "__name__", None) == "_linear_extra_repr":
+            del vars(module)["extra_repr"]
+
+
 # torchao's configs. Its own JSON form names modules to import, so these go through a table. They
 # are not value types, since those would make every quantized model depend on torchao.
 

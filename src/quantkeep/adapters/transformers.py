@@ -93,6 +93,17 @@ def _finish(state: dict[str, Any], model: Any) -> None:
         model.config.get_text_config(decoder=True).tie_word_embeddings = state["tied"]
 
 
+def _strip(model: Any) -> None:
+    pretrained.unmark_layers(model)
+    _own_configs(model)
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            for name in ("quantization_config", "_is_quantized", "_pre_quantization_dtype"):
+                vars(config).pop(name, None)
+    # These undo the quantizer's own loading steps, and save_pretrained would run them on floats.
+    vars(model).pop("_weight_conversions", None)
+
+
 ADAPTER = Adapter(
     "transformers",
     [
@@ -102,6 +113,7 @@ ADAPTER = Adapter(
             _capture,
             finish=_finish,
             check=lambda state: pretrained.check_model(state, _QUANTIZERS),
+            strip=_strip,
         ),
     ],
 )
