@@ -1,3 +1,6 @@
+import copy
+from functools import partial
+
 import torch
 from torch import nn
 from torch.ao import quantization as ao
@@ -8,7 +11,7 @@ from torchao.quantization.pt2e import quantize_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 from tests.architectures import CONVNET, MLP, Architecture, features, images, llama, tokens
-from tests.cases import Case
+from tests.cases import Case, torch_ao
 
 
 class Block(nn.Module):
@@ -97,17 +100,62 @@ def exported(args, kwargs=None, *, qat=False, convert=True, dynamic_shapes=None)
     return quantize
 
 
+class _Constants(torch.fx.Interpreter):
+    """Runs the nodes that depend on no input, on a copy."""
+
+    def __init__(self, module):
+        super().__init__(module, garbage_collect_values=False)
+        for node in module.graph.nodes:
+            inputs = node.all_input_nodes
+            if node.op == "get_attr" or (inputs and all(n in self.env for n in inputs)):
+                self.env[node] = self.run_node(node)
+
+    def call_module(self, target, args, kwargs):
+        return copy.deepcopy(self.fetch_attr(target))(*args, **kwargs)
+
+
+def _graph_weights(module):
+    values, found = _Constants(module).env, {}
+    for node, value in values.items():
+        if isinstance(value, torch.ScriptObject):
+            found[node.target] = value.unpack()[0].dequantize()
+        elif node.op != "get_attr" and (users := [n for n in node.users if n not in values]):
+            source = node
+            while source.op != "get_attr":
+                source = source.args[0]
+            if source.target.startswith("_frozen_param"):
+                *_, (path, _) = users[0].meta["nn_module_stack"].values()
+                found[f"{path}.weight"] = value
+            elif node.op == "call_module" and node.args[0].op != "get_attr":
+                found[source.target] = value / values[node.args[0].args[1]]
+            elif node.op == "call_module" or "quantize" in str(node.target):
+                found[source.target] = value.data.dequantize()
+    return found
+
+
+def float_weights(model):
+    found = torch_ao.float_weights(model)
+    for path, module in model.named_modules():
+        if isinstance(module, torch.fx.GraphModule):
+            found |= {f"{path}.{k}".lstrip("."): v for k, v in _graph_weights(module).items()}
+    return found
+
+
+Graph = partial(Case, weight_only=False, float_limit="place")
+Fused = partial(Graph, float_keys=False)
+
 CASES = [
-    Case("traced", traced, RESIDUAL),
-    Case("prepared", prepared, CONVNET),
-    Case("prepared_qat", prepared_qat, CONVNET),
-    Case("converted", converted, CONVNET),
-    Case("converted_functional", converted, RESIDUAL),
-    Case("converted_child", converted_child, NESTED),
-    Case("reference", reference, RESIDUAL),
-    Case("dynamic", dynamic, MLP),
-    Case("pt2e", exported((images(),)), CONVNET),
-    Case("pt2e_prepared", exported((images(),), {"scale": 0.5}, convert=False), EXPORTED_RESIDUAL),
-    Case("pt2e_prepared_qat", exported((images(),), qat=True, convert=False), CONVNET),
-    Case("pt2e_llama", exported((tokens(),)), EXPORTED_LLAMA),
+    Fused("traced", traced, RESIDUAL),
+    Fused("prepared", prepared, CONVNET),
+    Fused("prepared_qat", prepared_qat, CONVNET),
+    Fused("converted", converted, CONVNET),
+    Fused("converted_functional", converted, RESIDUAL),
+    Fused("converted_child", converted_child, NESTED),
+    Fused("reference", reference, RESIDUAL),
+    Graph("dynamic", dynamic, MLP),
+    Fused("pt2e", exported((images(),)), CONVNET),
+    Fused("pt2e_prepared", exported((images(),), {"scale": 0.5}, convert=False), EXPORTED_RESIDUAL),
+    Graph("pt2e_prepared_qat", exported((images(),), qat=True, convert=False), CONVNET),
+    Fused("pt2e_qat", exported((images(),), qat=True), CONVNET),
+    Fused("pt2e_llama", exported((tokens(),)), EXPORTED_LLAMA),
 ]

@@ -1,9 +1,14 @@
+import copy
+from functools import partial
+
 import torch
 from torch import nn
 from torch.ao import quantization as tq
 from torch.ao.nn import quantized as nnq
+from torch.ao.nn.intrinsic import _FusedModule
 from torch.ao.nn.intrinsic.qat import freeze_bn_stats
 from torch.ao.nn.quantized import reference
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from tests.architectures import CONVNET, MLP, T5, Architecture, features, images, tokens
 from tests.cases import Case
@@ -35,7 +40,7 @@ class Residual(nn.Module):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.bag = nn.Embedding(128, 16), nn.EmbeddingBag(128, 16)
+        self.embedding, self.bag = nn.Embedding(128, 16), nn.EmbeddingBag(128, 16, mode="sum")
         self.lstm = nn.LSTM(16, 8, num_layers=2, bidirectional=True, batch_first=True)
         self.gru = nn.GRU(16, 16, batch_first=True)
         self.cells = nn.Sequential(nn.RNNCell(16, 8), nn.GRUCell(8, 8), nn.LSTMCell(8, 4))
@@ -154,23 +159,80 @@ def llama_qat(model, run):
     return train(tq.prepare_qat(model.train()), run, steps=1).eval()
 
 
+def _weights(module):
+    if isinstance(module, nnq.dynamic.LSTM | nnq.dynamic.GRU | nnq.dynamic.modules.rnn.RNNCellBase):
+        return module.get_weight() | module.get_bias()
+    if isinstance(module, reference.modules.utils.ReferenceQuantizedModule):
+        return {"weight": module.get_weight()}
+    if isinstance(module, nnq.PReLU):
+        return {"weight": module.weight}
+    if hasattr(module, "weight_fake_quant"):
+        # A forward moves the observer, so a copy runs it.
+        spare, seen = copy.deepcopy(module).eval(), {}
+        spare.weight_fake_quant.register_forward_hook(lambda _, __, out: seen.update(weight=out))
+        spare(torch.zeros(2, *_input_shape(spare)).to(_input_dtype(spare)))
+        if bn := getattr(module, "bn", None):
+            statistics = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
+            seen["bias"] = fuse_conv_bn_weights(module.weight, module.bias, *statistics)[1].data
+        return seen
+    if callable(getattr(module, "weight", None)):
+        bias = module.bias() if hasattr(module, "bias") else None
+        return {"weight": module.weight()} | ({} if bias is None else {"bias": bias})
+    return {}
+
+
+def _input_shape(module):
+    if hasattr(module, "kernel_size"):
+        return module.in_channels, *module.kernel_size
+    return [module.weight.shape[1]]
+
+
+def _input_dtype(module):
+    return torch.int64 if hasattr(module, "num_embeddings") else module.weight.dtype
+
+
+def float_weights(model):
+    wrapped = {f"{path}.{_inner(module)}".lstrip(".") for path, module in model.named_modules()}
+    found = {}
+    for path, module in model.named_modules():
+        steps = path.split(".") if path else []
+        steps = [step for at, step in enumerate(steps) if ".".join(steps[: at + 1]) not in wrapped]
+        for name, value in _weights(module).items():
+            value = value.dequantize() if value.is_quantized else value.data
+            found[".".join([*steps, name])] = value
+    return found
+
+
+def _inner(module):
+    """Name the child that has its parent's place in the float model."""
+    if isinstance(module, _FusedModule) and isinstance(module, nn.Sequential):
+        return "0"
+    return "module" if isinstance(module, tq.QuantWrapper) else None
+
+
+Dynamic = partial(Case, weight_only=False)
+Fused = partial(Case, float_keys=False)
+Tree = partial(Case, float_keys=False, float_limit="place")
+
 CASES = [
-    Case("dynamic", dynamic()),
-    Case("dynamic_embedding", dynamic(EMBEDDINGS | {nn.Linear: tq.per_channel_dynamic_qconfig})),
-    Case("dynamic_t5", dynamic(), T5),
-    Case("dynamic_float16", dynamic(dtype=torch.float16), MLP),
-    Case("dynamic_recurrent", dynamic(None, EMBEDDINGS), RECURRENT),
-    Case("dynamic_recurrent_float16", dynamic(dtype=torch.float16), RECURRENT),
-    Case("static", converted(calibrated(CONVNET_GROUPS, wrap=True)), CONVNET),
-    Case("static_prepared", calibrated(RESIDUAL_GROUPS), RESIDUAL),
-    Case("static_residual", converted(calibrated(RESIDUAL_GROUPS, tq.default_qconfig)), RESIDUAL),
+    Dynamic("dynamic", dynamic()),
+    Dynamic("dynamic_embedding", dynamic(EMBEDDINGS | {nn.Linear: tq.per_channel_dynamic_qconfig})),
+    Dynamic("dynamic_t5", dynamic(), T5),
+    Dynamic("dynamic_float16", dynamic(dtype=torch.float16), MLP),
+    Dynamic("dynamic_recurrent", dynamic(None, EMBEDDINGS), RECURRENT),
+    Dynamic("dynamic_recurrent_float16", dynamic(dtype=torch.float16), RECURRENT),
+    Fused("static", converted(calibrated(CONVNET_GROUPS, wrap=True)), CONVNET),
+    Fused("static_prepared", calibrated(RESIDUAL_GROUPS), RESIDUAL),
+    Fused("static_residual", converted(calibrated(RESIDUAL_GROUPS, tq.default_qconfig)), RESIDUAL),
     Case("static_assorted", converted(calibrated(qconfig=tq.default_qconfig)), ASSORTED),
     Case("static_leaves", wrapped_leaves, MLP),
     Case("reference", references, CONVNET),
-    Case("attention_prepared", calibrated(qconfig=tq.default_qconfig), ATTENDING),
-    Case("attention", converted(calibrated(qconfig=tq.default_qconfig)), ATTENDING),
-    Case("qat", trained(CONVNET_GROUPS, wrap=True), CONVNET),
-    Case("qat_frozen", frozen, RESIDUAL),
-    Case("qat_converted", converted(trained(RESIDUAL_GROUPS)), RESIDUAL),
+    Tree("attention_prepared", calibrated(qconfig=tq.default_qconfig), ATTENDING),
+    Tree("attention", converted(calibrated(qconfig=tq.default_qconfig)), ATTENDING),
+    Fused("qat", trained(CONVNET_GROUPS, wrap=True), CONVNET),
+    Fused("qat_frozen", frozen, RESIDUAL),
+    Fused("qat_converted", converted(trained(RESIDUAL_GROUPS)), RESIDUAL),
+    Case("static_unfused", converted(calibrated(wrap=True)), CONVNET),
+    Case("qat_unfused", trained(wrap=True), CONVNET),
     Case("qat_llama", llama_qat),
 ]

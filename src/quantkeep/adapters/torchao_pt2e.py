@@ -94,7 +94,13 @@ ADAPTER = Adapter(
         ModuleType("torchao_pt2e.graph", _capture_graph, finish=_finish_graph, check=_check_graph),
         *(
             # Only preparing reads the constructor that an observer was made by.
-            module_class(f"torchao_pt2e.{name}", cls, attributes, ignored=["_observer_ctr"])
+            module_class(
+                f"torchao_pt2e.{name}",
+                cls,
+                attributes,
+                ignored=["_observer_ctr"],
+                more=lambda _: {"scaffold": True},
+            )
             for name, (cls, attributes) in _CLASSES.items()
         ),
     ],

@@ -53,11 +53,23 @@ def _unflatten(flat: Flat) -> torch.Tensor:
     return tensor
 
 
-def _describe(tensor: torch.Tensor) -> Layer:
-    per = "tensor" if tensor.qscheme() == torch.per_tensor_affine else "channel"
-    scheme = f"{dtype_name(tensor.dtype)} per-{per}"
-    return Layer(scheme, tensor.shape, torch.float32, {"weight": tensor})
+def native_layer(tensor: torch.Tensor) -> Layer:
+    """Describe a quantized tensor, or the floats that a weight packed as float16 unpacks to."""
+    parts = {"weight": tensor}
+    if not tensor.is_quantized:
+        return Layer("float16", tensor.shape, torch.float32, parts, "torch_ao.cast")
+    attributes: dict[str, Any]
+    if per_tensor := tensor.qscheme() == torch.per_tensor_affine:
+        attributes = {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+        if tensor.dtype == torch.qint32:
+            attributes["integer_difference"] = True
+    else:
+        attributes = {"axis": tensor.q_per_channel_axis()}
+    if tensor.dtype in _CODES_PER_BYTE:
+        attributes["bits"] = 8 // _CODES_PER_BYTE[tensor.dtype]
+    scheme = f"{dtype_name(tensor.dtype)} per-{'tensor' if per_tensor else 'channel'}"
+    return Layer(scheme, tensor.shape, torch.float32, parts, "torch_ao.affine", attributes)
 
 
-QUANTIZED = TensorType("torch.quantized", torch.Tensor, _check, _describe, _flatten, _unflatten)
+QUANTIZED = TensorType("torch.quantized", torch.Tensor, _check, native_layer, _flatten, _unflatten)
 QUANTIZED_DTYPES = frozenset({*_CODE_DTYPES, *_CODES_PER_BYTE})

@@ -162,7 +162,9 @@ def install_guards(module: nn.Module, guards: list[Guard]) -> None:
 
 def _capture(module: nn.Module) -> Claim | None:
     """The conditions speak of the parent's arguments, so they are part of the parent's state."""
-    return Claim(attributes=["forward", "_is_impure"]) if type(module) is GuardsFn else None
+    if type(module) is not GuardsFn:
+        return None
+    return Claim(attributes=["forward", "_is_impure"], scaffold=True)
 
 
 def _rebuild(state: None, skeleton: nn.Module | None) -> nn.Module:

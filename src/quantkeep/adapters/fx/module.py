@@ -53,8 +53,8 @@ def _capture(module: nn.Module) -> Claim | None:
     # On a graph module accelerate replaces the class's forward, and keeps the generated one here.
     if "forward" not in vars(module):
         attributes.add("forward")
-    found = {name: layers.packed_layer(item) for name, item in state["packed"].items()}
-    return Claim(state, attributes, _packing_hooks(module), layers.graph_layers(module) | found)
+    fields = layers.float_fields(module, state["packed"])
+    return Claim(state, attributes, _packing_hooks(module), **fields)
 
 
 def _state(module: GraphModule) -> State:

@@ -1,16 +1,44 @@
 """Describing the weights of torch.ao's modules, under the names that the float modules use."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.ao.quantization.fake_quantize import FakeQuantizeBase
+from torch.ao.nn.quantized.reference.modules.rnn import _get_quantize_and_dequantized_weight
 
-from quantkeep.adapters.torch_ao.packed import packed_layer, scheme_of
+from quantkeep.adapters.torch_ao.fake import PER_TENSOR, Norm, fake_layer, is_fake_quantizer
+from quantkeep.adapters.torch_ao.packed import packed_layer
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import dtype_name
+from quantkeep.tensors.native import native_layer
 
 Layers = dict[str, Layer]
+Places = dict[str, tuple[torch.ScriptObject, str | None]]
+"""Each weight's packed object, and its side if that holds two."""
+
 _SIDES = ("ih", "hh")
+
+
+def _recurrent_places(module: Any) -> Places:
+    directions = ("", "_reverse") if module.bidirectional else ("",)
+    suffixes = [f"l{at}{direction}" for at in range(module.num_layers) for direction in directions]
+    return {
+        f"weight_{side}_{suffix}": (holder.param, side)
+        for suffix, holder in zip(suffixes, module._all_weight_values, strict=True)
+        for side in _SIDES
+    }
+
+
+def packed_places(describe: Callable[[Any], Layers] | None, module: Any) -> Places:
+    """Return the packed objects that may hold a bias, for a module that ``describe`` reads."""
+    if describe is linear:
+        return {"weight": (module._packed_params._packed_params, None)}
+    if describe is convolution:
+        return {"weight": (module._packed_params, None)}
+    if describe is cell:
+        return {f"weight_{side}": (vars(module)[f"_packed_weight_{side}"], None) for side in _SIDES}
+    return _recurrent_places(module) if describe is recurrent else {}
 
 
 def linear(module: Any) -> Layers:
@@ -26,51 +54,48 @@ def embedding(module: Any) -> Layers:
 
 
 def recurrent(module: Any) -> Layers:
-    directions = ("", "_reverse") if module.bidirectional else ("",)
-    suffixes = [f"l{at}{direction}" for at in range(module.num_layers) for direction in directions]
-    return {
-        f"weight_{side}_{suffix}": packed_layer(holder.param, side)
-        for suffix, holder in zip(suffixes, module._all_weight_values, strict=True)
-        for side in _SIDES
-    }
+    return {name: packed_layer(*place) for name, place in _recurrent_places(module).items()}
 
 
 def cell(module: Any) -> Layers:
-    return {
-        "weight_ih": packed_layer(module._packed_weight_ih),
-        "weight_hh": packed_layer(module._packed_weight_hh),
-    }
+    return {name: packed_layer(*place) for name, place in packed_places(cell, module).items()}
 
 
 def prelu(module: Any) -> Layers:
-    weight = module.weight
-    return {"weight": Layer(scheme_of(weight), weight.shape, torch.float32, {"weight": weight})}
-
-
-def _fake(weight: torch.Tensor, codes: str, qscheme: Any) -> Layer:
-    per = (
-        "tensor" if qscheme in (torch.per_tensor_affine, torch.per_tensor_symmetric) else "channel"
-    )
-    return Layer(f"fake {codes} per-{per}", weight.shape, weight.dtype, {"weight": weight})
+    return {"weight": native_layer(module.weight)}
 
 
 def trained(module: Any) -> Layers:
-    quantizer: Any = module.weight_fake_quant
-    if not isinstance(quantizer, FakeQuantizeBase):
+    quantizer, bn = module.weight_fake_quant, module._modules.get("bn")
+    if bn is None and not is_fake_quantizer(quantizer):
         return {}  # The qconfig covers activations only.
-    settings = vars(quantizer)
-    if not settings.keys() >= {"dtype", "qscheme", "quant_min", "quant_max"}:
-        return {}  # A user's own class, which is refused in its turn.
-    bits = int(settings["quant_max"] - settings["quant_min"]).bit_length()
-    codes = f"int{bits}" if bits < 8 else dtype_name(settings["dtype"])
-    return {"weight": _fake(module.weight, codes, settings["qscheme"])}
+    norm = None if bn is None else Norm(bn.weight, bn.running_var, bn.eps)
+    return {"weight": fake_layer(module.weight, quantizer, norm)}
+
+
+def _reference_layer(module: Any, name: str, weight: torch.Tensor) -> Layer:
+    settings = vars(module)
+    codes, per_tensor = settings[f"{name}_dtype"], settings[f"{name}_qscheme"] in PER_TENSOR
+    scheme = f"fake {dtype_name(codes)} per-{'tensor' if per_tensor else 'channel'}"
+    parts = {"weight": weight} | {
+        r: getattr(module, f"{name}_{r}") for r in ("scale", "zero_point")
+    }
+    layer = partial(Layer, scheme, weight.shape, weight.dtype, parts)
+    # Recurrent modules round the same way whether they are decomposed or not.
+    decomposed = name == "weight" and module.is_decomposed
+    native = codes in (torch.qint8, torch.quint8, torch.qint32) and weight.dtype == torch.float32
+    if native and not decomposed:
+        axis = None if per_tensor else settings[f"{name}_axis_int"]
+        return layer("torch_ao.rounded", {"codes": dtype_name(codes), "axis": axis})
+    ask: Any = _get_quantize_and_dequantized_weight
+    ask = module.get_weight if name == "weight" else partial(ask, module, name)
+    return layer(dequantize=lambda: ask().to(weight.dtype))
 
 
 def reference(module: Any) -> Layers:
     """A reference module keeps its float weights, and rounds them on every forward."""
-    settings = vars(module)
     return {
-        name: _fake(weight, dtype_name(settings[f"{name}_dtype"]), settings[f"{name}_qscheme"])
+        name: _reference_layer(module, name, weight)
         for name, weight in module._parameters.items()
-        if weight is not None and settings.get(f"{name}_qscheme") is not None
+        if weight is not None and vars(module).get(f"{name}_qscheme") is not None
     }

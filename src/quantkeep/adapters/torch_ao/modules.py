@@ -13,6 +13,7 @@ from torch.ao.quantization import QuantWrapper
 from quantkeep.adapters.libraries import library_of
 from quantkeep.adapters.protocol import Claim, ModuleType, blank, module_class
 from quantkeep.adapters.torch_ao.classes import FUSED, SINGLE, Entry
+from quantkeep.adapters.torch_ao.floats import float_fields, stripper
 from quantkeep.errors import ModelMismatchError, UnsupportedError, UntrustedError, listing
 from quantkeep.tensors.types import require_known
 
@@ -67,7 +68,9 @@ def _single(entry: Entry) -> ModuleType:
             return None
         state = {name: value for name, value in sorted(vars(module).items()) if known(name)}
         layers = entry.layers(module) if entry.layers else {}
-        return Claim(state, [*state, *_RECURRENT_CACHES], layers=layers)
+        return Claim(
+            state, [*state, *_RECURRENT_CACHES], layers=layers, **float_fields(entry, module)
+        )
 
     def check(state: dict[str, Any]) -> None:
         require_known(state, list(filter(known, state)), f"An attribute of {entry.tag}")
@@ -82,7 +85,7 @@ def _single(entry: Entry) -> ModuleType:
         vars(module).update(state)
         return module
 
-    return ModuleType(entry.tag, capture, rebuild, check=check)
+    return ModuleType(entry.tag, capture, rebuild, check=check, strip=stripper(entry))
 
 
 def _addition_name(function: Any) -> str:
@@ -102,7 +105,9 @@ def _fused(entry: Entry) -> ModuleType:
         state: dict[str, Any] = {"first": _geometry(vars(module._modules["0"]))}
         if "add" in vars(module):
             state["add"] = _addition_name(module.add)
-        return Claim(state, ["add"])
+        # Its first child has the keys that it had before fusing, unless a norm has keys beside it.
+        alone = "Bn" not in entry.cls.__name__
+        return Claim(state, ["add"], transparent=["0"] if alone else [])
 
     def check(state: dict[str, Any]) -> None:
         require_known(state, ("first", "add"), f"An attribute of {entry.tag}")
@@ -116,11 +121,18 @@ def _fused(entry: Entry) -> ModuleType:
             module.add = _ADDITIONS[state["add"]]
         return module
 
-    return ModuleType(entry.tag, capture, rebuild, check=check)
+    return ModuleType(entry.tag, capture, rebuild, check=check, strip=lambda module: None)
 
 
 TYPES = [
     *map(_single, SINGLE),
     *map(_fused, FUSED),
-    module_class("torch_ao.stub.QuantWrapper", QuantWrapper, (), transparent=["module"]),
+    module_class(
+        "torch_ao.stub.QuantWrapper",
+        QuantWrapper,
+        (),
+        transparent=["module"],
+        more=lambda wrapper: {"internal": ["quant", "dequant"]},
+        strip=lambda wrapper: wrapper.module,
+    ),
 ]

@@ -8,6 +8,7 @@ from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantiz
 from torch.ao.quantization.quantize import _observer_forward_hook, _observer_forward_pre_hook
 
 from quantkeep.adapters.protocol import Claim, ModuleType, module_class
+from quantkeep.adapters.torch_ao.fake import applies_scales
 from quantkeep.tensors.types import require_known
 
 _BASE = ("dtype", "is_dynamic")
@@ -49,7 +50,14 @@ def _observer_hooks(module: nn.Module) -> dict[int, str]:
 def _capture_hooks(module: nn.Module) -> Claim | None:
     """A module that was prepared twice has two hooks, and its averages move twice a step."""
     hooks = _observer_hooks(module)
-    return Claim(list(hooks.values()), hooks=list(hooks)) if hooks else None
+    if not hooks:
+        return None
+    return Claim(
+        list(hooks.values()),
+        hooks=list(hooks),
+        internal=["activation_post_process"],
+        activations=applies_scales(module._modules.get("activation_post_process")),
+    )
 
 
 def _finish_hooks(sides: list[str], module: Any) -> None:
@@ -65,7 +73,10 @@ def _finish_hooks(sides: list[str], module: Any) -> None:
 
 
 TYPES = [
-    *(module_class(f"torch_ao.{cls.__name__}", cls, names) for cls, names in OBSERVERS.items()),
+    *(
+        module_class(f"torch_ao.{cls.__name__}", cls, names, more=lambda _: {"scaffold": True})
+        for cls, names in OBSERVERS.items()
+    ),
     ModuleType(
         "torch_ao.hooks",
         _capture_hooks,

@@ -8,14 +8,14 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from quantkeep.errors import QuantkeepWarning, UnsupportedError
 from quantkeep.tensors.layer import Layer
-from quantkeep.tensors.memory import dtype_name
+from quantkeep.tensors.native import native_layer
 from quantkeep.tensors.types import ValueType, require_known, require_tensor
 
 _OPS = torch.ops.quantized
@@ -32,7 +32,7 @@ class _Unpacked:
 
 @dataclass(frozen=True)
 class _PackedLayer(Layer):
-    unpacked: _Unpacked
+    unpacked: _Unpacked = field(kw_only=True)
 
 
 _unpacked: weakref.WeakValueDictionary[int, _Unpacked] = weakref.WeakValueDictionary()
@@ -80,11 +80,10 @@ def _unpack(packed: torch.ScriptObject) -> _Unpacked:
     return found
 
 
-def scheme_of(weight: torch.Tensor) -> str:
-    if not weight.is_quantized:
-        return dtype_name(weight.dtype)
-    per = "tensor" if weight.qscheme() == torch.per_tensor_affine else "channel"
-    return f"{dtype_name(weight.dtype)} per-{per}"
+def packed_bias(packed: torch.ScriptObject, side: str | None = None) -> torch.Tensor | None:
+    state = _unpack(packed).state
+    bias: torch.Tensor | None = (state[side] if side else state)["bias"]
+    return bias
 
 
 def packed_layer(packed: torch.ScriptObject, side: str | None = None, rank: int = 0) -> Layer:
@@ -95,7 +94,8 @@ def packed_layer(packed: torch.ScriptObject, side: str | None = None, rank: int 
     unpacked = _unpack(packed)
     weight = (unpacked.state[side] if side else unpacked.state)["weight"]
     shape = (*weight.shape[:2], weight.shape[-1]) if rank == 3 else weight.shape
-    return _PackedLayer(scheme_of(weight), shape, torch.float32, {"weight": weight}, unpacked)
+    fields: dict[str, Any] = vars(native_layer(weight)) | {"shape": shape}
+    return _PackedLayer(**fields, unpacked=unpacked)
 
 
 def _checked(
