@@ -7,12 +7,14 @@ All but ``dense`` share these:
   bfloat16.
 - ``weight_global_scale``, an optional scalar that divides the scales.
 - ``weight_zero_point``, optional, one for each block.
+- ``weight_g_idx``, optional, each column's group. It means nothing while it holds a -1.
 
-A value is ``(code - zero) * (scale / global)``, computed in the dtype of that quotient.
+A value is ``(code - zero) * (scale / global)``, computed in the dtype of that quotient. A weight of
+three dimensions is a stack of matrices. Its parts have three too, unless all matrices share them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -44,6 +46,8 @@ class _Grids:
     """Gives some rows of the grid."""
     scale_dtype: torch.dtype | None
     """What the scales are cast to before anything else."""
+    groups: torch.Tensor | None
+    """Each column's group, where groups are not runs of neighbours."""
 
     def cut(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         first, last = start // self.block[0], -(-stop // self.block[0])
@@ -60,7 +64,8 @@ class _Grids:
 
         def read(start: int, stop: int) -> Affine:
             scale, zero = self.cut(start, stop)
-            return Affine(codes(start, stop, scale, zero), self.block, scale, scale.dtype, zero)
+            found = codes(start, stop, scale, zero)
+            return Affine(found, self.block, scale, scale.dtype, zero, group_index=self.groups)
 
         return Description(*self.shape, read, step=self.block[0] if len(self.scale) > 1 else 1)
 
@@ -88,7 +93,17 @@ def _grids(
             words = -(-grid[0] * zero_bits // 32)
             _require(points, "weight_zero_point", (words, grid[1]), torch.int32)
             zero = partial(_packed_zeros, points, zero_bits)
-    return _Grids((rows, columns), (tall, wide), scale, divisor, zero, scale_dtype)
+    groups = _groups(encoded.parts.get("weight_g_idx"), columns, wide)
+    return _Grids((rows, columns), (tall, wide), scale, divisor, zero, scale_dtype, groups)
+
+
+def _groups(index: torch.Tensor | None, columns: int, size: int) -> torch.Tensor | None:
+    if index is None or (_require(index, "weight_g_idx", (columns,)) == -1).any():
+        return None
+    ordered = torch.arange(columns, dtype=index.dtype, device=index.device) // size
+    if not index.sort().values.equal(ordered):
+        raise ValueError(f"weight_g_idx does not put {size} columns in each group")
+    return None if index.equal(ordered) else index
 
 
 def _require(
@@ -239,6 +254,8 @@ def fake(encoded: Encoded) -> Description:
     def spread(grid: torch.Tensor, rows: int) -> torch.Tensor:
         if len(grid) > 1 and tall > 1:
             grid = grid.repeat_interleave(tall, 0)[:rows]
+        if grids.groups is not None:
+            return grid[:, grids.groups.long()]
         return grid.repeat_interleave(wide, 1)[:, :columns] if grid.shape[1] > 1 else grid
 
     def codes(
@@ -262,11 +279,34 @@ def dense(encoded: Encoded) -> Description:
     )
 
 
+def _stacked(describe: Encoding) -> Encoding:
+    def decode(encoded: Encoded) -> Description:
+        if len(encoded.shape) != 3:
+            return describe(encoded)
+        (count, rows, columns), parts = encoded.shape, dict(encoded.parts)
+        if any(part.ndim == 3 and len(part) != count for part in parts.values()):
+            raise ValueError(f"the parts are not stacks of {count}")
+
+        def matrix(index: int) -> Description:
+            own = {role: part[index] if part.ndim == 3 else part for role, part in parts.items()}
+            return describe(replace(encoded, parts=own, shape=(rows, columns)))
+
+        def read(start: int, stop: int) -> Affine:
+            return matrix(start // rows).read(start % rows, start % rows + stop - start)
+
+        if matrix(0).step != 1:
+            raise ValueError("a stack cannot have blocks of several rows")
+        breaks = tuple(range(rows, count * rows, rows))
+        return Description(count * rows, columns, read, breaks=breaks)
+
+    return decode
+
+
 ENCODINGS: dict[str, Encoding] = {
-    "compressed_tensors.packed": packed,
-    "compressed_tensors.unpacked": unpacked,
-    "compressed_tensors.fp4": fp4,
-    "compressed_tensors.fp6": fp6,
-    "compressed_tensors.fake": fake,
-    "compressed_tensors.dense": dense,
+    "compressed_tensors.packed": _stacked(packed),
+    "compressed_tensors.unpacked": _stacked(unpacked),
+    "compressed_tensors.fp4": _stacked(fp4),
+    "compressed_tensors.fp6": _stacked(fp6),
+    "compressed_tensors.fake": _stacked(fake),
+    "compressed_tensors.dense": _stacked(dense),
 }

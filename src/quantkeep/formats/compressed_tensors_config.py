@@ -1,0 +1,197 @@
+"""compressed-tensors' config: its groups, which modules they take, and what they do to inputs."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from quantkeep.errors import UnsupportedError
+
+_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized"),
+    *("dense", "fakequant", "mixed-precision"),
+)
+_EMBEDDING = re.compile(r"(embed\w*|(^|\.)(wte|wpe|shared))$")
+
+
+def word(value: Any) -> str:
+    """A config's word, or the value of the library's enum, in lower case."""
+    return str(getattr(value, "value", value)).strip().lower()
+
+
+@dataclass(frozen=True)
+class Args:
+    """How one tensor is quantized: the library's ``QuantizationArgs``."""
+
+    type: str
+    bits: int
+    symmetric: bool
+    strategy: str
+    group_size: int | None
+    block: tuple[int, int] | None
+    dynamic: bool
+    exponents: bool
+    """Whether scales are powers of two, as in the MX formats."""
+
+    @property
+    def label(self) -> str:
+        if self.block:
+            return f"{self.type}{self.bits} block {self.block[0]}x{self.block[1]}"
+        grouping = f"g{self.group_size}" if self.group_size else f"per-{self.strategy}"
+        return f"{self.type}{self.bits} {grouping}"
+
+
+def _positive(value: Any, name: str) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} is {value!r}, not a positive integer")
+    return value
+
+
+def parse_args(fields: Mapping[str, Any] | None) -> Args | None:
+    """Fill in the library's defaults."""
+    if fields is None:
+        return None
+    size, block = fields.get("group_size"), None
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    strategy = word(fields.get("strategy") or implied)
+    if strategy == "block":
+        sides = fields.get("block_structure")
+        tall, wide = map(int, sides.lower().split("x")) if isinstance(sides, str) else sides or ()
+        block = _positive(tall, "a block's height"), _positive(wide, "a block's width")
+    return Args(
+        word(fields.get("type", "int")),
+        _positive(fields.get("num_bits", 8), "num_bits"),
+        word(fields.get("symmetric", True)) == "true",
+        strategy,
+        _positive(size, "group_size") if strategy in ("group", "tensor_group") else None,
+        block,
+        word(fields.get("dynamic")) in ("true", "local"),
+        word(fields.get("scale_dtype")).removeprefix("torch.") == "uint8",
+    )
+
+
+def activation(
+    inputs: Args | None, outputs: Args | None, names: Collection[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return a layer's attributes for its input, and which of the module's tensors has each role.
+
+    ``names`` are the tensors that the module has.
+    """
+    if outputs is not None:
+        sides = [args for args in (inputs, outputs) if args is not None]
+        return {"activation": "other"} if any(args.dynamic for args in sides) else {}, {}
+    if inputs is None:
+        return {}, {}
+    roles = {} if inputs.dynamic else {"activation_scale": "input_scale"}
+    if not inputs.dynamic and not inputs.symmetric:
+        roles["activation_zero_point"] = "input_zero_point"
+    if inputs.strategy == "tensor_group":
+        roles["activation_divisor"] = "input_global_scale"
+    known = ("tensor", "token", "group", "tensor_group") if inputs.dynamic else ("tensor",)
+    if inputs.strategy not in known or not all(name in names for name in roles.values()):
+        return {"activation": "other"} if inputs.dynamic else {}, {}
+    described = {
+        "type": inputs.type,
+        "bits": inputs.bits,
+        "symmetric": inputs.symmetric,
+        "dynamic": inputs.dynamic,
+        "strategy": inputs.strategy.removeprefix("tensor_"),
+    }
+    if inputs.group_size:
+        described["group_size"] = inputs.group_size
+    if inputs.exponents:
+        described["exponents"] = True
+    return {"activation": described}, roles
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    format: str
+    weights: Args | None
+    inputs: Args | None
+    outputs: Args | None
+
+
+class Groups:
+    """Finds a module's group as the library does: by name, then by pattern, then by class."""
+
+    def __init__(self, config: Mapping[str, Any], where: object) -> None:
+        _require_plain(config, where)
+        self.all: list[Group] = []
+        self._targets: dict[str, Group] = {}
+        for name, fields in (config.get("config_groups") or {}).items():
+            self.all.append(group := _group(name, fields, config, where))
+            self._targets |= dict.fromkeys(_strings(fields["targets"]), group)
+        self._patterns = [
+            (_compile(target), self._targets[target])
+            for target in sorted(self._targets)
+            if target.startswith("re:")
+        ]
+        self._classes = sorted(t for t in self._targets if t.isidentifier() and t[0].isupper())
+        self._ignored = set(_strings(config.get("ignore") or []))
+        self._ignoring = [_compile(target) for target in self._ignored if target.startswith("re:")]
+
+    def candidates(self, module: str) -> list[Group]:
+        """A file does not record classes, so there may be several. The likeliest is first."""
+        if module in self._ignored or any(pattern.match(module) for pattern in self._ignoring):
+            return []
+        if module in self._targets:
+            return [self._targets[module]]
+        for pattern, group in self._patterns:
+            if pattern.match(module):
+                return [group]
+        likely = "Embedding" if _EMBEDDING.search(module) else "Linear"
+        return [self._targets[name] for name in sorted(self._classes, key=likely.__ne__)]
+
+
+def _strings(values: Any) -> list[str]:
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise TypeError(f"{values!r} is not a list of module names")
+    return values
+
+
+def _compile(target: str) -> re.Pattern[str]:
+    try:
+        return re.compile(target.removeprefix("re:"))
+    except (re.error, RecursionError) as error:
+        raise ValueError(f"{target!r} is not a pattern: {error}") from None
+
+
+def _group(name: str, fields: Any, config: Mapping[str, Any], where: object) -> Group:
+    if isinstance(fields, list):
+        raise UnsupportedError(
+            f"{where}: the group {name!r} only names a preset, whose meaning depends on the "
+            "version of compressed-tensors. Save the model again, which spells it out."
+        )
+    sides = ("weights", "input_activations", "output_activations")
+    weights, inputs, outputs = (parse_args(fields.get(side)) for side in sides)
+    form = word(fields.get("format") or config.get("format") or "fakequant").replace("_", "-")
+    if form not in _FORMATS:
+        what = f"the format {form!r}"
+    elif weights and weights.type not in ("int", "float"):
+        what = f"weights of the type {weights.type!r}"
+    elif weights and weights.dynamic:
+        what = "weights without stored scales"
+    else:
+        return Group(name, form, weights, inputs, outputs)
+    raise _unsupported(where, f"the group {name!r} has {what}")
+
+
+def _require_plain(config: Mapping[str, Any], where: object) -> None:
+    if (form := word((config.get("sparsity_config") or {}).get("format", "dense"))) != "dense":
+        raise _unsupported(where, f"its weights have the sparse format {form!r}")
+    for name, scheme in ((config.get("transform_config") or {}).get("config_groups") or {}).items():
+        # A transform of weights alone is already part of them.
+        if not all(word(use["location"]).startswith("weight") for use in scheme.get("apply", [])):
+            raise UnsupportedError(
+                f"{where}: the transform {name!r} rotates activations as the model runs, so the "
+                "weights mean nothing without it. Quantize the model without online transforms."
+            )
+
+
+def _unsupported(where: object, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{where}: {what}, which quantkeep cannot read. Decompress it with compressed-tensors."
+    )
