@@ -15,7 +15,7 @@ from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, q
 
 import quantkeep as qk
 from benchmarks.measure import extra_memory, in_new_process, medians, report
-from quantkeep.api.exporting import export_checkpoint
+from quantkeep.api.converting import export_checkpoint
 
 ROWS, COLUMNS = 4096, 14336
 

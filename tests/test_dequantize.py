@@ -10,8 +10,14 @@ import warnings
 import pytest
 import safetensors.torch
 import torch
+from torch import nn
+from torch.ao import quantization as tq
+from torch.ao.nn.intrinsic import _FusedModule
+from torch.ao.nn.quantized import FloatFunctional, FXFloatFunctional
+from transformers import PreTrainedModel
 
 import quantkeep as qk
+from quantkeep.adapters.protocol import blank
 from quantkeep.integrations.call import is_quantized
 from tests.cases import all_cases
 from tests.roundtrip import attempt
@@ -24,8 +30,30 @@ def digests(state):
     return {key: digest(value.detach().contiguous()) for key, value in state.items()}
 
 
+def turned(state, case):
+    return {k: v.T if k.endswith(case.turned) else v for k, v in state.items()}
+
+
+def without_stubs(model):
+    """A float model that is ready for torch.ao has its stubs and fused containers already."""
+    ready = (tq.QuantStub, tq.DeQuantStub, FloatFunctional, FXFloatFunctional, _FusedModule)
+    kept = nn.ModuleList()
+    for module in model.modules():
+        if not isinstance(module, ready):
+            kept.append(alone := blank(type(module)))
+            vars(alone).update(vars(module), _modules={})
+    return kept
+
+
+def evaluating(model):
+    """An exported graph refuses ``eval``."""
+    for module in model.modules():
+        module.training = False
+    return model
+
+
 def survey(name, case, folder):
-    model = case.build().eval()
+    model = evaluating(case.build())
     before = fingerprint(model)
     qk.save(model, folder / "saved", max_shard_size="300KB", durable=False)
     if case.float_limit == "all":
@@ -41,14 +69,15 @@ def survey(name, case, folder):
         assert all(type(value) is torch.Tensor for value in state.values())
         found["live"] = digests(state)
 
-        floats = case.architecture.build(device="meta").state_dict()
+        skeleton = case.architecture.build(device="meta")
+        floats = skeleton.state_dict()
         if case.float_keys:
             assert {k: (v.shape, v.dtype) for k, v in state.items()} == {
                 k: (v.shape, v.dtype) for k, v in floats.items()
             }
         oracle = importlib.import_module(f"tests.cases.{name.partition('-')[0]}").float_weights
         with torch.no_grad():
-            expected = oracle(model)
+            expected = turned(oracle(model), case)
         layers = {layer.name for layer in qk.inspect(folder / "saved").layers if layer.quantized}
         assert layers & state.keys() <= expected.keys(), "the library was not asked about all"
         assert digests({key: state[key] for key in expected}) == digests(expected)
@@ -59,17 +88,23 @@ def survey(name, case, folder):
                 qk.dequantize(restored)
         else:
             restored = qk.dequantize(restored)
-            assert not is_quantized(restored)
-            assert digests(restored.state_dict()) == found["live"]
-            assert case.architecture.run(restored).isfinite().all()
-            if case.float_keys:
+            assert not is_quantized(without_stubs(restored))
+            left = restored.state_dict() if case.float_keys else qk.dequantized_state_dict(restored)
+            assert digests(turned(left, case)) == found["live"]
+            with torch.no_grad():
+                output = case.architecture.run(restored)
+            assert output.isfinite().all()
+            if case.float_keys and not case.turned:
                 plain = case.architecture.build(seed=1)
                 plain.load_state_dict(state, assign=True)
+                for name, buffer in restored.named_buffers():
+                    plain.get_buffer(name).data = buffer
                 assert [*map(type, restored.modules())] == [*map(type, plain.modules())]
-                assert torch.equal(case.architecture.run(restored), case.architecture.run(plain))
+                with torch.no_grad():
+                    assert torch.equal(output, case.architecture.run(plain))
                 qk.save(restored, folder / "float", durable=False)
                 assert qk.inspect(folder / "float").libraries.keys() == {"torch"}
-        if (folder / "saved" / "config.json").exists():
+        if (folder / "saved" / "config.json").exists() and isinstance(skeleton, PreTrainedModel):
             with torch.no_grad():
                 torch.save(case.architecture.run(model), folder / "output.pt")
     return found

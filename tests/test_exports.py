@@ -38,7 +38,10 @@ def test_one_parameter(quantize, requires_grad):
     layer.weight.requires_grad_(requires_grad)
     assert qk.dequantize_parameter(layer, "weight") is True
     assert (type(layer.weight), layer.weight.requires_grad) == (nn.Parameter, requires_grad)
-    assert torch.equal(layer(features()), nn.functional.linear(features(), expected, layer.bias))
+    assert torch.equal(layer.weight, expected)
+    torch.testing.assert_close(
+        layer(features()), nn.functional.linear(features(), expected, layer.bias)
+    )
     assert qk.dequantize_parameter(layer, "weight") is False
     assert qk.dequantize_parameter(model, "3.weight") is True
 
@@ -87,20 +90,21 @@ def test_save_pretrained_writes_floats_under_on_save(enabled, request):
     with qk.dequantize_on_save(model):
         model.save_pretrained("saved")
     again = AutoModelForCausalLM.from_pretrained("saved")
-    assert fingerprint(again) == fingerprint(qk.dequantize(model))
+    assert fingerprint(again) == fingerprint(qk.dequantize(model).requires_grad_())
 
 
 def test_calibrated_scales_give_one_warning_or_with_strict_an_error():
     model = calibrated()
+    assert not model[1]._forward_hooks, "calibration takes the norm's output scale out of use"
     before = fingerprint(model)
     for call in (qk.dequantize, qk.dequantized_state_dict):
-        with pytest.raises(qk.UnsupportedError, match="scales of 0, 1, 3"):
+        with pytest.raises(qk.UnsupportedError, match=r"scales of 0, 3\."):
             call(model, strict=True)
     assert fingerprint(model) == before
     qk.save(model, "saved")
     assert main(["dequantize", "saved", "export", "--strict"]) == 1
     assert not os.path.exists("export")
-    with pytest.warns(qk.QuantkeepWarning, match="scales of 0, 1, 3") as caught:
+    with pytest.warns(qk.QuantkeepWarning, match=r"scales of 0, 3\.") as caught:
         qk.dequantize(model)
     assert [warning.filename for warning in caught] == [__file__]
 

@@ -7,7 +7,8 @@ need torch import it on first use.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from quantkeep.container.report import InspectReport, LayerReport, VerifyReport, inspect, verify
+from quantkeep.api.reports import InspectReport, VerifyReport, inspect, verify
+from quantkeep.container.layers import LayerReport
 from quantkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -22,6 +23,7 @@ from quantkeep.errors import (
 )
 
 if TYPE_CHECKING:
+    from quantkeep.api.converting import ConvertReport, convert
     from quantkeep.api.dequantizing import (
         dequantize,
         dequantize_on_save,
@@ -42,6 +44,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointNotFoundError",
+    "ConvertReport",
     "CorruptCheckpointError",
     "InspectReport",
     "LayerReport",
@@ -56,6 +59,7 @@ __all__ = [
     "UntrustedError",
     "UsageError",
     "VerifyReport",
+    "convert",
     "dequantize",
     "dequantize_on_save",
     "dequantize_parameter",
@@ -76,6 +80,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "api.converting": ("ConvertReport", "convert"),
     "api.dequantizing": (
         "dequantize",
         "dequantize_on_save",

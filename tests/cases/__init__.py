@@ -22,6 +22,8 @@ class Case:
     """False where fusing or tracing has changed which keys the float model has."""
     float_limit: str | None = None
     """``"file"`` if it dequantizes only while live, ``"place"`` if not in place, or ``"all"``."""
+    turned: tuple = ()
+    """How the keys end where a Linear stands in the place of a Conv1D."""
 
     def build(self):
         model = self.architecture.build(seed=0)

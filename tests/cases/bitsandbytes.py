@@ -5,14 +5,13 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tests.architectures import GPT2, LLAMA_BF16, MLP, T5, Architecture
+from tests.architectures import GPT2, LLAMA_BF16, MLP, T5
 from tests.cases import Case
 
 NF4 = partial(bnb.nn.Linear4bit, quant_type="nf4", compress_statistics=False)
 FP4 = partial(bnb.nn.Linear4bit, quant_type="fp4", compress_statistics=False)
 INT8 = partial(bnb.nn.Linear8bitLt, has_fp16_weights=False, threshold=6.0)
-BARE_GPT2 = Architecture(lambda: nn.Sequential(GPT2.make()), GPT2.run)
-"""It has no config to contradict a Linear that stands, unmarked, in the place of a Conv1D."""
+CONV1D = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
 
 
 def filled(new, weight, bias=None):
@@ -54,6 +53,8 @@ def float_weight(module):
         return module(torch.arange(module.num_embeddings))
     if isinstance(weight, bnb.nn.Params4bit):
         value = functional.dequantize_4bit(weight.data, weight.quant_state)
+        if weight.quant_type == "fp4":  # Its kernels disagree about the sign of the second zero.
+            value = value + 0.0
     elif weight.is_floating_point():
         codes, scales, _ = functional.int8_vectorwise_quant(weight.data.half())
         value = functional.int8_vectorwise_dequant(codes, scales)
@@ -89,7 +90,7 @@ CASES = [
     ),
     Case("nf4_gpt2", quantized(NF4, bnb.nn.EmbeddingNF4), GPT2),
     Case("int8_gpt2", quantized(INT8, bnb.nn.Embedding8bit), GPT2, weight_only=False),
-    Case("nf4_gpt2_unmarked", quantized(NF4, marked=False), BARE_GPT2, float_keys=False),
+    Case("nf4_gpt2_unmarked", quantized(NF4, marked=False), GPT2, turned=CONV1D),
     Case("fp4_t5", quantized(bnb.nn.LinearFP4), T5),
     Case(
         "stable_embedding",

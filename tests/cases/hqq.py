@@ -4,11 +4,9 @@ from hqq.models.hf.base import AutoHQQHFModel
 from hqq.utils.patching import prepare_for_inference
 from torch import nn
 
-from tests.architectures import GPT2, LLAMA_BF16, MLP, Architecture
+from tests.architectures import GPT2, LLAMA_BF16, MLP
 from tests.cases import Case
 
-BARE_GPT2 = Architecture(lambda: nn.Sequential(GPT2.make()), GPT2.run)
-"""It has no config to contradict a Linear that stands in the place of a Conv1D."""
 
 
 def quantized(nbits, del_orig=True, **options):
@@ -24,7 +22,7 @@ def quantized(nbits, del_orig=True, **options):
 
 
 def in_place_of_conv1d(model, run):
-    mlp, config = model[0].transformer.h[0].mlp, BaseQuantizeConfig(nbits=4)
+    mlp, config = model.transformer.h[0].mlp, BaseQuantizeConfig(nbits=4)
     weight = mlp.c_fc.weight.detach().T
     mlp.c_fc = HQQLinear.from_weights(weight, mlp.c_fc.bias, config, weight.dtype, "cpu")
     return model
@@ -52,6 +50,6 @@ CASES = [
     Case("8bit_per_channel", quantized(8, group_size=None), MLP),
     Case("2bit_viewed_as_float", quantized(2, view_as_float=True), MLP),
     Case("1bit_keeping_the_original", quantized(1, del_orig=False), MLP),
-    Case("4bit_gpt2", in_place_of_conv1d, BARE_GPT2, float_keys=False),
+    Case("4bit_gpt2", in_place_of_conv1d, GPT2, turned=("c_fc.weight",)),
     Case("prepared_for_inference", for_inference, LLAMA_BF16),
 ]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torchao.prototype.qat import NVFP4FakeQuantizeConfig, nvfp4
-from torchao.quantization import qat, quantize_
+from torchao.quantization import PerRow, PerTensor, qat, quantize_
 from torchao.quantization.qat import IntxFakeQuantizeConfig as Intx
 from torchao.quantization.qat.fake_quantize_config import Int4WeightFakeQuantizeConfig
 from torchao.quantization.quant_primitives import TorchAODType, ZeroPointDomain
@@ -26,6 +26,9 @@ CONFIGS = {
     "float_zeros": Intx(torch.int8, **ASYMMETRIC, zero_point_precision=torch.float32),
     "static": Intx(torch.int4, **ASYMMETRIC, is_dynamic=False),
     "min_max": Int4WeightFakeQuantizeConfig(6, torch.bfloat16),
+    "float8_rows": qat.Float8FakeQuantizeConfig(granularity=PerRow(), hp_value_lb=1e-3),
+    "float8_bounded": qat.Float8FakeQuantizeConfig(granularity=PerTensor(), hp_value_ub=0.1),
+    "float8_tensor": qat.Float8FakeQuantizeConfig(granularity=PerTensor()),
 }
 LIVE_ONLY = {
     "float_domain": Intx(torch.uint4, **ASYMMETRIC, zero_point_domain=ZeroPointDomain.FLOAT),

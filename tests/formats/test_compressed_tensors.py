@@ -2,6 +2,8 @@
 
 import copy
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,7 +59,10 @@ def write(folder, *schemes, model=None, compress=True, **options):
     if compress == "and back":
         compressor.decompress_model(model)
     folder.mkdir(exist_ok=True)
-    save_file({k: v.clone() for k, v in model.state_dict().items()}, folder / "model.safetensors")
+    save_file(
+        {k: v.contiguous().clone() for k, v in model.state_dict().items()},
+        folder / "model.safetensors",
+    )
     compressor.update_config(folder)
     return float_weights(model)
 
@@ -144,6 +149,13 @@ def test_stacked_experts(tmp_path):
     packed = codec.compress(state, group)
     save_file({f"experts.{k}": v for k, v in packed.items()}, tmp_path / "model.safetensors")
     check(tmp_path, {"experts.weight": codec.decompress(packed, group)["weight"]})
+
+
+@pytest.mark.parametrize("status", ["compressed", "frozen"])
+def test_activation_order_of_old_files(tmp_path, status):
+    fixtures = Path(__file__).parent / "fixtures" / "compressed_tensors"
+    shutil.copytree(fixtures / status, tmp_path, dirs_exist_ok=True)
+    check(tmp_path, load_file(fixtures / status / "expected.data"))
 
 
 def test_parts_in_other_shards_and_an_untidy_config(tmp_path):

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,7 @@ from torch import nn
 
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.compressed_tensors_config import activation, parse_args
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
 
@@ -107,6 +109,18 @@ def _layers(module: Any, rounds: bool) -> dict[str, Layer]:
         return {"weight": layer(dequantize=partial(_fake_quantize, module))}
     attributes = {"type": QuantizationType(args.type).value, "bits": args.num_bits, "block": block}
     return {"weight": layer("compressed_tensors.fake", attributes)}
+
+
+def _with_inputs(module: Any, layers: dict[str, Layer]) -> dict[str, Layer]:
+    if not layers:
+        return layers
+    scheme, tensors = module.quantization_scheme, _parameters(module)
+    sides = (scheme.input_activations, scheme.output_activations)
+    inputs, outputs = (None if args is None else parse_args(vars(args)) for args in sides)
+    attributes, roles = activation(inputs, outputs, tensors)
+    layer = layers["weight"]
+    parts = {**layer.parts, **{role: tensors[name] for role, name in roles.items()}}
+    return {"weight": replace(layer, parts=parts, attributes={**layer.attributes, **attributes})}
 
 
 def _compressed(module: Any, scheme: Any, parts: dict[str, torch.Tensor]) -> Layer:
@@ -208,10 +222,12 @@ def _capture_module(module: nn.Module) -> Claim | None:
     internal = [name for name in _parameters(module) if name in _QPARAMS]
     # Dynamic quantization has no such parameters. Attention applies its scales through its cache.
     scaled = any(name.endswith("scale") and not name.startswith("weight") for name in internal)
+    applied = enabled and bool(state["forward"])
+    layers = _layers(module, applied)
     return Claim(
         state,
         [*_ATTRIBUTES, "forward"],
-        layers=_layers(module, enabled and bool(state["forward"])),
+        layers=_with_inputs(module, layers) if applied else layers,
         internal=internal,
         activations=enabled and scaled,
     )

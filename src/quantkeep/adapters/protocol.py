@@ -66,7 +66,7 @@ class ModuleType:
     link: Callable[[Any], None] | None = None
     """Receives the whole model once, last of all, to join up what several modules share."""
     offloads: bool = True
-    """False if the library uses the module's parameters outside that module's own forward."""
+    """False if the library uses parameters in or below the module outside their own forward."""
     strip: Callable[[Any], nn.Module | None] | None = None
     """Returns the float module for ``dequantize``, or ``None`` after changing this one into it.
 

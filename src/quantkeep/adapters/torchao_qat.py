@@ -10,7 +10,7 @@ from torch import nn
 from torchao.prototype import qat as microscaled
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
-from torchao.quantization.granularity import PerAxis, PerGroup, PerTensor
+from torchao.quantization.granularity import PerAxis, PerGroup, PerRow, PerTensor, PerToken
 from torchao.quantization.linear_quant_modules import Int8DynActInt4WeightLinear
 from torchao.quantization.qat import embedding, fake_quantize_config, fake_quantizer, linear
 from torchao.quantization.quant_primitives import (
@@ -19,6 +19,7 @@ from torchao.quantization.quant_primitives import (
     ZeroPointDomain,
 )
 
+from quantkeep.adapters import torchao_activations as activations
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module, module_class
 from quantkeep.errors import UnsupportedError
 from quantkeep.quant.encodings.torchao_qat import DTYPES
@@ -174,7 +175,38 @@ def _fixed_qparams(quantizer: Any) -> dict[str, torch.Tensor]:
     return kept if len(kept) == len(_QPARAMS) else {}
 
 
+def _with_inputs(layer: Layer, quantizer: Any) -> Layer:
+    if type(quantizer) not in _QUANTIZER_CLASSES or not quantizer.enabled:
+        return layer
+    config = quantizer.config
+    if type(quantizer) is fake_quantizer.Float8FakeQuantizer:
+        return activations.with_activation(layer, activations.float8(config.dtype, config))
+    fixed = _fixed_qparams(quantizer)
+    # Except by token, an asymmetric quantizer's zero point is in the input's units.
+    plain = type(quantizer) in _INTX_CLASSES and (
+        _DTYPE_TO_QVALUE_BOUNDS[config.dtype][0] < 0
+        and config.zero_point_domain is ZeroPointDomain.INT
+        and (config.is_symmetric or isinstance(config.granularity, PerToken))
+    )
+    if fixed and (not plain or fixed["zero_point"].is_floating_point()):
+        return layer
+    if not plain or not (fixed or config.is_dynamic):
+        return activations.with_activation(layer, "other")
+    bits = _DTYPE_TO_BIT_WIDTH[config.dtype]
+    if fixed:
+        zero = None if config.is_symmetric else fixed["zero_point"]
+        return activations.with_static(layer, bits, fixed["scale"], zero)
+    granularity = PerToken() if config.granularity == PerAxis(0) else config.granularity
+    found = activations.dynamic("int", bits, config.is_symmetric, granularity)
+    return activations.with_activation(layer, found)
+
+
 def _fake_layers(module: Any) -> dict[str, Layer]:
+    inputs = module._modules.get("activation_fake_quantizer")
+    return {name: _with_inputs(layer, inputs) for name, layer in _fake_weights(module).items()}
+
+
+def _fake_weights(module: Any) -> dict[str, Layer]:
     quantizer, weight = module.weight_fake_quantizer, module.weight
     # A user's own quantizer is refused by name when the survey reaches it.
     if type(quantizer) not in _QUANTIZER_CLASSES or not quantizer.enabled:
@@ -190,13 +222,28 @@ def _fake_layers(module: Any) -> dict[str, Layer]:
     ):
         attributes = {"group_size": config.group_size}
         return _fake(module, config, {}, encoding="torchao_qat.fake_int4", attributes=attributes)
+    elif (
+        type(quantizer) is fake_quantizer.Float8FakeQuantizer
+        and config.dtype == torch.float8_e4m3fn
+        and config.granularity in (PerRow(), PerTensor())
+    ):
+        attributes = {
+            "per_row": config.granularity == PerRow(),
+            "bounds": [config.hp_value_lb, config.hp_value_ub],
+        }
+        return _fake(module, config, {}, encoding="torchao_qat.fake_float8", attributes=attributes)
     return _fake(module, config, fixed, dequantize=_live(_through, quantizer, weight))
 
 
 def _microscaled_layers(module: Any) -> dict[str, Layer]:
     config = module.weight_config
     compute = _mx if isinstance(config, microscaled.MXFakeQuantizeConfig) else _nvfp4
-    return _fake(module, config, {}, dequantize=_live(compute, config, module.weight))
+    layer = _fake(module, config, {}, dequantize=_live(compute, config, module.weight))["weight"]
+    inputs = module.activation_config
+    found: activations.Activation = "other"  # NVFP4's global scale is found for each input.
+    if isinstance(inputs, microscaled.MXFakeQuantizeConfig):
+        found = activations.microscaled(inputs.dtype, inputs.block_size, exponents=True)
+    return {"weight": activations.with_activation(layer, found)}
 
 
 def _float_facts(module: Any) -> dict[str, Any]:
@@ -228,7 +275,9 @@ def _converted(
         }
         group, shape = attributes[group_size], module.weight.shape
         encoding = ("torchao_qat.converted", {"group_size": group})
-        return {"weight": Layer(f"int4 g{group}", shape, attributes[dtype], parts, *encoding)}
+        layer = Layer(f"int4 g{group}", shape, attributes[dtype], parts, *encoding)
+        inputs = activations.INT8_TOKENS if cls is Int8DynActInt4WeightLinear else None
+        return {"weight": activations.with_activation(layer, inputs)}
 
     def finish(state: dict[str, Any], module: Any) -> None:
         require_tensor(module.weight, "weight", None, torch.int8)

@@ -27,6 +27,7 @@ from torchao.quantization.quantize_.workflows.intx.intx_unpacked_to_int8_tensor 
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor, SubclassTensorArgs
 from torchao.quantization.utils import _module_extra_repr
 
+from quantkeep.adapters import torchao_activations
 from quantkeep.adapters.libraries import library_of
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
 from quantkeep.errors import UnsupportedError
@@ -245,7 +246,8 @@ def _weight(
         fields = encoding(tensor) if encoding else {}
         fields["activations"] = _is_calibrated(tensor)
         parts = {"weight": tensor}
-        return Layer(scheme(tensor) + suffix, tensor.shape, tensor.dtype, parts, **fields)
+        layer = Layer(scheme(tensor) + suffix, tensor.shape, tensor.dtype, parts, **fields)
+        return torchao_activations.of_tensor(layer, tensor)
 
     def checked(flat: Flat) -> None:
         if hasattr(cls, "tensor_data_names"):

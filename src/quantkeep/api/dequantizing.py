@@ -1,6 +1,7 @@
 """The verbs that turn a live model into floats."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ def _held_tensors(nodes: list[Node]) -> dict[str, torch.Tensor]:
 
 
 def _float_tensor(weight: Weight, old: Any, dtype: torch.dtype | None) -> torch.Tensor:
-    value = materialize(weight, dtype)
+    value = materialize(replace(weight, turned=False), dtype)  # A Linear stays a Linear.
     if type(old) in PLAIN and (old.data_ptr(), old.dtype) == (value.data_ptr(), value.dtype):
         return old
     # Libraries keep packed weights in buffers too, but in a float model those are parameters.
@@ -89,8 +90,8 @@ def _float_tensor(weight: Weight, old: Any, dtype: torch.dtype | None) -> torch.
 def dequantize_parameter(module: nn.Module, name: str) -> bool:
     """Replace one quantized parameter with its float value. Return False if it was a float already.
 
-    Its device and ``requires_grad`` stay. A library's own module, such as one of
-    bitsandbytes, becomes the float module in place.
+    Its device and ``requires_grad`` stay. A module that only works on packed weights, such as one
+    of bitsandbytes, becomes the float module in place. One of quanto is unfrozen.
 
     Raises:
         AttributeError: The module has nothing of that name.
@@ -110,7 +111,7 @@ def dequantize_parameter(module: nn.Module, name: str) -> bool:
         raise _NoParameter(f"{name!r} is a {type(old).__name__}, not a parameter.")
     if type(old) is nn.Parameter and not old.is_quantized:
         return False
-    if survey(owner, Registry())[0].rebuilt:
+    if any(local in claim.layers for claim in survey(owner, Registry())[0].claims.values()):
         adopt(owner, dequantize(owner))
     else:
         weight = sources.from_state({name: old}).admit(strict=False).weights[name]

@@ -1,87 +1,29 @@
 """Writing float weights as an ordinary Hugging Face checkpoint."""
 
-import fnmatch
-import os
 from collections.abc import Hashable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.api.plans import Plan, write_plan
-from quantkeep.api.sources import Source, from_checkpoint
-from quantkeep.container.checksums import verify_checksums
-from quantkeep.container.hub import locate
-from quantkeep.container.layout import parse_size
+from quantkeep.api.plans import Plan
+from quantkeep.api.sources import Source
 from quantkeep.container.manifest import Blueprint, Manifest, StateRecord
-from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
-from quantkeep.container.references import check_references
 from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError
 from quantkeep.models.blueprint import config_files
-from quantkeep.progress import Progress
 from quantkeep.quant.weights import Weight, stream
 from quantkeep.tensors.encoder import to_blob
 from quantkeep.tensors.memory import CODE_BY_DTYPE, dtype_name
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_NOT_COPIED = (
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.index.json", "*.index.*.json", ".*"),
-    *("adapter_config.json", "hf_quant_config.json", "quantize_config.json", "recipe.yaml"),
-    *("quantization_config.json", "quantization_map.json", "quanto_qmap.json", "quant_config.json"),
-)
-"""Weights, and files that describe weights which the export does not have."""
 
 
 def require_float_dtype(dtype: object) -> None:
     if dtype is not None and dtype not in FLOAT_DTYPES:
         raise UsageError(f"dtype must be a float dtype such as torch.bfloat16, not {dtype!r}.")
-
-
-def export_checkpoint(
-    src: StrPath,
-    dst: StrPath,
-    *,
-    dtype: torch.dtype | None = None,
-    strict: bool = False,
-    revision: str | None = None,
-    progress: Progress = False,
-) -> None:
-    """Stream a checkpoint into a float one. The source is only read."""
-    require_float_dtype(dtype)
-    checkpoint = open_checkpoint(locate(src, revision, everything=True))
-    require_apart(checkpoint, Path(dst))
-    check_references(checkpoint)
-    if not checkpoint.sealed:
-        raise UnsupportedError(
-            f"{src} was written by another tool, so quantkeep cannot tell what is quantized in it. "
-            "Load it with that tool, and pass the model to quantkeep.save with dequantize=True."
-        )
-    plan = plan_export(from_checkpoint(checkpoint).admit(strict), dtype)
-    verify_checksums(checkpoint, keep=False, progress=progress)
-    plan.side_files.update(side_files(checkpoint, skipped=plan.side_files.keys() & {"config.json"}))
-    write_plan(plan, Path(dst), parse_size("5GB"), progress=progress)
-
-
-def require_apart(checkpoint: Checkpoint, dst: Path) -> None:
-    used = [checkpoint.path, *(shard.path for shard in checkpoint.shards)]
-    used.append(checkpoint.shards[0].path.parent)
-    if dst.exists() and any(os.path.samefile(dst, path) for path in used):
-        raise UsageError(f"{dst} is where the source is. Choose another destination.")
-
-
-def side_files(checkpoint: Checkpoint, skipped: set[str]) -> dict[str, Path]:
-    """The tokenizer and whatever else lies beside a folder's weights."""
-    found = sorted(checkpoint.path.iterdir()) if checkpoint.path.is_dir() else []
-    return {
-        path.name: path
-        for path in found
-        if path.is_file() and path.name not in skipped
-        if not any(fnmatch.fnmatch(path.name, pattern) for pattern in _NOT_COPIED)
-    }
 
 
 def plan_export(source: Source, dtype: torch.dtype | None) -> Plan:
@@ -98,7 +40,8 @@ def plan_export(source: Source, dtype: torch.dtype | None) -> Plan:
 
 
 def float_blob(weight: Weight, dtype: torch.dtype | None, source: Source) -> Blob:
-    like = torch.empty(weight.shape, dtype=weight.dtype_for(dtype), device="meta")
+    shape = weight.shape[::-1] if weight.turned else weight.shape
+    like = torch.empty(shape, dtype=weight.dtype_for(dtype), device="meta")
     if like.dtype not in CODE_BY_DTYPE:
         raise UnsupportedError(f"Safetensors cannot hold {weight.key!r}, of {like.dtype}.")
     return to_blob(weight.key, like, partial(stream, weight, dtype, source.release))

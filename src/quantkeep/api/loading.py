@@ -1,6 +1,5 @@
 """``load``, ``load_state_dict`` and ``load_extra``."""
 
-import json
 import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
@@ -23,6 +22,7 @@ from quantkeep.errors import (
     UsageError,
     listing,
 )
+from quantkeep.formats.store import Store
 from quantkeep.models import blueprint
 from quantkeep.models.assign import records_for
 from quantkeep.models.attachments import unwrap
@@ -178,10 +178,10 @@ def restore_model(
     if max_memory is not None and not isinstance(device_map, str):
         raise UsageError("max_memory only applies to a device_map such as 'auto'.")
     check_references(checkpoint)
-    if not checkpoint.sealed and "quantization_config" in _foreign_config(checkpoint):
+    if manifest.state and (manifest.floats or Store(checkpoint).method not in (None, "quantkeep")):
         raise UnsupportedError(
-            f"{checkpoint.path} is another tool's quantized checkpoint. Load it with that tool, "
-            "and save the model with quantkeep."
+            f"{checkpoint.path} holds another tool's quantized weights. Load it with that tool, "
+            "or convert it to floats first."
         )
     reach = Reach(checkpoint).add_model()
     registry = _audit(reach, trusted, {tag for r in manifest.modules for tag in r.adapters})
@@ -223,7 +223,7 @@ def _build_model(checkpoint: Checkpoint) -> nn.Module:
         if checkpoint.manifest.state:
             return blueprint.build_skeleton(saved, checkpoint.path, "cpu").eval()
         return blueprint.build_skeleton(saved, checkpoint.path)
-    config = {} if checkpoint.sealed else _foreign_config(checkpoint)
+    config = {} if checkpoint.sealed else Store(checkpoint).config
     match config:
         case {"architectures": [str(name), *_]}:
             # Other tools do not store non-persistent buffers, so those must be computed.
@@ -270,11 +270,3 @@ def _model_state(checkpoint: Checkpoint) -> StateRecord:
                 for local, value in zip(items[::2], items[1::2], strict=False):
                     values[join(place.path, str(local))] = value
     return StateRecord(list(values), values)
-
-
-def _foreign_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    try:
-        config = json.loads((checkpoint.shards[0].path.parent / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return config if isinstance(config, dict) else {}

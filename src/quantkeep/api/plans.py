@@ -22,6 +22,11 @@ class Plan:
     side_files: dict[str, bytes | Path] = field(default_factory=dict)
 
 
+def guard(key: str) -> Blob:
+    """Other loaders pass over a missing weight with a warning, but stop at a misshapen one."""
+    return Blob(key, "F32", (0,), 0, memoryview(b""))
+
+
 def write_plan(
     plan: Plan,
     path: Path,
@@ -31,11 +36,15 @@ def write_plan(
     progress: Progress = False,
     variant: str | None = None,
 ) -> None:
-    names = blueprint.file_names(plan.manifest.blueprint, variant)
-    for head in itertools.takewhile(names.single.__ne__, known_heads(variant)):
+    drawn = plan.manifest.blueprint
+    names = blueprint.file_names(drawn.library if drawn else None, variant)
+    rivals = list(itertools.takewhile(names.single.__ne__, known_heads(variant)))
+    if drawn and not plan.manifest.quantized:
+        rivals.append("adapter_config.json")  # Transformers would put that adapter on top.
+    for head in rivals:
         if (path / head).exists():
             raise UsageError(
-                f"{path / head} would be loaded in place of this model's files. Remove it, or save "
+                f"{path / head} would make loaders return another model. Remove it, or save "
                 "to another folder."
             )
     numbers = assign_shards((blob.nbytes for blob in plan.blobs), shard_limit)

@@ -1,7 +1,6 @@
 """``save``."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +9,9 @@ from torch import nn
 from quantkeep.adapters.registry import Registry
 from quantkeep.api import sources
 from quantkeep.api.exporting import plan_export, require_float_dtype
-from quantkeep.api.plans import Plan, write_plan
+from quantkeep.api.plans import Plan, guard, write_plan
 from quantkeep.container.header import METADATA_KEY
-from quantkeep.container.layout import parse_size
+from quantkeep.container.layout import as_path, parse_size
 from quantkeep.container.manifest import Manifest, StateRecord, Wrapper, join
 from quantkeep.container.reader import StrPath
 from quantkeep.container.system import collector_paused
@@ -75,7 +74,7 @@ def save(
             plan = plan_export(sources.from_model(model_or_state_dict).admit(strict), dtype)
         else:
             plan = plan_export(sources.from_state(model_or_state_dict).admit(strict), dtype)
-        write_plan(plan, Path(path), limit, durable=durable, progress=progress)
+        write_plan(plan, as_path(path), limit, durable=durable, progress=progress)
 
 
 def plan_save(source: object, extra: Mapping[str, Any] | None = None) -> Plan:
@@ -118,7 +117,7 @@ def _plan_state(source: Mapping[str, Any], extra: dict[str, Any] | None) -> Plan
     )
     blobs = _finish(manifest, encoder, registry, extra)
     packed = [key for key in state if key in layers or _is_wrapper(manifest, key)]
-    return Plan(manifest, _with_decoys(manifest, blobs, list(map(_guard, packed))))
+    return Plan(manifest, _with_decoys(manifest, blobs, list(map(guard, packed))))
 
 
 def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
@@ -135,7 +134,7 @@ def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
     manifest.blueprint = blueprint.draw_blueprint(root)
     blobs = _finish(manifest, encoder, registry, extra)
     guarded = captured.quantized | {key for key in keys if _is_wrapper(manifest, key)}
-    decoys = list(map(_guard, sorted(guarded)))
+    decoys = list(map(guard, sorted(guarded)))
     manifest.quantized = quantized = bool(guarded) or any(node.rebuilt for node in nodes)
     if manifest.blueprint and not quantized:
         decoys += _copies(nodes, root, encoder)
@@ -152,7 +151,7 @@ def _record_floats(manifest: Manifest, view: FloatView, encoder: Encoder) -> Non
         key: [encoder.layer(update, f"{key}.update") for update in updates]
         for key, updates in view.updates.items()
     }
-    manifest.calibrated = view.calibrated
+    manifest.calibrated, manifest.turned = view.calibrated, sorted(view.turned)
 
 
 def _finish(
@@ -166,11 +165,6 @@ def _finish(
 
 def _is_wrapper(manifest: Manifest, key: str) -> bool:
     return isinstance(manifest.tensors.get(key), Wrapper)
-
-
-def _guard(key: str) -> Blob:
-    """Other loaders pass over a missing weight with a warning, but stop at a misshapen one."""
-    return Blob(key, "F32", (0,), 0, memoryview(b""))
 
 
 def _copies(nodes: list[Node], root: nn.Module, encoder: Encoder) -> list[Blob]:

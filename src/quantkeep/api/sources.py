@@ -1,8 +1,8 @@
 """The float weights of a live model, a state dict or a checkpoint, in one lazy form."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from quantkeep.container.manifest import (
 )
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.formats.foreign import is_quantization_key
 from quantkeep.models import blueprint
 from quantkeep.models.floats import FloatView, float_view
 from quantkeep.models.offloaded import find_absent
@@ -76,6 +77,10 @@ def from_state(state: Mapping[str, Any]) -> Source:
         raise UnsupportedError(
             f"{listing(others)} are not tensors, and have no float meaning. Pass the model itself."
         )
+    if loose := [repr(key) for key in state if is_quantization_key(key)]:
+        raise UnsupportedError(
+            f"{listing(loose)} are loose codes or scales. Pass the model itself."
+        )
     encoder.learn_float_dtype(state.values())
     view = FloatView({key: encoder.describe(tensor) or tensor for key, tensor in state.items()})
     layers = {key: entry for key, entry in view.entries.items() if isinstance(entry, Layer)}
@@ -91,6 +96,12 @@ def _no_meaning(
     )
 
 
+def _require_mergeable(key: str, updates: Sequence[Layer | LayerRecord]) -> None:
+    for update in updates:
+        if update.encoding is None:
+            raise UnsupportedError(f"Cannot dequantize {key!r}: it has {update.scheme}.")
+
+
 class _Fetched(Mapping[str, torch.Tensor]):
     """Parts that are fetched on first use, and let go with the description that used them."""
 
@@ -100,7 +111,7 @@ class _Fetched(Mapping[str, torch.Tensor]):
     def __getitem__(self, role: str) -> torch.Tensor:
         return self._parts[role]().detach()
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[str]:
         return iter(self._parts)
 
     def __len__(self) -> int:
@@ -114,15 +125,21 @@ class _Live:
 
     def weights(self, view: FloatView) -> dict[str, Weight]:
         return {
-            key: self._weight(key, entry, view.updates.get(key, []))
+            key: replace(
+                self._weight(key, entry, view.updates.get(key, [])), turned=key in view.turned
+            )
             for key, entry in view.entries.items()
         }
 
     def _weight(self, key: str, entry: torch.Tensor | Layer, updates: list[Layer]) -> Weight:
+        _require_mergeable(key, updates)
         merged = tuple(self._encoded(key, update) for update in updates)
         base: Any
         if isinstance(entry, Layer):
             base = self._encoded(key, entry) if entry.encoding else entry.dequantize
+            absent = any(leaf.is_meta for part in entry.parts.values() for leaf in leaves(part))
+            if not entry.encoding and absent:
+                raise _no_meaning(key, f"{entry.scheme} that is offloaded", "Load it whole")
             if base is None:
                 raise _no_meaning(key, f"its scheme, {entry.scheme}")
             parts = [self._identity(part) for part in entry.parts.values()]
@@ -132,7 +149,12 @@ class _Live:
         else:
             raise _no_meaning(key, f"a {type(entry).__name__}")
         return Weight(
-            key, tuple(entry.shape), entry.dtype or self.encoder.float_dtype, base, key if merged else identity, merged
+            key,
+            tuple(entry.shape),
+            entry.dtype or self.encoder.float_dtype,
+            base,
+            key if merged else identity,
+            merged,
         )
 
     def _identity(self, tensor: torch.Tensor) -> Hashable:
@@ -183,8 +205,9 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
         dtype = DTYPE_BY_NAME[layer.dtype]
         return Encoded(layer.encoding, _Fetched(parts), layer.attributes, layer.shape, dtype)
 
-    weights = {}
+    weights, turned = {}, set(manifest.turned)
     for key, name in _float_names(checkpoint).items():
+        _require_mergeable(key, manifest.updates.get(key, []))
         updates = tuple(encoded(key, update) for update in manifest.updates.get(key, []))
         identity: Hashable
         if name is None:
@@ -200,7 +223,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
             like = Decoder(checkpoint, Registry()).tensor(name, torch.device("meta"))
             weight = partial(Weight, key, tuple(like.shape), like.dtype, fetcher(name))
             identity = _stored_identity(manifest, name)
-        weights[key] = weight(key if updates else identity, updates)
+        weights[key] = weight(key if updates else identity, updates, key in turned)
     return Source(weights, manifest.calibrated, manifest.blueprint, checkpoint.release)
 
 

@@ -7,7 +7,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import quantkeep
 from quantkeep.cli import render
@@ -17,6 +16,7 @@ _EXAMPLES = """examples:
   quantkeep inspect model.safetensors --json
   quantkeep verify checkpoint/
   quantkeep dequantize checkpoint/ float/ --dtype bfloat16
+  quantkeep convert gptq/ served/ --to compressed-tensors
 
 exit status: 0 for success, 1 for a bad checkpoint, 2 for a wrong call"""
 
@@ -44,10 +44,10 @@ def _show_warning(message: object, *where: object, **more: object) -> None:
 
 
 def _dequantize(arguments: argparse.Namespace) -> str:
-    from quantkeep.api.exporting import export_checkpoint
+    from quantkeep.api.converting import export_checkpoint
     from quantkeep.tensors.memory import DTYPE_BY_NAME
 
-    export_checkpoint(
+    report = export_checkpoint(
         arguments.path,
         arguments.destination,
         dtype=DTYPE_BY_NAME.get(arguments.dtype),
@@ -55,7 +55,22 @@ def _dequantize(arguments: argparse.Namespace) -> str:
         revision=arguments.revision,
         progress=True,
     )
-    return render.export(quantkeep.inspect(Path(arguments.destination)))
+    return render.conversion(arguments.destination, report)
+
+
+def _convert(arguments: argparse.Namespace) -> str:
+    from quantkeep.tensors.memory import DTYPE_BY_NAME
+
+    report = quantkeep.convert(
+        arguments.path,
+        arguments.destination,
+        to=arguments.to,
+        dtype=DTYPE_BY_NAME.get(arguments.dtype),
+        allow_lossy=arguments.allow_lossy,
+        revision=arguments.revision,
+        progress=True,
+    )
+    return render.conversion(arguments.destination, report)
 
 
 def _inspect(arguments: argparse.Namespace) -> str:
@@ -95,11 +110,19 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print the report as JSON")
     command("verify", _verify, "check the structure and every stored byte")
     dequantize = command("dequantize", _dequantize, "write a float checkpoint that any tool opens")
-    dequantize.add_argument("destination", metavar="DST", help="a folder or a .safetensors file")
-    dequantize.add_argument(
-        "--dtype", choices=["bfloat16", "float16", "float32"], help="default: the float model's"
-    )
+    convert = command("convert", _convert, "write another format without requantizing")
+    for writer in (dequantize, convert):
+        writer.add_argument("destination", metavar="DST", help="a folder or a .safetensors file")
+        writer.add_argument(
+            "--dtype", choices=["bfloat16", "float16", "float32"], help="default: the float model's"
+        )
     dequantize.add_argument(
         "--strict", action="store_true", help="fail where activation scales would be lost"
+    )
+    convert.add_argument(
+        "--to", required=True, choices=["float", "compressed-tensors", "quantkeep"]
+    )
+    convert.add_argument(
+        "--allow-lossy", action="store_true", help="go on where a layer cannot be kept exactly"
     )
     return parser

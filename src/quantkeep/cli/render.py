@@ -1,8 +1,13 @@
 """Reports as text for a terminal."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from quantkeep.container.report import InspectReport, VerifyReport
+from quantkeep.api.reports import InspectReport, VerifyReport
+from quantkeep.errors import listing
+
+if TYPE_CHECKING:
+    from quantkeep.api.converting import ConvertReport
 
 
 def printable(text: str) -> str:
@@ -64,9 +69,19 @@ def verification(report: VerifyReport) -> str:
     return printable(f"{report.path}: {verdict} ({extent}, {size(report.nbytes)})")
 
 
-def export(report: InspectReport) -> str:
-    tensors = _counted(len(report.layers), "tensor")
-    return printable(f"{report.path}: wrote {tensors}, {size(report.nbytes)}")
+def conversion(destination: str, report: "ConvertReport") -> str:
+    converted, kept = (
+        _counted(len(report.converted), "weight"),
+        _counted(len(report.kept), "tensor"),
+    )
+    lines = [f"{destination}: converted {converted} and kept {kept}"]
+    if report.dropped:
+        lines.append(f"dropped the activation scales of {listing(report.dropped)}")
+    worst = sorted(report.errors.items(), key=lambda item: -item[1])
+    if worst:
+        lines.append(f"{_counted(len(worst), 'weight')} changed, each by at most:")
+        lines += _table([(f"  {key}", f"{error:.3g}") for key, error in worst], right=(1,))
+    return "\n".join(map(printable, lines))
 
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:

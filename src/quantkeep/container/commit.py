@@ -9,7 +9,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -115,17 +115,28 @@ def _replace(
         if sharded and os.path.lexists(folder / names.single):
             target.sync()
             os.unlink(folder / names.single)
-        for name in side_files:
-            os.replace(folder / target.staged(name), folder / name)
+        _place_side_files(target, side_files)
         target.sync()
     except BaseException:
         with suppress(OSError):  # Whatever stays is in the journal, for the next save.
             if committing:
+                if not (folder / target.staged(head)).exists() and _is_head(target, head):
+                    _place_side_files(target, side_files)
                 _recover(target)
             else:
                 _sweep(target, new)
         raise
     _recover(target)
+
+
+def _is_head(target: _Target, name: str) -> bool:
+    return name == target.names.single or not (target.folder / target.names.single).exists()
+
+
+def _place_side_files(target: _Target, names: Iterable[str]) -> None:
+    for name in names:
+        with suppress(FileNotFoundError):  # It was placed before an interruption.
+            os.replace(target.folder / target.staged(name), target.folder / name)
 
 
 def _index(plans: list[ShardPlan], shards: list[str], stamp: str) -> bytes:
@@ -163,8 +174,9 @@ def _recover(target: _Target) -> None:
 
 
 def _sweep(target: _Target, listed: Iterable[str]) -> None:
-    single = target.names.single
-    live = {single} if (target.folder / single).exists() else set(_indexed_files(target))
+    # A journal left by a save to the folder can name shards that a save to one file must spare.
+    single, whole = target.names.single, replace(target, indexed=True)
+    live = {single} if (target.folder / single).exists() else set(_indexed_files(whole))
     for name in listed:
         # An index or a journal may come from a stranger, so it can name nothing but weights.
         removable = name == target.names.index or name.endswith((SUFFIX, _STAGED))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from quantkeep.container.layout import known_heads, read_index
+from quantkeep.container.layout import as_path, known_heads, read_index
 from quantkeep.errors import CheckpointNotFoundError, StorageError, UsageError
 
 _CONFIGS = ("config.json", "generation_config.json")
@@ -43,7 +43,7 @@ def locate(
     if not is_hub_id(path):
         if revision is not None:
             raise UsageError(f"{path} is not a hub id, so it has no revision {revision!r}.")
-        return Path(path, subfolder or "")
+        return as_path(path) / (subfolder or "")
     where = {"subfolder": subfolder, **options}
     for name in known_heads(variant):
         if head := fetch(str(path), name, revision, **where):

@@ -1,5 +1,6 @@
 """The Hugging Face folder layout: file names, the index, and dividing tensors among shards."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -81,6 +82,12 @@ def read_index(path: Path) -> Index:
                 f"{path} names the shard {name!r}, which is not a file inside its folder."
             )
     return index
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"Expected a path, but got a {type(path).__name__}.")
+    return Path(path)
 
 
 def is_inside(name: str) -> bool:

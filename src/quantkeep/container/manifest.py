@@ -11,7 +11,7 @@ import msgspec
 
 from quantkeep.container.header import Count, Shape
 from quantkeep.container.limits import MAX_NESTING, MAX_TENSORS
-from quantkeep.errors import CorruptCheckpointError
+from quantkeep.errors import CorruptCheckpointError, UnsupportedError
 
 Value = Any
 
@@ -83,6 +83,8 @@ class ModuleRecord(_Record):
     """The constructor settings of a standard torch.nn module."""
     custom_state: Value = None
     """What the class adds to its state dict besides parameters and buffers."""
+    attributes: Value = None
+    """Plain attributes that change together with the module's buffers."""
 
 
 class LayerRecord(_Record):
@@ -128,6 +130,8 @@ class Manifest(_Record):
     """Each key of the float model, with its tensor's name or ``None`` for a layer."""
     updates: dict[str, list[LayerRecord]] = {}
     """What is merged into a float weight."""
+    turned: list[str] = []
+    """The layers that are transposed from how the float model holds them."""
     calibrated: list[str] = []
     """The modules with activation scales, which a float export loses."""
     decoys: list[str] = []
@@ -152,7 +156,10 @@ def join(path: str, name: str) -> str:
 
 
 def encode_manifest(manifest: Manifest) -> str:
-    return msgspec.json.encode(manifest).decode()
+    try:
+        return msgspec.json.encode(manifest).decode()
+    except UnicodeError as error:
+        raise UnsupportedError(f"A key or a value is not valid Unicode ({error}).") from None
 
 
 def decode_manifest(text: str, where: str) -> Manifest:

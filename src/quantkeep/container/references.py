@@ -43,7 +43,8 @@ class Reach:
             self.add_tensors(key for key in state.keys if key not in state.values)
             self.add_values([*state.values.values(), state.metadata])
         for record in manifest.modules:
-            self.add_values([*record.adapters.values(), record.settings, record.custom_state])
+            self.add_values([*record.adapters.values(), record.settings])
+            self.add_values([record.custom_state, record.attributes])
         return self.add_tensors(_module_tensors(manifest))
 
     def _limit(self, depth: int) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from quantkeep.container.layout import known_heads
 from quantkeep.container.reader import open_checkpoint
-from quantkeep.errors import QuantkeepError, UnsupportedError, listing
+from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import all_tensors
 from quantkeep.models.traces import find_traces
 from quantkeep.tensors.encoder import PLAIN
@@ -72,9 +73,7 @@ def _is_special(tensor: Any) -> bool:
     return type(tensor) not in PLAIN and not type(tensor).__module__.startswith("torch.distributed")
 
 
-def holds_model(path: Path, variant: str | None = None) -> bool:
-    """Whether quantkeep wrote a model there, in a form that only quantkeep loads."""
-    try:
-        return open_checkpoint(path, variant).manifest.quantized
-    except QuantkeepError:
-        return False
+def holds_model(path: Path) -> bool:
+    """Whether quantkeep wrote a model there that only quantkeep loads. Damage is an error."""
+    heads = [path / name for name in known_heads()] if path.is_dir() else [path]
+    return any(head.exists() for head in heads) and open_checkpoint(path).manifest.quantized

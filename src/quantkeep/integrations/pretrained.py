@@ -1,8 +1,10 @@
 """``save_pretrained`` and ``from_pretrained``, for transformers, diffusers and PEFT."""
 
 import copy
+import itertools
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ from quantkeep.errors import ModelMismatchError, QuantkeepError, UnsupportedErro
 from quantkeep.integrations.call import Call, holds_model, is_quantized, refuse_options
 from quantkeep.models import blueprint
 from quantkeep.tensors.memory import dtype_name
-from quantkeep.tensors.storage import storage_id
+from quantkeep.tensors.storage import leaves, storage_id
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 _MET_ANYWAY = (
@@ -40,7 +42,7 @@ _LOADING_INFO = ("missing_keys", "unexpected_keys", "mismatched_keys", "error_ms
 def save(call: Call) -> Any:
     model = call.receiver
     if not is_quantized(model):
-        return call.proceed()
+        return _save_floats(call)
     options = call.options()
     folder = Path(options.pop("save_directory"))
     limit = parse_size(options.pop("max_shard_size", None) or "5GB")
@@ -65,6 +67,19 @@ def save(call: Call) -> Any:
     return None
 
 
+def _save_floats(call: Call) -> Any:
+    """The libraries leave a single file beside their new shards, and then load that instead."""
+    options = call.options()
+    names = blueprint.file_names(blueprint.library_of_model(call.receiver), options.get("variant"))
+    result = call.proceed()
+    single = Path(options["save_directory"], names.single)
+    if options.get("is_main_process", True) and single.with_name(names.index).exists():
+        with suppress(QuantkeepError):
+            if holds_model(single):
+                single.unlink()
+    return result
+
+
 def save_with_adapter(call: Call) -> Any:
     """PEFT's own files name the base model and not its quantization, so add the whole model."""
     model, options = call.receiver, call.options()
@@ -83,7 +98,10 @@ def require_own_state(model: nn.Module, state: Mapping[str, Any] | None) -> None
     def same(ours: Any, theirs: Any) -> bool:
         if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
             return bool(ours == theirs)
-        return storage_id(ours) == storage_id(theirs) or torch.equal(ours.cpu(), theirs.cpu())
+        pairs = itertools.zip_longest(leaves(ours), leaves(theirs), fillvalue=torch.empty(0))
+        return storage_id(ours) == storage_id(theirs) or all(
+            torch.equal(first.cpu(), second.cpu()) for first, second in pairs
+        )
 
     if state is not None:
         own = model.state_dict()
@@ -146,14 +164,11 @@ def _is_ours(source: Any, options: dict[str, Any]) -> bool:
         folder = Path(source, subfolder or "")
         if not folder.is_dir():
             return False
-        if holds_model(folder, options.get("variant")):
-            return True
-        # Where the files are damaged, the config tells whose error it should be.
         try:
-            open_checkpoint(folder, options.get("variant"))
+            return open_checkpoint(folder, options.get("variant")).manifest.quantized
         except QuantkeepError:
+            # Where the files are damaged, the config tells whose error it should be.
             return _declares_quantkeep(folder / "config.json")
-        return False
     where = {key: options[key] for key in _HUB_OPTIONS if key in options}
     try:
         config = hub.fetch(

@@ -1,5 +1,6 @@
 """The ``Trainer``'s checkpoints, and ``Accelerator.save_state`` and ``load_state``."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -43,20 +44,32 @@ def load_best(call: Call) -> Any:
 
 
 def _load_or_proceed(call: Call, path: Path, model: nn.Module) -> Any:
-    return _load_in_place(path, model, call.trusted) if holds_model(path) else call.proceed()
+    if not holds_model(path):
+        return call.proceed()
+    return _load_in_place(path, model, call.trusted, filter(None, [call.receiver.optimizer]))
 
 
-def _load_in_place(path: Path, model: nn.Module, trusted: tuple[type, ...]) -> None:
-    """The caller keeps its reference, so the old root adopts any new one."""
-    restored, root = unwrap(load(path, model, trusted=trusted)), unwrap(model)
-    if restored is root:
-        return
+def _load_in_place(
+    path: Path, model: nn.Module, trusted: tuple[type, ...], optimizers: Iterable[Any]
+) -> None:
+    """Load so that the trainer's references, to the model and to its parameters, stay good."""
+    root = unwrap(model)
+    before = dict(root.named_parameters())
+    restored = unwrap(load(path, model, trusted=trusted))
     if type(restored).__mro__[1:] != type(root).__mro__[1:]:
         raise UnsupportedError(
             f"{path} holds a {type(restored).__name__}, which cannot take the place of this "
             f"{type(root).__name__} in a trainer. Restore it with quantkeep.load, and train that."
         )
     adopt(root, restored)
+    moved = {id(before[name]): new for name, new in root.named_parameters() if name in before}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for at, old in enumerate(group["params"]):
+                if (new := moved.get(id(old), old)) is not old:
+                    group["params"][at] = new
+                    if old in optimizer.state:
+                        optimizer.state[new] = optimizer.state.pop(old)
 
 
 def _model_file(folder: str, number: int) -> Path:
@@ -86,7 +99,7 @@ def load_state(call: Call) -> Any:
         files = [_model_file(folder, number) for number in range(len(models))]
         if any(map(holds_model, files)):
             for file, model in zip(files, models, strict=True):
-                _load_in_place(file, model, call.trusted)
+                _load_in_place(file, model, call.trusted, call.receiver._optimizers)
             models.clear()
 
     with call.receiver.register_load_state_pre_hook(hook):

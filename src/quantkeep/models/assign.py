@@ -11,7 +11,7 @@ from quantkeep.models.restore import Placement
 from quantkeep.models.survey import children
 from quantkeep.models.traces import describe, find_traces
 from quantkeep.tensors.decoder import Decoder
-from quantkeep.tensors.storage import storage_id
+from quantkeep.tensors.storage import leaves, storage_id
 
 
 def records_for(
@@ -20,11 +20,16 @@ def records_for(
     """Return records that give the model these entries, and the keys that have no place in it."""
     entries: dict[str, Value] = {key: state.values.get(key, {"tensor": key}) for key in state.keys}
     modules = list(_walk(unwrap(model), ""))
+    # The state dict of a wrapped model has the wrappers' names in front of every key.
+    prefix = next(path for path, module in model.named_modules() if module is modules[0][1]) + "."
+    if all(key.startswith(prefix) for key in entries):
+        entries = {key.removeprefix(prefix): value for key, value in entries.items()}
     where = decoder.checkpoint.path
 
     # Savers store a tied weight once, under any one of its keys.
     found: dict[str, str] = {}
     tied: dict[int, str] = {}
+    slots: dict[tuple[int, str], str] = {}
     for path, module in modules:
         if traces := find_traces(module):
             raise ModelMismatchError(
@@ -46,6 +51,12 @@ def records_for(
                     first = tied.setdefault(id(old), name)
                     same = _identity(decoder.tensor(first)) == _identity(new)
                     found[key] = first if same else name
+                    earlier = slots.setdefault((id(module), local), name)
+                    if not same and not _equal(decoder.tensor(earlier), new):
+                        raise ModelMismatchError(
+                            f"{where}: {key!r} differs from {earlier!r}, and this model has one "
+                            "module for both."
+                        )
 
     distinct = {id(module): (path, module) for path, module in reversed(modules)}
     order = list(dict.fromkeys(id(module) for _, module in modules))
@@ -83,6 +94,10 @@ def _walk(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:
 
 def _is_float(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return all(map(torch.equal, leaves(first), leaves(second)))
 
 
 def _identity(tensor: torch.Tensor) -> object:

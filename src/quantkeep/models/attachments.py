@@ -73,6 +73,15 @@ def hooks(module: nn.Module) -> Iterator[tuple[str, int, Callable[..., Any]]]:
             yield table, key, hook
 
 
+def user_hooks(module: nn.Module, table: str) -> list[Callable[..., Any]]:
+    """Return the hooks in one table that neither a quantization library nor quantkeep put there."""
+    return [
+        hook
+        for hook in vars(module).get(table, {}).values()
+        if not (libraries_in(hook) or getattr(hook, "__module__", "").startswith("quantkeep."))
+    ]
+
+
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """Return a module's instance attributes as they would be without offloading hooks."""
     attributes = {name: value for name, value in vars(module).items() if name not in MODULE_BASICS}

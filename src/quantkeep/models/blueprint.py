@@ -13,6 +13,7 @@ from quantkeep.adapters.libraries import class_libraries
 from quantkeep.container.layout import Names
 from quantkeep.container.manifest import Blueprint
 from quantkeep.errors import LibraryError, ModelMismatchError, UnsupportedError, listing
+from quantkeep.formats.foreign import blueprint_of
 from quantkeep.tensors.memory import dtype_name
 
 QUANT_METHOD = "quantkeep"
@@ -23,13 +24,9 @@ _CODE_KEYS = ("auto_map", "trust_remote_code", "_implementation", "_implementati
 _BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _DECISIVE_KEYS = (
-    "_eps",
-    "_epsilon",
-    "_heads",
-    "n_head",
-    "hidden_act",
-    "sliding_window",
-    "rope_parameters",
+    *("_eps", "_epsilon", "_heads", "n_head", "hidden_act", "sliding_window", "rope_parameters"),
+    *("_scalar", "_softcapping", "_multiplier", "logit_scale", "scale_attn_weights", "_layer_idx"),
+    *("is_decoder", "layer_types", "experts_per_tok"),
 )
 """Config keys that change the outputs and no tensor's shape."""
 
@@ -44,9 +41,8 @@ def library_of_model(model: nn.Module) -> str | None:
     return None
 
 
-def file_names(blueprint: Blueprint | None, variant: str | None = None) -> Names:
-    diffusers = blueprint is not None and blueprint.library == "diffusers"
-    return Names("diffusion_pytorch_model" if diffusers else "model", variant)
+def file_names(library: str | None, variant: str | None = None) -> Names:
+    return Names("diffusion_pytorch_model" if library == "diffusers" else "model", variant)
 
 
 def float_dtype(model: nn.Module) -> torch.dtype | None:
@@ -126,16 +122,19 @@ def require_same_config(model: nn.Module, saved: Blueprint | None, where: object
         return
     config: Any = model.config
     found = json.loads(json.dumps(config.to_dict(), default=_listed))
-    if differences := [
-        f"{key}={found[key]!r} where {value!r} was saved"
-        for key, value in saved.config.items()
-        if key.endswith(_DECISIVE_KEYS) and isinstance(value, int | float | str | dict)
-        if found.get(key, value) != value
-    ]:
+    if differences := list(_differences(found, saved.config)):
         raise ModelMismatchError(
             f"{where} does not fit this model, whose config has {listing(differences)}. "
             "Leave out the model to build the saved one, or pass strict=False."
         )
+
+
+def _differences(found: dict[str, Any], saved: dict[str, Any]) -> Iterator[str]:
+    for key, value in saved.items():
+        if key.endswith(_DECISIVE_KEYS) and found.get(key, value) != value:
+            yield f"{key}={found[key]!r} where {value!r} was saved"
+        elif isinstance(value, dict) and isinstance(found.get(key), dict):
+            yield from _differences(found[key], value)
 
 
 def build_skeleton(blueprint: Blueprint, where: object, device: str = "meta") -> nn.Module:
@@ -162,6 +161,16 @@ def build_skeleton(blueprint: Blueprint, where: object, device: str = "meta") ->
             f"{blueprint.library}, and remote code is never run. Pass a float model to load into."
         )
     return model
+
+
+def weight_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Give the shapes in a config's architecture, or none where that cannot be built."""
+    try:
+        found = blueprint_of(config)
+        state = build_skeleton(found, "the config").state_dict() if found else {}
+    except (LibraryError, UnsupportedError):
+        return {}
+    return {key: tuple(value.shape) for key, value in state.items()}
 
 
 def _transformers(blueprint: Blueprint, settings: dict[str, Any]) -> nn.Module | None:

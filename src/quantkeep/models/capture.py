@@ -9,8 +9,8 @@ from torch import nn
 
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import LayerRecord, ModuleRecord, join
-from quantkeep.models.attachments import all_tensors, tensor_tables
-from quantkeep.models.standard import settings_of
+from quantkeep.models.attachments import all_tensors, tensor_tables, user_hooks
+from quantkeep.models.standard import STATEFUL, settings_of
 from quantkeep.models.survey import Node, children
 from quantkeep.tensors.encoder import Encoder
 from quantkeep.tensors.layer import Layer
@@ -114,12 +114,18 @@ def _record(node: Node, positions: dict[int, int], encoder: Encoder) -> ModuleRe
         adapters={tag: encoder.value(c.state, join(path, tag)) for tag, c in node.claims.items()},
         settings=None if node.rebuilt else encoder.value(settings_of(module), path),
         custom_state=encoder.value(custom_state, join(path, "custom_state")),
+        attributes=encoder.value(
+            {k: vars(module)[k] for k in STATEFUL if k in vars(module)} or None, path
+        ),
     )
 
 
 def _custom_state(module: nn.Module) -> dict[str, Any] | None:
-    """Return what ``get_extra_state``, or an override, adds to the module's own state dict."""
-    cls = type(module)
+    """Return what ``get_extra_state``, an override or a hook adds to the module's state dict."""
+    cls, own = type(module), own_tensors(module)
+    if user_hooks(module, "_state_dict_hooks"):
+        found = module.state_dict(keep_vars=True)
+        return {k: v for k, v in found.items() if k not in own and "." not in k} or None
     if (
         cls.get_extra_state is nn.Module.get_extra_state
         and cls._save_to_state_dict is nn.Module._save_to_state_dict
@@ -127,5 +133,4 @@ def _custom_state(module: nn.Module) -> dict[str, Any] | None:
         return None
     entries: dict[str, Any] = {}
     module._save_to_state_dict(entries, "", True)
-    own = own_tensors(module)
     return {key: value for key, value in entries.items() if key not in own} or None

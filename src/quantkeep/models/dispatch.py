@@ -15,9 +15,9 @@ from accelerate.utils import check_device_map, get_balanced_memory, send_to_devi
 from torch import nn
 
 from quantkeep.adapters.registry import Registry
+from quantkeep.container.layers import layer_reports
 from quantkeep.container.manifest import ModuleRecord, Place, View, join, places
 from quantkeep.container.reader import Checkpoint
-from quantkeep.container.report import layer_reports
 from quantkeep.errors import UsageError, listing
 from quantkeep.models.attachments import attach_accelerate, detach_hooks, unwrap
 from quantkeep.models.placement import Device, as_device, lookup, nearest

@@ -66,6 +66,7 @@ def shape_problems(
 def dataless_tensors(module: nn.Module) -> Iterator[str]:
     """Name the meta tensors that a restored module is left with."""
     for name, value in (all_tensors(module) | own_attributes(module)).items():
-        # A tensor with a grad_fn is a cache that the next forward computes again.
-        if isinstance(value, torch.Tensor) and value.is_meta and value.grad_fn is None:
+        # What has a grad_fn or an original is a cache that the next forward computes again.
+        dataless = isinstance(value, torch.Tensor) and value.is_meta and value.grad_fn is None
+        if dataless and f"{name}_orig" not in module._parameters:
             yield name

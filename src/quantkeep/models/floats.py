@@ -1,11 +1,14 @@
 """The float model inside a quantized one: its keys, and where each value comes from."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 
 from quantkeep.container.manifest import join
+from quantkeep.formats.store import CONV1D_NAMES
 from quantkeep.models.capture import layers_of, own_tensors
 from quantkeep.models.survey import Node
 from quantkeep.tensors.encoder import Encoder
@@ -19,6 +22,8 @@ class FloatView:
     """What is merged into an entry, such as a LoRA adapter."""
     calibrated: list[str] = field(default_factory=list)
     """The modules whose activation scales floats cannot hold."""
+    turned: set[str] = field(default_factory=set)
+    """The weights of linear layers that a user put in the place of transformers' Conv1D."""
 
 
 def float_nodes(nodes: list[Node]) -> Iterator[Node]:
@@ -34,6 +39,16 @@ def float_nodes(nodes: list[Node]) -> Iterator[Node]:
             yield node
 
 
+def _replaces_conv1d(node: Node, layer: Layer, holders: dict[str, nn.Module]) -> bool:
+    """Such a layer keeps no record of it, but its name and its parent's class tell."""
+    parent, _, name = node.float_path.rpartition(".")
+    if name not in CONV1D_NAMES or "transposed" in layer.scheme:
+        return False
+    homes = (sys.modules.get(cls.__module__) for cls in type(holders[parent]).__mro__)
+    is_linear = hasattr(node.module, "in_features")
+    return is_linear and any(hasattr(home, "Conv1D") for home in homes if home)
+
+
 def float_view(nodes: list[Node], encoder: Encoder) -> FloatView:
     view, kept = FloatView(), {node.path: node for node in float_nodes(nodes)}
     calibrated: dict[str, None] = {}
@@ -43,6 +58,7 @@ def float_view(nodes: list[Node], encoder: Encoder) -> FloatView:
             while path and path not in kept:  # A quantizer speaks for the layer that holds it.
                 path = path.rpartition(".")[0]
             calibrated[kept[path].float_path] = None
+    holders = {node.float_path: node.module for node in kept.values()}
     overrides: dict[str, torch.Tensor] = {}
     for node in kept.values():
         claims, layers = node.claims.values(), layers_of(node, encoder)
@@ -62,6 +78,8 @@ def float_view(nodes: list[Node], encoder: Encoder) -> FloatView:
                 view.entries.setdefault(join(node.float_path, name), tensor)
             for name, updates in claim.updates.items():
                 view.updates.setdefault(join(node.float_path, name), []).extend(updates)
+        if "weight" in layers and _replaces_conv1d(node, layers["weight"], holders):
+            view.turned.add(join(node.float_path, "weight"))
         if any(layer.activations for layer in layers.values()):
             calibrated[node.float_path] = None
     view.entries.update(overrides)

@@ -22,6 +22,7 @@ from quantkeep.models.attachments import unwrap
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.models.traces import describe
 from quantkeep.tensors.decoder import Decoder
+from quantkeep.tensors.types import require_known
 
 Placement = Callable[[str], torch.device]
 """Gives the device for a module, by its path in the float model."""
@@ -50,6 +51,8 @@ def restore(
                     "load what fits."
                 )
             warnings.warn(message, QuantkeepWarning, stacklevel=3)
+        if model is not None:
+            _redirect_references(model, job.successors)
         if model is None or (dataless := _dataless(model, placement)):
             raise ModelMismatchError(
                 f"{where} has no data for the meta tensors {listing(dataless)}. Build the model "
@@ -81,6 +84,7 @@ class _Restore:
         self.records, self.decoder, self.registry = records, decoder, registry
         self.placement, self.strict = placement, strict
         self.problems: list[str] = []
+        self.successors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.hooks: dict[int, Any] = {}
         self.reattach: list[tuple[nn.Module, Any]] = []
         self._restored: dict[int, nn.Module] = {}
@@ -149,7 +153,7 @@ class _Restore:
             and all(name in old._modules for name in record.transparent)
         )
         replaced = None if wraps else old
-        previous = {} if replaced is None else dict(replaced._parameters)
+        previous = {} if replaced is None else attachments.all_tensors(replaced)
         layers = self._layers.get(place.float_path, {})
         if replaced is not None:
             if self._note(place, fit.shape_problems(replaced, tensors, layers)):
@@ -164,6 +168,7 @@ class _Restore:
         if module is None:
             return None
         self._install(module, record, tensors, previous, kept=module is old)
+        self.successors |= {id(t): (t, tensors[k]) for k, t in previous.items() if k in tensors}
         self._children(place, module, old, wraps)
         with self.decoder.blame(what):
             self._finish(place, module, device)
@@ -188,6 +193,7 @@ class _Restore:
                 return module if module is not old or self._take(place, module) else None
         matches = old is not None and _class_name(old) == record.class_name.removeprefix("Lazy")
         invented = parent_is_new or (self._fused and record.class_name == "Identity")
+        invented &= record.class_name in standard.STANDARD
         if settings is not None and invented and (not matches or id(old) in self._used):
             return standard.build_standard(record.class_name, settings)
         if old is None:
@@ -294,6 +300,11 @@ class _Restore:
             errors: list[str] = []
             module._load_from_state_dict(entries, "", {}, False, [], [], errors)
             self._note(place, errors)
+        attributes = self.decoder.value(place.record.attributes, describe(place.path), device) or {}
+        require_known(attributes, standard.STATEFUL, "A restored attribute")
+        vars(module).update(attributes)
+        for hook in attachments.user_hooks(module, "_load_state_dict_post_hooks"):
+            hook(module, nn.modules.module._IncompatibleKeys([], []))
         for tag, state in self._states[place.position].items():
             if finish := self.registry.module_type(tag).finish:
                 finish(state, module)
@@ -301,7 +312,7 @@ class _Restore:
 
 def _as_parameter(tensor: torch.Tensor, old: torch.Tensor | None) -> torch.Tensor:
     """A state dict holds bare tensors, so the skeleton says whether they train."""
-    if isinstance(tensor, nn.Parameter) or old is None:
+    if isinstance(tensor, nn.Parameter) or not isinstance(old, nn.Parameter):
         return tensor
     return nn.Parameter(tensor, old.requires_grad and type(tensor) is torch.Tensor)
 
@@ -317,6 +328,24 @@ def _detached_hook(module: nn.Module) -> Any:
             "ones. Load into a model on the meta device, with a device_map."
         )
     return attachments.detach_hooks(module)
+
+
+def _redirect_references(
+    model: nn.Module, successors: dict[int, tuple[torch.Tensor, torch.Tensor]]
+) -> None:
+    """A class may also keep its tensors in plain attributes, lists and dicts."""
+
+    def successor(item: Any) -> Any:
+        return successors[id(item)][1] if id(item) in successors else item
+
+    for module in model.modules():
+        for name, value in attachments.own_attributes(module).items():
+            if type(value) is dict and any(id(item) in successors for item in value.values()):
+                value.update({key: successor(item) for key, item in value.items()})
+            elif type(value) in (list, tuple) and any(id(item) in successors for item in value):
+                vars(module)[name] = type(value)(map(successor, value))
+            elif id(value) in successors:
+                vars(module)[name] = successor(value)
 
 
 def _parallel_parameters(model: nn.Module) -> set[int]:

@@ -26,8 +26,23 @@ _TRAINING_CHOICES = ("p", "inplace", "momentum", "sparse", "scale_grad_by_freq")
 """These leave the function in eval mode alone, so a skeleton may set them as it likes."""
 
 
+_COMPARED: dict[type, tuple[str, ...]] = {
+    nn.MultiheadAttention: ("num_heads", "batch_first", "add_zero_attn"),
+    nn.TransformerEncoderLayer: ("norm_first",),
+    nn.TransformerDecoderLayer: ("norm_first",),
+    **dict.fromkeys((nn.RNN, nn.LSTM, nn.GRU), ("mode", "batch_first")),
+}
+"""Classes that are too involved to build from settings, but are still compared."""
+_KNOWN = STANDARD | {cls.__name__: cls for cls in _COMPARED}
+
+STATEFUL = ("max_seq_len_cached",)
+"""Attributes that are restored. Transformers' dynamic RoPE changes this one with its buffers."""
+
+
 @by_class
 def _setting_names(cls: type) -> tuple[str, ...]:
+    if cls in _COMPARED:
+        return _COMPARED[cls]
     declared = [name for base in cls.__mro__ for name in vars(base).get("__constants__", ())]
     return tuple(dict.fromkeys([*declared, *_UNDECLARED]))
 
@@ -35,7 +50,7 @@ def _setting_names(cls: type) -> tuple[str, ...]:
 def settings_of(module: nn.Module) -> dict[str, Any] | None:
     """Return what a standard module's constructor was given, or ``None`` for other classes."""
     cls, attributes = type(module), vars(module)
-    if STANDARD.get(cls.__name__) is not cls:
+    if _KNOWN.get(cls.__name__) is not cls:
         return None
     return {name: _plain(attributes[name]) for name in _setting_names(cls) if name in attributes}
 
@@ -48,8 +63,8 @@ def _plain(value: Any) -> Any:
 
 
 def check_settings(class_name: str, settings: dict[str, Any]) -> None:
-    require_known([class_name], STANDARD, "A standard module")
-    require_known(settings, _setting_names(STANDARD[class_name]), f"A setting of {class_name}")
+    require_known([class_name], _KNOWN, "A standard module")
+    require_known(settings, _setting_names(_KNOWN[class_name]), f"A setting of {class_name}")
 
 
 def build_standard(class_name: str, settings: dict[str, Any]) -> nn.Module:

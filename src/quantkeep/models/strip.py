@@ -52,6 +52,9 @@ def strip(
         module = root
         for step in path:
             module = attachments.unwrap(module._modules[step])
+        # A fused container stands in its first child's place.
+        if isinstance(module, nn.Sequential) and name not in attachments.all_tensors(module):
+            module = module[0]
         table = module._parameters if isinstance(value, nn.Parameter) else module._buffers
         vars(module).pop(name, None)
         table[name] = value
@@ -65,11 +68,13 @@ def _strip(node: Node, kept: Mapping[str, Node], registry: Registry) -> nn.Modul
     hook = attachments.detach_hooks(old)
     kinds = {tag: registry.module_type(tag) for tag in node.claims}
     for tag, kind in sorted(kinds.items(), key=lambda item: item[1].rebuild is not None):
+        before = dict(vars(old))
         if kind.strip and (result := kind.strip(old)) is not None:
             module = result
         if not kind.rebuild:
             for name in node.claims[tag].attributes:
-                vars(old).pop(name, None)
+                if name in before and vars(old).get(name) is before[name]:
+                    del vars(old)[name]
     for claim in node.claims.values():
         for table in attachments.HOOK_TABLES:
             for key in claim.hooks:

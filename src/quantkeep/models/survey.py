@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from quantkeep.adapters.protocol import Claim
@@ -54,6 +55,10 @@ def survey(model: nn.Module, registry: Registry) -> list[Node]:
             raise UnsupportedError(
                 f"Module {path[:200]!r} contains itself, or is nested past the limit of "
                 f"{MAX_NESTING}."
+            )
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UnsupportedError(
+                f"Cannot save {describe(path)}, which is scripted. Save the model before scripting."
             )
         claims = {kind.tag: claim for kind in module_types if (claim := kind.capture(module))}
         builders = [tag for tag in claims if registry.module_type(tag).rebuild]

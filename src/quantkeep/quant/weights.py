@@ -33,6 +33,8 @@ class Weight:
     identity: Hashable
     """Equal for tied weights."""
     updates: tuple[Encoded, ...] = ()
+    turned: bool = False
+    """Whether the float model holds the transpose of all this."""
 
     def dtype_for(self, dtype: torch.dtype | None) -> torch.dtype:
         """Only floats follow an override. Counters, masks and 8-bit floats keep their type."""
@@ -62,14 +64,19 @@ def materialize(weight: Weight, dtype: torch.dtype | None = None) -> torch.Tenso
             values = _decode(description, weight.shape, 0, description.rows, buffer).contiguous()
         else:
             values = weight.base().detach()
-        return _finished(weight, values, 0, dtype)
+        values = _finished(weight, values, 0, dtype)
+        return values.T.contiguous() if weight.turned else values
 
 
 def stream(
     weight: Weight, dtype: torch.dtype | None, release: Callable[[], None]
 ) -> Iterator[memoryview]:
     """Yield a weight's bytes. ``release`` is called whenever the source's pages can be dropped."""
-    whole = not weight.shape or any(update.attributes.get("whole") for update in weight.updates)
+    whole = (
+        weight.turned
+        or not weight.shape
+        or any(update.attributes.get("whole") for update in weight.updates)
+    )
     with _blame(weight):
         for first, values in [(0, None)] if whole or 0 in weight.shape else _chunks(weight):
             with torch.no_grad():

@@ -52,6 +52,8 @@ def encode_value(value: Any, name: str, sink: TensorSink, depth: int = 0) -> Val
     cls = type(value)
     if value is None or cls in (bool, int, str):
         return value
+    if cls is torch.torch_version.TorchVersion:
+        return str(value)
     if cls is float:
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, torch.Tensor):
@@ -66,7 +68,9 @@ def encode_value(value: Any, name: str, sink: TensorSink, depth: int = 0) -> Val
         return {"set": sorted((item(inner, "item") for inner in value), key=repr)}
     if (simple := _encode_simple(value)) is not None:
         return simple
-    if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
+    if (
+        cls is np.ndarray or isinstance(value, np.generic)
+    ) and value.dtype.char in "?bhilqBHILQefdFD":
         native = np.array(value, dtype=value.dtype.newbyteorder("="))
         return {"array" if cls is np.ndarray else "scalar": sink.add(torch.tensor(native), name)}
     if value_type := sink.types.for_value(cls):

@@ -7,6 +7,7 @@ computes it from the live model, or it is refused if no float weight could stand
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from modelopt.torch.quantization.nn.modules.quant_linear import SVDQuantLinear
 from modelopt.torch.quantization.qtensor import QTensorWrapper
 from torch import nn
 
-from quantkeep.adapters.modelopt import weights
+from quantkeep.adapters.modelopt import activations, weights
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.layer import Layer
 
@@ -80,10 +81,7 @@ def _activation_quantizers(module: Any) -> Iterator[Any]:
 
 def is_calibrated(module: nn.Module) -> bool:
     """Whether a converted module quantizes some activation with a fixed range."""
-    return any(
-        _quantizes(q) and not q.is_mx_format and (hasattr(q, "_amax") or q._use_constant_amax)
-        for q in _activation_quantizers(module)
-    )
+    return any(_quantizes(q) and activations.is_static(q) for q in _activation_quantizers(module))
 
 
 def _element(quantizer: Any) -> str:
@@ -314,8 +312,12 @@ def _layer(module: Any, name: str, weight: Any, transposed: bool) -> Layer | Non
 
 def layers(module: nn.Module, transposed: bool) -> dict[str, Layer]:
     """Describe a converted module's weights. ``transposed`` says that it was a ``Conv1D``."""
+    active = [q for q in _activation_quantizers(module) if _quantizes(q)]
+    attributes, parts = activations.describe(module, active)
     return {
-        name: layer
+        name: replace(
+            layer, parts={**layer.parts, **parts}, attributes={**layer.attributes, **attributes}
+        )
         for name, weight in module._parameters.items()
         if weight is not None
         and (layer := _layer(module, name, weight, transposed and name == "weight"))

@@ -15,6 +15,7 @@ from quantkeep.quant.encodings import Encoded, Encoding
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FLOAT_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in _FLOATS}
 _ONE_127TH = 0.007874015718698502
 """The float32 nearest to 1/127."""
 
@@ -48,13 +49,18 @@ def _block_scales(encoded: Encoded, blocks: int) -> Callable[[int, int], torch.T
     codes = _vector(encoded, "weight.absmax", blocks, torch.uint8)
     table = _vector(encoded, "weight.nested_quant_map", 256, torch.float32)
     outer = _vector(encoded, "weight.nested_absmax", -(-blocks // size), torch.float32)
-    offset = _vector(encoded, "weight.nested_offset", 1, *_FLOATS).to(codes.device)
+    if "nested_offset" in encoded.attributes:
+        number = encoded.attributes["nested_offset"]
+        offset = torch.tensor(number, dtype=torch.float32, device=codes.device)
+    else:
+        offset = _vector(encoded, "weight.nested_offset", 1, *_FLOATS).to(codes.device)
+    dtype = _FLOAT_BY_NAME[encoded.attributes.get("nested_dtype", "float32")]
 
     # A nested Affine would make every read start at an outer block, and the pieces far larger.
     def scales(start: int, stop: int) -> torch.Tensor:
         spread = outer[start // size : -(-stop // size), None].expand(-1, size).flatten()
         values = table.index_select(0, codes[start:stop].int())
-        return values.mul_(spread[start % size :][: stop - start]).add_(offset)
+        return values.mul_(spread[start % size :][: stop - start]).to(dtype).add_(offset)
 
     return scales
 
@@ -67,7 +73,9 @@ def _decode_4bit(encoded: Encoded) -> Description:
     for each ``block_size`` codes. Blocks run across rows, and the last may be short.
 
     With ``nested_block_size``, ``weight.absmax`` is bytes, and a scale is
-    ``weight.nested_quant_map[byte] * weight.nested_absmax + weight.nested_offset``.
+    ``weight.nested_quant_map[byte] * weight.nested_absmax + weight.nested_offset``. The offset may
+    be the attribute ``nested_offset`` instead, and the product and the sum round to the attribute
+    ``nested_dtype`` if there is one.
     """
     shape, transposed = _stored_shape(encoded)
     count, size = math.prod(shape), _block_size(encoded.attributes, "block_size")

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's weights: fake-quantized, or packed by ``mtq.compress``.
+"""NVIDIA ModelOpt's weights: fake-quantized, packed by ``mtq.compress``, or exported.
 
 The matrix is the weight as ModelOpt holds it, with the last dimension as its columns. A ``block``
 is the rows and columns that share a scale. The last block each way may be short, and scales lie in
@@ -172,6 +172,26 @@ def _int4(encoded: Encoded, shape: _Shape) -> Description:
     )
 
 
+def _int4_rows(encoded: Encoded, shape: _Shape) -> Description:
+    """``code * scale`` in float32, with a ``scale`` for each ``group_size`` codes of a row.
+
+    A row of ``weight.data`` holds two rows of two's complement codes, the earlier in the low half.
+    """
+    data, table = _part(encoded, "weight.data", torch.uint8), integers(4, signed=True)
+    if shape[0] % 2 or data.shape != (shape[0] // 2, shape[1]):
+        raise ValueError(f"weight.data does not hold the rows of {list(shape)} in pairs")
+    block = (1, _positive(encoded.attributes["group_size"], "group_size"))
+
+    def codes(start: int, stop: int) -> Codes:
+        pairs = data[start // 2 : (stop + 1) // 2]
+        rows = torch.stack([pairs & 15, pairs >> 4], 1).flatten(0, 1)
+        return Codes(rows[start % 2 :][: stop - start], table)
+
+    return tiled(
+        codes, shape, block, _grid(encoded.parts["scale"], "scale", shape, block), torch.float32
+    )
+
+
 def _nvfp4(encoded: Encoded, shape: _Shape) -> Description:
     """``e2m1(code) * (scale * global_scale)`` in float32, where code 8 is a positive zero.
 
@@ -212,5 +232,6 @@ ENCODINGS = {
     "modelopt.fp8": _encoding(_fp8),
     "modelopt.int8": _encoding(_int8),
     "modelopt.int4": _encoding(_int4),
+    "modelopt.int4_rows": _encoding(_int4_rows),
     "modelopt.nvfp4": _encoding(_nvfp4),
 }

@@ -31,7 +31,8 @@ def int8(encoded: Encoded) -> Description:
 
     ``qdata`` is int8 in the weight's shape, also for fewer bits. ``scale`` and the optional
     ``zero_point`` have one value for each ``block``, in row-major order. The optional
-    ``act_pre_scale`` multiplies the layer's input.
+    ``act_pre_scale`` multiplies the layer's input. The optional ``bits`` says how few the codes
+    need, and changes no value.
     """
     data = _part(encoded, "qdata", encoded.shape, torch.int8)
     block = encoded.attributes["block"]
@@ -52,6 +53,31 @@ def float8(encoded: Encoded) -> Description:
     block = encoded.attributes["block"]
     scale = _part(encoded, "scale", math.prod(_grid(encoded.shape, block)), *_FLOATS)
     return _blocked(data, block, scale, None, torch.promote_types(torch.float32, scale.dtype))
+
+
+def int4(encoded: Encoded) -> Description:
+    """``code * scale + zero_point``, in float32.
+
+    ``qdata`` is ``[..., N, K / 2]`` bytes, with two's complement codes and the earlier in the low
+    bits. ``scale`` and ``zero_point`` are ``[..., groups, N]``, and the last group of
+    ``group_size`` may be short. The optional ``act_pre_scale`` multiplies the layer's input.
+    """
+    (*stack, rows, columns), group = encoded.shape, encoded.attributes["group_size"]
+    data = _part(encoded, "qdata", (*stack, rows, columns // 2), torch.int8, torch.uint8)
+    grid, split = (*stack, -(-columns // group), rows), len(stack) + 1
+    pairs = _rows(data.view(torch.uint8), split)
+    scales, offsets = (
+        _rows(_part(encoded, name, grid, *_FLOATS).mT, split) for name in ("scale", "zero_point")
+    )
+
+    def read(start: int, stop: int) -> Affine:
+        codes = Codes(pairs(start, stop), integers(4, signed=True), "low")
+        scale, offset = scales(start, stop), offsets(start, stop)
+        return Affine(codes, (1, group), scale, torch.float32, offset=offset)
+
+    total = math.prod(stack) * rows
+    breaks = tuple(range(rows, total, rows))
+    return _smoothed(Description(total, columns, read, breaks=breaks), encoded)
 
 
 def int4_cpu(encoded: Encoded) -> Description:
@@ -283,6 +309,7 @@ def _microscaled(
 ENCODINGS = {
     "torchao.int8": int8,
     "torchao.float8": float8,
+    "torchao.int4": int4,
     "torchao.int4_cpu": int4_cpu,
     "torchao.nf4": nf4,
     "torchao.mx": mx,

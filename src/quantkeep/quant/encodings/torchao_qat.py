@@ -5,6 +5,7 @@ part has one value for each group. Mixed dtypes promote as they do in torch, and
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -56,8 +57,14 @@ def _scaled(
     codes: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor, dtype: torch.dtype
 ) -> Affine:
     """The difference rounds to the weight's dtype, even where the product is wider."""
-    steps = (codes.to(dtype) - zero.to(dtype)[..., None]).flatten(1)
-    return Affine(steps, (1, codes.shape[-1]), scale, torch.promote_types(dtype, scale.dtype))
+    block, compute = (1, codes.shape[-1]), torch.promote_types(dtype, scale.dtype)
+    codes, zero = codes.to(dtype), zero.to(dtype)
+    if compute != dtype:
+        steps = codes - zero[..., None]
+        if not steps.to(compute).equal(codes.to(compute) - zero[..., None]):
+            return Affine(steps.flatten(1), block, scale, compute)
+    # Kept apart from their zero points, codes fit the bits that they were made for.
+    return Affine(codes.flatten(1), block, scale, compute, zero)
 
 
 def _fake(encoded: Encoded) -> Description:
@@ -103,6 +110,33 @@ def _fake_int4(encoded: Encoded) -> Description:
     return Description(len(weight), weight.shape[1], read)
 
 
+def _fake_float8(encoded: Encoded) -> Description:
+    """``e4m3(clamp(weight / scale, -448, 448)) * scale`` in float32, without ``group_size``.
+
+    The scale is ``clamp(amax, *bounds) / 448`` in the weight's dtype, where a bound may be null.
+    ``amax`` is the largest magnitude of each row with ``per_row``, and else of the whole weight.
+    """
+    weight, (least, most) = encoded.parts["weight"], encoded.attributes["bounds"]
+    if weight.dim() != 2 or weight.shape != tuple(encoded.shape) or weight.dtype != encoded.dtype:
+        raise ValueError(f"weight is not a {encoded.dtype} matrix of shape {list(encoded.shape)}")
+    (rows, columns), per_row = weight.shape, encoded.attributes["per_row"]
+
+    @cache
+    def overall() -> torch.Tensor:
+        return torch.stack(weight.aminmax()).abs().amax().view(1, 1)
+
+    def read(start: int, stop: int) -> Affine:
+        amax = weight[start:stop].abs().amax(-1, keepdim=True) if per_row else overall()
+        if least is not None or most is not None:
+            amax = amax.clamp(least, most)
+        scale = (amax / 448.0).float()
+        codes = (weight[start:stop].float() / scale).clamp_(-448, 448).to(torch.float8_e4m3fn)
+        block = (1 if per_row else rows, columns)
+        return Affine(byte_codes(codes.contiguous()), block, scale, torch.float32)
+
+    return Description(rows, columns, read)
+
+
 def _converted(encoded: Encoded) -> Description:
     """``(weight - zero_point) * scale``, where ``weight`` holds one code in each int8."""
     weight, group = _weight(encoded, torch.int8)
@@ -120,5 +154,6 @@ def _converted(encoded: Encoded) -> Description:
 ENCODINGS = {
     "torchao_qat.fake": _fake,
     "torchao_qat.fake_int4": _fake_int4,
+    "torchao_qat.fake_float8": _fake_float8,
     "torchao_qat.converted": _converted,
 }

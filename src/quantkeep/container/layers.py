@@ -1,13 +1,10 @@
-"""``inspect`` and ``verify``: what a checkpoint holds, and whether it is whole."""
+"""The size and scheme of each layer, from headers and the manifest alone."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.dtypes import DTYPES
-from quantkeep.container.header import FORMAT_VERSION
-from quantkeep.container.hub import locate
 from quantkeep.container.manifest import (
     Dense,
     Manifest,
@@ -17,9 +14,8 @@ from quantkeep.container.manifest import (
     persistent_tensors,
     places,
 )
-from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
-from quantkeep.container.references import Reach, check_references
-from quantkeep.progress import Progress
+from quantkeep.container.reader import Checkpoint
+from quantkeep.container.references import Reach
 
 
 @dataclass(frozen=True)
@@ -40,84 +36,11 @@ class LayerReport:
     """The earlier layer whose memory it shares."""
 
 
-@dataclass(frozen=True)
-class InspectReport:
-    """What ``inspect`` found."""
-
-    path: str
-    format_version: int | None
-    """``None`` where another tool wrote the files."""
-    libraries: dict[str, str]
-    files: tuple[str, ...]
-    layers: tuple[LayerReport, ...]
-    weights: int
-    """Logical values in all layers, tied ones counted once."""
-    nbytes: int
-    """Bytes in all layers."""
-    bits_per_weight: float | None
-    other_bytes: int
-    """Stored bytes outside the layers, such as ``extra``."""
-
-
-@dataclass(frozen=True)
-class VerifyReport:
-    """What ``verify`` checked."""
-
-    path: str
-    files: int
-    tensors: int
-    nbytes: int
-    checksummed: bool
-    """False for another tool's files, where only the structure could be checked."""
-
-
-def verify(
-    path: StrPath, *, revision: str | None = None, progress: Progress = False
-) -> VerifyReport:
-    """Check a checkpoint's structure and every stored byte, without importing torch.
-
-    Raises ``CorruptCheckpointError`` or ``CheckpointNotFoundError`` with the file and the tensor
-    at fault. Checksums detect corruption, not tampering.
-    """
-    checkpoint = open_checkpoint(locate(path, revision))
-    check_references(checkpoint)
-    verify_checksums(checkpoint, keep=False, progress=progress)
-    return VerifyReport(
-        path=str(path),
-        files=len(checkpoint.shards),
-        tensors=len(checkpoint.homes),
-        nbytes=_stored_bytes(checkpoint),
-        checksummed=checkpoint.sealed,
-    )
-
-
-def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
-    """List a checkpoint's layers from its headers alone, without importing torch."""
-    checkpoint = open_checkpoint(locate(path, revision))
-    check_references(checkpoint)
-    layers = tuple(layer_reports(checkpoint))
-    weights = sum(math.prod(layer.shape) for layer in layers if layer.tied_to is None)
-    nbytes = sum(layer.nbytes for layer in layers)
-    return InspectReport(
-        path=str(path),
-        format_version=FORMAT_VERSION if checkpoint.sealed else None,
-        libraries=checkpoint.manifest.libraries,
-        files=tuple(shard.path.name for shard in checkpoint.shards),
-        layers=layers,
-        weights=weights,
-        nbytes=nbytes,
-        bits_per_weight=8 * nbytes / weights if weights else None,
-        other_bytes=_stored_bytes(checkpoint) - nbytes,
-    )
-
-
-def _stored_bytes(checkpoint: Checkpoint) -> int:
-    return sum(len(shard.memory) - shard.header.size for shard in checkpoint.shards)
-
-
 def _named_tensors(manifest: Manifest) -> Iterator[tuple[str, str | None]]:
     """Yield each key with its tensor's name, or with ``None`` where a layer describes it."""
-    if state := manifest.state:
+    if manifest.state and manifest.floats is not None:  # Another tool's weights, described.
+        yield from manifest.floats.items()
+    elif state := manifest.state:
         for key in state.keys:
             match state.values.get(key, {"tensor": key}):
                 case {"tensor": str(name)}:

@@ -1,0 +1,64 @@
+"""How a converted module quantizes its input, in the words of ``quant.encodings``."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+_FLOAT_BITS = {(4, 3): 8, (2, 1): 4}
+
+
+def is_static(quantizer: Any) -> bool:
+    fixed = hasattr(quantizer, "_amax") or quantizer._use_constant_amax
+    return bool(fixed and not quantizer.is_mx_format)
+
+
+def describe(
+    module: nn.Module, active: list[Any]
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Return a layer's attributes and parts, given the activation quantizers that are on."""
+    entry: Any = module._modules.get("input_quantizer")
+    if active == [entry] and (described := _describe(entry, isinstance(module, nn.Linear))):
+        parts = {"activation_amax": entry._amax} if is_static(entry) else {}
+        return {"activation": described}, parts
+    return {} if all(map(is_static, active)) else {"activation": "other"}, {}
+
+
+def _describe(quantizer: Any, linear: bool) -> dict[str, Any] | None:
+    bits = quantizer._num_bits
+    integer = isinstance(bits, int)
+    if (
+        quantizer.backend is not None
+        or quantizer.bias is not None
+        or quantizer.rotate_is_enabled
+        or quantizer._use_constant_amax
+        or (integer and (quantizer._unsigned or quantizer._narrow_range))
+        or not (integer or tuple(bits) in _FLOAT_BITS)
+        or (is_static(quantizer) and quantizer._amax.numel() != 1)
+    ):
+        return None
+    grouping = _grouping(quantizer)
+    if grouping is None or not (linear or grouping["strategy"] == "tensor"):
+        return None
+    kind, bits = ("int", bits) if integer else ("float", _FLOAT_BITS[tuple(bits)])
+    return {"type": kind, "bits": bits, "symmetric": True} | grouping
+
+
+def _grouping(quantizer: Any) -> dict[str, Any] | None:
+    settings, axis, static = quantizer._block_sizes or {}, quantizer._axis, is_static(quantizer)
+    sizes = {k: size for k, size in settings.items() if isinstance(k, int)}
+    if not sizes and axis is None:
+        return {"dynamic": not static, "strategy": "tensor"}
+    # The first forward turns a block of the whole last dimension into a tuple of the other axes.
+    leading = not sizes and isinstance(axis, tuple) and axis == tuple(range(len(axis)))
+    if leading or sizes == {-1: None}:
+        return None if static else {"dynamic": True, "strategy": "token"}
+    if set(sizes) != {-1}:
+        return None
+    group = {"dynamic": True, "strategy": "group", "group_size": sizes[-1]}
+    if quantizer.is_mx_format:
+        return group | {"exponents": True}
+    if settings.get("scale_bits") is None:
+        return None if static else group
+    nvfp4 = settings.get("type") == "dynamic" and settings["scale_bits"] == (4, 3)
+    return group if nvfp4 and static and quantizer._num_bits == (2, 1) else None

@@ -1,0 +1,86 @@
+"""How torchao quantizes a layer's input, in the words of ``quant.encodings``."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torchao.prototype.mx_formats.mx_tensor import QuantizeTensorToMXKwargs
+from torchao.prototype.mx_formats.nvfp4_tensor import QuantizeTensorToNVFP4Kwargs
+from torchao.quantization.granularity import PerBlock, PerGroup, PerRow, PerTensor, PerToken
+from torchao.quantization.quant_primitives import MappingType
+from torchao.quantization.quantize_ import workflows
+
+from quantkeep.tensors.layer import Layer
+
+Activation = dict[str, Any] | str | None
+
+INT8_TOKENS = {"type": "int", "bits": 8, "symmetric": False, "dynamic": True, "strategy": "token"}
+_FLOAT_BITS = {torch.float8_e4m3fn: 8, torch.float4_e2m1fn_x2: 4}
+
+
+def with_activation(layer: Layer, activation: Activation, **parts: torch.Tensor) -> Layer:
+    if activation is None:
+        return layer
+    attributes = {**layer.attributes, "activation": activation}
+    return replace(layer, parts={**layer.parts, **parts}, attributes=attributes)
+
+
+def dynamic(kind: str, bits: int, symmetric: bool, granularity: Any) -> Activation:
+    fields = {"type": kind, "bits": bits, "symmetric": symmetric, "dynamic": True}
+    if isinstance(granularity, PerTensor):
+        return fields | {"strategy": "tensor"}
+    if isinstance(granularity, PerToken) or granularity == PerRow():
+        return fields | {"strategy": "token"}
+    if isinstance(granularity, PerGroup):
+        return fields | {"strategy": "group", "group_size": granularity.group_size}
+    if isinstance(granularity, PerBlock) and set(granularity.block_size[:-1]) <= {1}:
+        return fields | {"strategy": "group", "group_size": granularity.block_size[-1]}
+    return "other"
+
+
+def float8(dtype: torch.dtype, settings: Any) -> Activation:
+    # torchao's own lower bound only keeps a scale from being zero.
+    bounded = settings.hp_value_ub is not None or (settings.hp_value_lb or 0) > 1e-12
+    if bounded or dtype != torch.float8_e4m3fn:
+        return "other"
+    return dynamic("float", 8, True, settings.granularity)
+
+
+def microscaled(element: Any, size: int, **more: Any) -> Activation:
+    if element not in _FLOAT_BITS:
+        return "other"
+    fields = {"type": "float", "bits": _FLOAT_BITS[element], "symmetric": True, "dynamic": True}
+    return fields | {"strategy": "group", "group_size": size} | more
+
+
+def with_static(layer: Layer, bits: int, scale: torch.Tensor, zero: torch.Tensor | None) -> Layer:
+    """Scales for each token fit one batch shape alone, and are left undescribed."""
+    if scale.numel() != 1:
+        return layer
+    fields = {"type": "int", "bits": bits, "symmetric": zero is None}
+    parts = {"activation_scale": scale} | ({} if zero is None else {"activation_zero_point": zero})
+    return with_activation(layer, fields | {"dynamic": False, "strategy": "tensor"}, **parts)
+
+
+def of_tensor(layer: Layer, tensor: Any) -> Layer:
+    """Add what a weight of ``quantize_`` does to its input."""
+    if (named := getattr(tensor, "activation_quantization", None)) is not None:
+        return with_activation(layer, INT8_TOKENS if named == "int8_asym_per_token" else "other")
+    settings = getattr(tensor, "act_quant_kwargs", None)
+    if isinstance(settings, workflows.QuantizeTensorToInt8Kwargs):
+        bits = 7 if settings.reduce_range else 8
+        if tensor.act_quant_scale is not None:
+            return with_static(layer, bits, tensor.act_quant_scale, tensor.act_quant_zero_point)
+        symmetric = settings.mapping_type is not MappingType.ASYMMETRIC
+        return with_activation(layer, dynamic("int", bits, symmetric, settings.granularity))
+    if isinstance(settings, workflows.QuantizeTensorToFloat8Kwargs):
+        return with_activation(layer, float8(settings.float8_dtype, settings))
+    if isinstance(settings, QuantizeTensorToMXKwargs):
+        found = microscaled(settings.elem_dtype, settings.block_size, exponents=True)
+        return with_activation(layer, found)
+    if isinstance(settings, QuantizeTensorToNVFP4Kwargs):
+        outer = None if settings.use_dynamic_per_tensor_scale else tensor.act_per_tensor_scale
+        if outer is not None and outer.numel() == 1:
+            found = microscaled(torch.float4_e2m1fn_x2, settings.block_size)
+            return with_activation(layer, found, activation_scale=outer)
+    return with_activation(layer, None if settings is None else "other")

@@ -1,0 +1,243 @@
+"""From one checkpoint to another: ``convert``, and the command's ``dequantize``."""
+
+import fnmatch
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import torch
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.api import sources
+from quantkeep.api.compressing import plan_compressed_tensors
+from quantkeep.api.exporting import plan_export, require_float_dtype
+from quantkeep.api.legacy import Legacy, legacy_files, read_legacy
+from quantkeep.api.plans import Plan, guard, write_plan
+from quantkeep.api.saving import plan_save
+from quantkeep.api.sources import Source
+from quantkeep.container.checksums import verify_checksums
+from quantkeep.container.commit import is_single_file
+from quantkeep.container.hub import locate
+from quantkeep.container.layout import parse_size
+from quantkeep.container.manifest import Manifest
+from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.container.system import collector_paused
+from quantkeep.container.writer import Blob, slices
+from quantkeep.errors import UsageError, listing
+from quantkeep.formats.foreign import described, open_any
+from quantkeep.models.blueprint import config_files, weight_shapes
+from quantkeep.progress import Progress
+
+_WEIGHTS = (
+    "*.safetensors",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*.gguf",
+    "*.index.json",
+    "*.index.*.json",
+    ".*",
+)
+_QUANTIZATION_FILES = (
+    *("adapter_config.json", "hf_quant_config.json", "quantize_config.json", "recipe.yaml"),
+    *("quantization_config.json", "quantization_map.json", "quanto_qmap.json", "quant_config.json"),
+)
+TARGETS = ("float", "compressed-tensors", "quantkeep")
+
+
+@dataclass(frozen=True)
+class ConvertReport:
+    """What ``convert`` did."""
+
+    converted: tuple[str, ...]
+    """The quantized weights that were written in the target's form."""
+    kept: tuple[str, ...]
+    """The tensors that were carried over."""
+    dropped: tuple[str, ...]
+    """The modules whose activation scales the target does not hold."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """The largest absolute change in each weight whose values changed."""
+
+
+def convert(
+    src: StrPath,
+    dst: StrPath,
+    *,
+    to: str,
+    dtype: torch.dtype | None = None,
+    allow_lossy: bool = False,
+    max_shard_size: int | str = "5GB",
+    revision: str | None = None,
+    progress: Progress = False,
+) -> ConvertReport:
+    """Write a checkpoint in another format, streaming, and without requantizing.
+
+    The whole job is planned before anything is written, and the source is only read.
+
+    Args:
+        src: A checkpoint of quantkeep or of another tool: a folder, a file or a hub id.
+        dst: A folder, or for ``float`` and ``quantkeep`` also a ``.safetensors`` file.
+        to: ``"float"``, ``"compressed-tensors"`` or ``"quantkeep"``.
+        dtype: The dtype of float tensors. Codes and scales are never cast.
+        allow_lossy: Go on where the target cannot hold a layer exactly, and report the error.
+        max_shard_size: The most tensor bytes in each file.
+        revision: The branch, tag or commit of a hub id.
+        progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
+
+    Raises:
+        UnsupportedError: Lists the layers that would lose something, with the reason.
+
+    >>> torch.save({"bias": torch.ones(2)}, "legacy.pt")
+    >>> convert("legacy.pt", "checkpoint", to="quantkeep").kept
+    ('bias',)
+    """
+    if to not in TARGETS:
+        raise UsageError(f"Cannot convert to {to!r}. The targets are {listing(TARGETS)}.")
+    if dtype is not None and to == "quantkeep":
+        raise UsageError("Converting to quantkeep keeps every tensor as it is. Leave dtype out.")
+    require_float_dtype(dtype)
+    limit, dst = parse_size(max_shard_size), Path(dst)
+    with collector_paused():
+        opened = _open(src, dst, revision)
+        if to == "quantkeep":
+            plan, report = _to_quantkeep(opened)
+        elif to == "float":
+            plan, report = _to_float(opened.source(), dtype, strict=not allow_lossy)
+        else:
+            plan, report = _to_compressed_tensors(opened.source(), dst, dtype, allow_lossy)
+        _write(plan, opened, dst, limit, progress, keeps_layout=to == "quantkeep")
+    return report
+
+
+def export_checkpoint(
+    src: StrPath,
+    dst: StrPath,
+    *,
+    dtype: torch.dtype | None = None,
+    strict: bool = False,
+    revision: str | None = None,
+    progress: Progress = False,
+) -> ConvertReport:
+    """Convert to floats as ``dequantize`` does: lost activation scales are a warning by default."""
+    with collector_paused():
+        opened = _open(src, Path(dst), revision)
+        plan, report = _to_float(opened.source(), dtype, strict)
+        _write(plan, opened, Path(dst), parse_size("5GB"), progress)
+    return report
+
+
+@dataclass(frozen=True)
+class _Opened:
+    path: Path
+    checkpoint: Checkpoint | None = None
+    legacy: Legacy | None = None
+
+    def source(self) -> Source:
+        if self.checkpoint is not None:
+            return sources.from_checkpoint(self.checkpoint)
+        assert self.legacy is not None
+        return replace(sources.from_state(self.legacy.state), blueprint=self.legacy.blueprint)
+
+
+def _open(src: StrPath, dst: Path, revision: str | None) -> _Opened:
+    path = locate(src, revision, everything=True)
+    if files := legacy_files(path):
+        _require_apart(dst, [path, *files])
+        return _Opened(path, legacy=read_legacy(files))
+    checkpoint = open_any(path)
+    _require_apart(dst, [path, *(shard.path for shard in checkpoint.shards)])
+    return _Opened(path, described(checkpoint, weight_shapes))
+
+
+def _require_apart(dst: Path, used: list[Path]) -> None:
+    if dst.exists() and any(os.path.samefile(dst, path) for path in [*used, used[-1].parent]):
+        raise UsageError(f"{dst} is where the source is. Choose another destination.")
+
+
+def _write(
+    plan: Plan,
+    opened: _Opened,
+    dst: Path,
+    limit: int,
+    progress: Progress,
+    keeps_layout: bool = False,
+) -> None:
+    if opened.checkpoint:
+        verify_checksums(opened.checkpoint, keep=False, progress=progress)
+    skipped = _WEIGHTS if keeps_layout else _WEIGHTS + _QUANTIZATION_FILES
+    copied = {
+        path.name: path
+        for path in (sorted(opened.path.iterdir()) if opened.path.is_dir() else [])
+        if path.is_file() and not any(fnmatch.fnmatch(path.name, pattern) for pattern in skipped)
+    }
+    # Of the files that both have, only the config depends on the target.
+    config = {name: data for name, data in plan.side_files.items() if name == "config.json"}
+    plan = replace(plan, side_files=plan.side_files | copied | config)
+    write_plan(plan, dst, limit, progress=progress)
+
+
+def _split(source: Source) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the keys of the quantized weights, and those of the plain tensors."""
+    plain = {key: None for key, weight in source.weights.items() if callable(weight.base)}
+    return tuple(key for key in source.weights if key not in plain), tuple(plain)
+
+
+def _to_float(
+    source: Source, dtype: torch.dtype | None, strict: bool
+) -> tuple[Plan, ConvertReport]:
+    plan = plan_export(source.admit(strict), dtype)
+    return plan, ConvertReport(*_split(source), tuple(source.calibrated))
+
+
+def _to_compressed_tensors(
+    source: Source, dst: Path, dtype: torch.dtype | None, allow_lossy: bool
+) -> tuple[Plan, ConvertReport]:
+    if is_single_file(dst):
+        raise UsageError("compressed-tensors needs a config.json, so give a folder to write to.")
+    planned = plan_compressed_tensors(source, dtype, allow_lossy)
+    kept = tuple(key for key in source.weights if key not in planned.converted)
+    return planned.plan, ConvertReport(
+        tuple(planned.converted), kept, planned.dropped, planned.errors
+    )
+
+
+def _to_quantkeep(opened: _Opened) -> tuple[Plan, ConvertReport]:
+    """Store the same tensors, with checksums and a description of each quantized weight."""
+    if opened.checkpoint is None:
+        assert opened.legacy is not None
+        plan = plan_save(opened.legacy.state)
+        plan.manifest.blueprint = opened.legacy.blueprint
+        return plan, ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
+    checkpoint, manifest = opened.checkpoint, opened.checkpoint.manifest
+
+    def copy(key: str) -> Iterator[memoryview]:
+        for piece in slices(checkpoint.homes[key].data(checkpoint.entry(key))):
+            yield memoryview(bytes(piece))
+            checkpoint.release()
+
+    blobs = [
+        Blob(key, entry.dtype, entry.shape, entry.nbytes, partial(copy, key))
+        for shard in checkpoint.shards
+        for key, entry in shard.header.entries.items()
+    ]
+    # The config of a safetensors folder is copied, so that the tool that wrote it still opens it.
+    configs: dict[str, bytes | Path] = {}
+    if opened.path.suffix.lower() == ".gguf":
+        decoys = [key for key in manifest.floats or () if key not in checkpoint.homes]
+        blobs += map(guard, decoys)
+        manifest = msgspec.structs.replace(manifest, decoys=decoys)
+        configs |= config_files(manifest.blueprint, quantized=True)
+    manifest = msgspec.structs.replace(
+        manifest, libraries=manifest.libraries or Registry().versions()
+    )
+    return Plan(manifest, blobs, configs), ConvertReport(
+        tuple(manifest.layers), _plain_keys(manifest), ()
+    )
+
+
+def _plain_keys(manifest: Manifest) -> tuple[str, ...]:
+    keys = manifest.floats or (manifest.state.keys if manifest.state else ())
+    return tuple(key for key in keys if key not in manifest.layers)

@@ -1,0 +1,79 @@
+"""Reading ``.pt`` and ``.bin`` state dicts, and only ever through ``weights_only``."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from quantkeep.container.layout import known_heads, read_index
+from quantkeep.container.manifest import Blueprint
+from quantkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UnsupportedError,
+    UntrustedError,
+    listing,
+)
+from quantkeep.formats.foreign import blueprint_of, is_quantization_key
+from quantkeep.formats.store import read_json
+
+_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_HEADS = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
+
+
+class Legacy(NamedTuple):
+    state: dict[str, Any]
+    blueprint: Blueprint | None
+
+
+def legacy_files(path: Path) -> list[Path]:
+    """Return the pickled files that ``path`` stands for. Safetensors beside them come first."""
+    if not path.is_dir():
+        return [path] if path.suffix in _SUFFIXES else []
+    if not any((path / name).exists() for name in known_heads()):
+        for name in _HEADS:
+            if (path / name).exists():
+                return [path / name]
+            if (index := path / f"{name}.index.json").exists():
+                return [
+                    path / shard for shard in sorted(set(read_index(index).weight_map.values()))
+                ]
+    return []
+
+
+def read_legacy(files: list[Path]) -> Legacy:
+    state: dict[str, Any] = {}
+    for file in files:
+        shard = _load(file)
+        if repeated := state.keys() & shard.keys():
+            raise CorruptCheckpointError(f"{file} repeats {listing(sorted(repeated))}.")
+        state |= shard
+    if packed := [repr(key) for key, value in state.items() if is_quantization_key(key)]:
+        raise UnsupportedError(
+            f"{files[0]} holds loose codes or scales ({listing(packed)}). Load it with the tool "
+            "that wrote it, and save the model with quantkeep."
+        )
+    described = files[0].name.startswith(("pytorch_model", "diffusion_pytorch_model"))
+    config = read_json(files[0].parent / "config.json") if described else {}
+    return Legacy(state, blueprint_of(config))
+
+
+def _load(file: Path) -> Mapping[str, Any]:
+    if not file.is_file():
+        raise CheckpointNotFoundError(f"{file} is missing. Check the path.")
+    try:
+        state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError as error:
+        found = [line.strip() for line in str(error).splitlines() if "Unsupported" in line]
+        raise UntrustedError(
+            f"{file} holds more than tensors and plain data, and is never fully unpickled. If you "
+            f"trust it, load it yourself and save it with quantkeep. {' '.join(found)[:200]}"
+        ) from None
+    except Exception as error:
+        raise CorruptCheckpointError(f"{file} is not a readable state dict ({error}).") from error
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise UnsupportedError(f"{file} holds a {type(state).__name__}, not a state dict.")
+    return state

@@ -1,0 +1,92 @@
+"""``inspect`` and ``verify``: what a checkpoint holds, and whether it is whole."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+from quantkeep.container.checksums import verify_checksums
+from quantkeep.container.header import FORMAT_VERSION
+from quantkeep.container.hub import locate
+from quantkeep.container.layers import LayerReport, layer_reports
+from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, UnsupportedError
+from quantkeep.formats.foreign import described, open_any
+from quantkeep.progress import Progress
+
+
+@dataclass(frozen=True)
+class InspectReport:
+    """What ``inspect`` found."""
+
+    path: str
+    format_version: int | None
+    """``None`` where another tool wrote the files."""
+    libraries: dict[str, str]
+    files: tuple[str, ...]
+    layers: tuple[LayerReport, ...]
+    weights: int
+    """Logical values in all layers, tied ones counted once."""
+    nbytes: int
+    """Bytes in all layers."""
+    bits_per_weight: float | None
+    other_bytes: int
+    """Stored bytes outside the layers, such as ``extra``."""
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """What ``verify`` checked."""
+
+    path: str
+    files: int
+    tensors: int
+    nbytes: int
+    checksummed: bool
+    """False for another tool's files, where only the structure could be checked."""
+
+
+def verify(
+    path: StrPath, *, revision: str | None = None, progress: Progress = False
+) -> VerifyReport:
+    """Check a checkpoint's structure and every stored byte, without importing torch.
+
+    Raises ``CorruptCheckpointError`` or ``CheckpointNotFoundError`` with the file and the tensor
+    at fault. Checksums detect corruption, not tampering.
+    """
+    checkpoint = open_any(locate(path, revision))
+    verify_checksums(checkpoint, keep=False, progress=progress)
+    return VerifyReport(
+        path=str(path),
+        files=len(checkpoint.shards),
+        tensors=len(checkpoint.homes),
+        nbytes=_stored_bytes(checkpoint),
+        checksummed=checkpoint.sealed,
+    )
+
+
+def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
+    """List a checkpoint's layers from its headers alone, without importing torch."""
+    checkpoint = open_any(locate(path, revision))
+    try:
+        checkpoint = described(checkpoint)
+    except (CorruptCheckpointError, UnsupportedError) as error:
+        message = f"{error} Tensors are listed as they are stored."
+        warnings.warn(message, QuantkeepWarning, stacklevel=2)
+    layers = tuple(layer_reports(checkpoint))
+    weights = sum(math.prod(layer.shape) for layer in layers if layer.tied_to is None)
+    nbytes = sum(layer.nbytes for layer in layers)
+    return InspectReport(
+        path=str(path),
+        format_version=FORMAT_VERSION if checkpoint.sealed else None,
+        libraries=checkpoint.manifest.libraries,
+        files=tuple(shard.path.name for shard in checkpoint.shards),
+        layers=layers,
+        weights=weights,
+        nbytes=nbytes,
+        bits_per_weight=8 * nbytes / weights if weights else None,
+        other_bytes=_stored_bytes(checkpoint) - nbytes,
+    )
+
+
+def _stored_bytes(checkpoint: Checkpoint) -> int:
+    return sum(e.nbytes for shard in checkpoint.shards for e in shard.header.entries.values())

@@ -1,0 +1,131 @@
+"""ComfyUI's scaled FP8: one scale for each weight, multiplied in the model's dtype.
+
+Older files have a ``scaled_fp8`` marker, ``scale_weight`` and ``scale_input``. Newer ones have
+``weight_scale`` and ``input_scale``, and JSON for each layer in a ``comfy_quant`` tensor or in the
+header's ``_quantization_metadata``.
+"""
+
+import json
+import math
+from typing import Any
+
+from quantkeep.container.manifest import LayerRecord
+from quantkeep.errors import CorruptCheckpointError, UnsupportedError, listing
+from quantkeep.formats.fp8 import FLOAT8, FLOATS, float8_input, float_dtype
+from quantkeep.formats.store import Found, Store
+
+METHODS: tuple[str, ...] = ()
+
+_FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_ROOTS = ("", "model.diffusion_model.", "model.", "net.")
+"""ComfyUI may strip one of these from the keys before it looks up a name from the header."""
+_ONES = {"F32": b"\0\0\x80\x3f", "BF16": b"\x80\x3f", "F16": b"\0\x3c"}
+
+
+def read(store: Store) -> Found:
+    markers, old = store.ending("scaled_fp8"), store.ending("scale_weight")
+    new = _tensor_settings(store) | _header_settings(store)
+    if not (markers or old or new):
+        return Found()
+    found, dtype = Found(used={f"{root}scaled_fp8" for root in markers}), float_dtype(store)
+    # A marker of two values asks for float matmuls, which leave the input as it is.
+    exact = tuple(root for root in markers if store.entry(f"{root}scaled_fp8").shape == (2,))
+    for module in old:
+        scale, inputs = f"{module}scale_weight", f"{module}scale_input"
+        # Writers fill in ones for what they did not quantize or calibrate.
+        if inputs in store and _is_one(store, inputs):
+            found.used.add(inputs)
+        if store.entry(f"{module}weight").dtype in FLOATS and _is_one(store, scale):
+            found.used.add(scale)
+        else:
+            _add(store, found, module, scale, inputs, dtype, module.startswith(exact))
+    for module, settings in new.items():
+        _require_fp8(store, module, settings)
+        found.used.update(key for key in [f"{module}comfy_quant"] if key in store)
+        if f"{module}weight" not in found.layers:
+            scale, inputs = f"{module}weight_scale", f"{module}input_scale"
+            float_input = bool(settings.get("full_precision_matrix_mult"))
+            _add(store, found, module, scale, inputs, dtype, float_input)
+    return found
+
+
+def _add(
+    store: Store, found: Found, module: str, scale: str, inputs: str, dtype: str, float_input: bool
+) -> None:
+    key = f"{module}weight"
+    entry = store.entry(key, None, *FLOAT8)
+    if len(entry.shape) < 2 or 0 in entry.shape:
+        raise store.error(key, f"has a scale, but the shape {list(entry.shape)} is no matrix")
+    parts = {"weight": key, "scale": _scalar(store, scale)}
+    attributes: dict[str, Any] = {"narrow": True}
+    if inputs in store and inputs not in found.used:
+        parts["activation_scale"] = _scalar(store, inputs)
+        found.calibrated.append(module.removesuffix("."))
+        if not float_input:
+            attributes["activation"] = float8_input("tensor", dynamic=False)
+    scheme = f"fp8 {FLOAT8[entry.dtype]} tensor"
+    found.layers[key] = LayerRecord(scheme, dtype, entry.shape, parts, "fp8.scaled", attributes)
+
+
+def _scalar(store: Store, key: str) -> str:
+    if math.prod(shape := store.entry(key, None, *FLOATS).shape) != 1:
+        raise store.error(key, f"has shape {list(shape)} where ComfyUI's FP8 has one scale")
+    return key
+
+
+def _is_one(store: Store, key: str) -> bool:
+    return store.data(_scalar(store, key)) == _ONES[store.entry(key).dtype]
+
+
+def _require_fp8(store: Store, module: str, settings: dict[str, Any]) -> None:
+    named = str(settings.get("format")).lower()
+    if settings.get("convrot") or f"{module}pre_quant_scale" in store:
+        named += " with a transformed input"
+    if named not in _FORMATS:
+        raise UnsupportedError(
+            f"{store.checkpoint.path}: {module + 'weight'!r} is in ComfyUI's format {named}, and "
+            f"only {listing(_FORMATS)} are read. Use the model's FP8 or float file."
+        )
+    # ComfyUI itself labels every layer of an older file as E4M3, so the tensor's dtype decides.
+    store.entry(f"{module}weight", None, *_FORMATS.values())
+
+
+def _tensor_settings(store: Store) -> dict[str, dict[str, Any]]:
+    settings = {}
+    for module in store.ending("comfy_quant"):
+        if (parsed := _settings(_parse(store.data(f"{module}comfy_quant")))) is None:
+            raise store.error(f"{module}comfy_quant", "does not hold a layer's settings as JSON")
+        settings[module] = parsed
+    return settings
+
+
+def _header_settings(store: Store) -> dict[str, dict[str, Any]]:
+    if "_quantization_metadata" not in store.metadata:
+        return {}
+    damaged = CorruptCheckpointError(
+        f"{store.checkpoint.path}: its _quantization_metadata is not JSON with the settings of "
+        "each layer. Quantize or download the file again."
+    )
+    content = _parse(store.metadata["_quantization_metadata"])
+    if not isinstance(content, dict) or not isinstance(content.get("layers"), dict):
+        raise damaged
+    settings = {}
+    for name, layer in content["layers"].items():
+        if (parsed := _settings(layer)) is None:
+            raise damaged
+        root = next((root for root in _ROOTS if f"{root}{name}.weight" in store), "")
+        settings[f"{root}{name}."] = parsed
+    return settings
+
+
+def _parse(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _settings(layer: Any) -> dict[str, Any] | None:
+    if isinstance(layer, str):
+        return {"format": layer}
+    return layer if isinstance(layer, dict) else None

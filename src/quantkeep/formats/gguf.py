@@ -1,0 +1,153 @@
+"""A GGUF file, opened as a checkpoint whose manifest describes the float model.
+
+A float tensor that needs no change is stored under its key in that model. Every other has its
+type added, as in ``lm_head.weight.q6_k``, so that no loader can take it for the weight itself.
+"""
+
+import math
+import mmap
+import os
+import re
+import struct
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from quantkeep.container import system
+from quantkeep.container.dtypes import DTYPES
+from quantkeep.container.header import Entry, Header
+from quantkeep.container.limits import MAX_TENSORS
+from quantkeep.container.manifest import Blueprint, LayerRecord, Manifest, StateRecord
+from quantkeep.container.reader import Checkpoint, Shard
+from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.formats.gguf_header import Contents, Tensor, damaged, read_contents, shortest
+from quantkeep.formats.gguf_models import ARCHITECTURES, ROPE_TENSORS, Model, Target, find_model
+
+_SPLIT = re.compile(r"-\d{5}-of-(?!00001)\d{5}$")
+_MAX_ROPE_BYTES = 1 << 16
+
+
+def open_gguf(path: Path) -> Checkpoint:
+    """Map a GGUF file and describe its weights. Tensor bytes are not read yet."""
+    if _SPLIT.search(path.stem):
+        raise _split(path)
+    with system.reporting(f"read {path}"), path.open("rb") as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            raise damaged(path, "it is empty")
+        memory = system.map_private(file.fileno(), size)
+    contents = read_contents(memory, path)
+    if contents.metadata.get("split.count", 0) not in (0, 1):
+        raise _split(path)
+    _refuse_outer_scales(contents)
+    model = find_model(contents, partial(_numbers, contents, memory))
+    entries, manifest = _describe(contents, model)
+    system.release(memory)
+    shard = Shard(path, Header(contents.size, entries, {}, None), memory, None)
+    _warn_of_names(contents, model)
+    return Checkpoint(path, [shard], dict.fromkeys(entries, shard), manifest)
+
+
+def _split(path: Path) -> UnsupportedError:
+    return UnsupportedError(
+        f"{path} is one part of a split GGUF. Join the parts with `llama-gguf-split --merge`."
+    )
+
+
+def _refuse_outer_scales(contents: Contents) -> None:
+    """llama.cpp multiplies a layer's output by these, so its blocks alone are not its weight."""
+    for name in contents.tensors:
+        weight = contents.tensors.get(f"{name.removesuffix('.scale')}.weight")
+        if name.endswith(".scale") and weight and weight.type not in DTYPES:
+            raise UnsupportedError(
+                f"{contents.path}: tensor {name!r} is a second scale over {weight.type} blocks, "
+                "which is not read. Convert the checkpoint that this file was made from."
+            )
+
+
+def _numbers(contents: Contents, memory: mmap.mmap, name: str) -> list[float]:
+    tensor = contents.tensors.get(name)
+    if tensor and tensor.type == "F32" and tensor.nbytes <= _MAX_ROPE_BYTES:
+        values = struct.unpack_from(f"<{tensor.nbytes // 4}f", memory, contents.size + tensor.start)
+        if all(0 < value < math.inf for value in values):
+            return list(map(shortest, values))
+    raise damaged(contents.path, f"tensor {name!r} is not a short list of positive float32 values")
+
+
+def _warn_of_names(contents: Contents, model: Model | None) -> None:
+    if model is None:
+        named = contents.metadata.get("general.architecture")
+        kind = contents.metadata.get("general.type", "model")
+        message = (
+            f"{contents.path} is a GGUF {kind} of the architecture {named!r}, so its tensors keep "
+            "GGUF's names and layout, and it has no config. Hugging Face names are restored for "
+            f"models of {listing(ARCHITECTURES, 20)}."
+        )
+    elif others := [n for n in contents.tensors if n not in ROPE_TENSORS and not model.target(n)]:
+        message = (
+            f"{contents.path} has tensors that {model.architecture.class_name} lacks, which keep "
+            f"GGUF's names: {listing(others)}."
+        )
+    else:
+        return
+    warnings.warn(message, QuantkeepWarning, stacklevel=3)
+
+
+def _weights(contents: Contents, model: Model | None) -> Iterator[tuple[Target, Tensor]]:
+    """Yield the tensors of the float model. Each expert is a run of its stack's bytes."""
+    for name, tensor in contents.tensors.items():
+        target = (model and model.target(name)) or Target(name)
+        if not target.stacked:
+            yield target, tensor
+            continue
+        size = tensor.nbytes // tensor.shape[0]
+        for number in range(tensor.shape[0]):
+            expert = Tensor(tensor.type, tensor.shape[1:], tensor.start + number * size, size)
+            yield replace(target, key=target.key.format(number)), expert
+
+
+def _describe(contents: Contents, model: Model | None) -> tuple[dict[str, Entry], Manifest]:
+    entries: dict[str, Entry] = {}
+    floats: dict[str, str | None] = {}
+    manifest = Manifest(floats=floats)
+    for target, tensor in _weights(contents, model):
+        key, shape, plain = target.key, tensor.shape, tensor.type in DTYPES
+        unchanged = plain and not target.head and not target.raised
+        stored = key if unchanged else f"{key}.{tensor.type.lower()}"
+        if any(name in entries or name in floats for name in (key, stored)):
+            raise damaged(contents.path, f"two of its tensors would be named {key!r}")
+        if len(entries) == MAX_TENSORS:
+            raise damaged(contents.path, f"it is past the limit of {MAX_TENSORS:,} tensors")
+        span = (tensor.start, tensor.start + tensor.nbytes)
+        dtype = DTYPES[tensor.type].name if plain else "float32"
+        head: dict[str, Any] = {"head": target.head} if target.head else {}
+        record = partial(LayerRecord, dtype=dtype, shape=shape)
+        updates = []
+        if plain:
+            entries[stored] = Entry(tensor.type, shape, span)
+            if not (model and key in ROPE_TENSORS):
+                floats[key] = stored
+            if head:
+                parts = {"stored": stored}
+                updates.append(
+                    record("row order", parts=parts, encoding="gguf.reorder", attributes=head)
+                )
+        else:
+            width = tensor.nbytes // math.prod(shape[:-1])
+            entries[stored], floats[key] = Entry("U8", (*shape[:-1], width), span), None
+            manifest.layers[key] = record(
+                f"gguf {tensor.type}",
+                parts={"blocks": stored},
+                encoding="gguf.blocks",
+                attributes={"type": tensor.type} | head,
+            )
+        if target.raised:
+            updates.append(record("less one", parts={}, encoding="gguf.decrement"))
+        if updates:
+            manifest.updates[key] = updates
+    manifest.state = StateRecord(list(entries))
+    if model:
+        manifest.blueprint = Blueprint("transformers", model.architecture.class_name, model.config)
+    return entries, manifest

@@ -1,0 +1,198 @@
+"""A GGUF file's metadata and table of tensors, checked against the size of the file.
+
+    "GGUF", version, the count of tensors, the count of values
+    each value:   key, type, value
+    each tensor:  name, rank, sizes with the last dimension first, type, offset
+    padding to the alignment, and then the tensors
+
+The ``gguf`` package's own reader makes arrays for each token of a vocabulary, which takes seconds
+and hundreds of megabytes, and it does not check offsets. So only its table of types is used here.
+"""
+
+import importlib
+import itertools
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantkeep.container.header import DAMAGE_REMEDY
+from quantkeep.container.limits import MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS
+from quantkeep.errors import CorruptCheckpointError, LibraryError, UnsupportedError
+
+_SCALARS = {
+    kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "
+}
+_UINT32, _FLOAT32, _STRING, _ARRAY, _UINT64 = 4, 6, 8, 9, 10
+_MAX_RANK = 8
+
+
+@dataclass(frozen=True)
+class Array:
+    """Stands for a list in the metadata. Those hold the tokenizer, and are passed over."""
+
+    length: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    type: str
+    shape: tuple[int, ...]
+    """Outermost first, as torch has it."""
+    start: int
+    """Counted from the end of the header."""
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+    size: int
+    """Bytes before the first tensor."""
+
+
+def gguf_package(job: str) -> Any:
+    try:
+        return importlib.import_module("gguf")
+    except ImportError as error:
+        raise LibraryError(
+            f'{job} needs the gguf package ({error}). Run `pip install "quantkeep[gguf]"`.'
+        ) from error
+
+
+def damaged(path: Path, cause: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"{path}: {cause}. {DAMAGE_REMEDY}.")
+
+
+class _Cursor:
+    def __init__(self, memory: mmap.mmap, path: Path) -> None:
+        self.memory, self.path, self.at = memory, path, 0
+
+    def skip(self, size: int) -> int:
+        """Move on, and return where the cursor was."""
+        start, self.at = self.at, self.at + size
+        if self.at > len(self.memory):
+            raise damaged(self.path, "it is truncated inside its header")
+        if self.at > MAX_HEADER_BYTES:
+            raise damaged(self.path, f"its header is past the limit of {MAX_HEADER_BYTES:,} bytes")
+        return start
+
+    def number(self, kind: int) -> Any:
+        layout = _SCALARS[kind]
+        return layout.unpack_from(self.memory, self.skip(layout.size))[0]
+
+    def text(self, errors: str = "strict") -> str:
+        start = self.skip(self.number(_UINT64))
+        try:
+            return self.memory[start : self.at].decode(errors=errors)
+        except UnicodeError:
+            raise damaged(self.path, f"the name at byte {start:,} is not UTF-8") from None
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return shortest(self.number(kind)) if kind == _FLOAT32 else self.number(kind)
+        if kind == _STRING:
+            return self.text("replace")
+        if kind != _ARRAY or depth > MAX_NESTING:
+            raise damaged(self.path, f"the value at byte {self.at:,} has no valid type")
+        kind, length = self.number(_UINT32), self.number(_UINT64)
+        if kind in _SCALARS:
+            self.skip(length * _SCALARS[kind].size)
+        elif kind == _STRING:
+            for _ in range(length):
+                self.skip(self.number(_UINT64))
+        else:
+            for _ in range(length):
+                self.value(kind, depth + 1)
+        return Array(length)
+
+
+def shortest(value: float) -> float:
+    """The shortest decimal that gives this float32, so that ``1e-05`` comes back as itself."""
+    layout = _SCALARS[_FLOAT32]
+    if abs(value) < 1e38:  # Rounding a larger one up could overflow.
+        for digits in range(1, 10):
+            if layout.pack(rounded := float(f"{value:.{digits}g}")) == layout.pack(value):
+                return rounded
+    return value
+
+
+def read_contents(memory: mmap.mmap, path: Path) -> Contents:
+    sizes = gguf_package(f"Reading {path}").GGML_QUANT_SIZES
+    types = {int(kind): (kind.name, *size) for kind, size in sizes.items()}
+    cursor = _Cursor(memory, path)
+    _read_opening(cursor)
+    tensor_count, value_count = cursor.number(_UINT64), cursor.number(_UINT64)
+    if max(tensor_count, value_count) > MAX_TENSORS:
+        raise damaged(path, f"it is past the limit of {MAX_TENSORS:,} tensors or settings")
+    metadata: dict[str, Any] = {}
+    for _ in range(value_count):
+        if (key := cursor.text()) in metadata:
+            raise damaged(path, f"it repeats the setting {key!r}")
+        metadata[key] = cursor.value(cursor.number(_UINT32))
+    tensors: dict[str, Tensor] = {}
+    for _ in range(tensor_count):
+        if (name := cursor.text()) in tensors:
+            raise damaged(path, f"it repeats tensor {name!r}")
+        tensors[name] = _read_tensor(cursor, name, types)
+
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+        raise damaged(path, f"its alignment, {alignment!r}, is no power of two")
+    contents = Contents(path, metadata, tensors, cursor.at + -cursor.at % alignment)
+    _check_places(contents, alignment, len(memory) - contents.size)
+    return contents
+
+
+def _read_opening(cursor: _Cursor) -> None:
+    path, opening = cursor.path, cursor.memory[:32]
+    if opening.startswith(b"version https://git-lfs"):
+        raise CorruptCheckpointError(
+            f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
+        )
+    if not opening.startswith(b"GGUF"):
+        raise damaged(path, "it does not begin as a GGUF file does")
+    cursor.skip(4)
+    version = cursor.number(_UINT32)
+    if version in (2 << 24, 3 << 24):
+        raise UnsupportedError(
+            f"{path} is big-endian. Run `gguf-convert-endian` to make it little-endian."
+        )
+    if version not in (2, 3):
+        raise UnsupportedError(
+            f"{path} has GGUF version {version}, and versions 2 and 3 are read. "
+            "Convert the model again with llama.cpp."
+        )
+
+
+def _read_tensor(cursor: _Cursor, name: str, types: dict[int, tuple[str, int, int]]) -> Tensor:
+    if (rank := cursor.number(_UINT32)) > _MAX_RANK:
+        raise damaged(cursor.path, f"tensor {name!r} has {rank:,} dimensions")
+    shape = tuple(reversed([cursor.number(_UINT64) for _ in range(rank)]))
+    kind, start = cursor.number(_UINT32), cursor.number(_UINT64)
+    if kind not in types:
+        raise UnsupportedError(
+            f"{cursor.path}: tensor {name!r} has type {kind}, which the installed gguf package "
+            "does not know. Upgrade it, or change the type with llama-quantize."
+        )
+    label, count, size = types[kind]
+    if 0 in shape or (shape[-1] if shape else 1) % count:
+        cause = f"tensor {name!r} has shape {list(shape)}, which is not whole blocks of {label}"
+        raise damaged(cursor.path, cause)
+    return Tensor(label, shape, start, math.prod(shape) // count * size)
+
+
+def _check_places(contents: Contents, alignment: int, room: int) -> None:
+    """Tensors lie end to end. A gap shows that a type, a shape or an offset was changed."""
+    placed = sorted(contents.tensors.items(), key=lambda item: item[1].start)
+    ends = itertools.chain([0], (tensor.start + tensor.nbytes for _, tensor in placed))
+    for (name, tensor), end in zip(placed, ends, strict=False):
+        if tensor.start != end + -end % alignment:
+            raise damaged(contents.path, f"tensor {name!r} overlaps another or follows a gap")
+        if (over := tensor.start + tensor.nbytes - room) > 0:
+            cause = f"it is truncated: tensor {name!r} ends {over:,} bytes past it"
+            raise damaged(contents.path, cause)

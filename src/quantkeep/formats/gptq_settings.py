@@ -1,0 +1,168 @@
+"""The settings of GPTQ and AWQ checkpoints, which the same tools write in the same places."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from quantkeep.errors import CorruptCheckpointError, UnsupportedError
+from quantkeep.formats.store import Store
+
+_FILES = ("quantization_config.json", "quant_config.json", "quantize_config.json")
+_SYNONYMS = {
+    "w_bit": "bits",
+    "wbits": "bits",
+    "q_group_size": "group_size",
+    "groupsize": "group_size",
+    "checkpoint_format": "format",
+    "method": "quant_method",
+}
+_AUTO_ROUND = {
+    "auto": ("gptq", "gptq"),
+    "auto_round:auto_gptq": ("gptq", "gptq"),
+    "auto_round:gptq": ("gptq", "gptq"),
+    "auto_round": ("gptq", "gptq_v2"),
+    "auto_round:gptqmodel": ("gptq", "gptq_v2"),
+    "auto_round:auto_awq": ("awq", "gemm"),
+    "auto_round:awq": ("awq", "gemm"),
+}
+"""The family and the layout that each ``packing_format`` stands for."""
+_ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
+_LITERAL = re.compile(r"(\.\*|\^?)((?:\w|\\[.-])+)(\.\*|\$)")
+_NESTED_REPETITION = re.compile(r"[*+?|}][^()]*\)+[*+{]")
+_EXCLUDED = {"bits": 16}
+
+REMEDY = "Restore the config that was saved with the weights"
+OTHER_EXPORT = "Export the model as plain GPTQ or as AWQ GEMM with the tool that made it"
+
+
+class _Overrides:
+    """Finds the first pattern that matches a module.
+
+    Tools write a pattern for each layer that differs, so literal ones are looked up, not tried.
+    """
+
+    def __init__(self, patterns: list[tuple[str, Any]], *, anywhere: bool) -> None:
+        self._settings = [_canonical(settings) for _, settings in patterns]
+        self._exact: dict[str, int] = {}
+        self._inside: dict[str, int] = {}
+        self._tried: list[tuple[int, Any]] = []
+        for index, (pattern, _) in enumerate(patterns):
+            literal = _LITERAL.fullmatch(pattern)
+            if literal and literal[1] == literal[3] == ".*":
+                self._inside.setdefault(literal[2].replace("\\", ""), index)
+            elif literal and literal[3] == "$" and literal[1] == "^":
+                self._exact.setdefault(literal[2].replace("\\", ""), index)
+            else:
+                compiled = _compile(pattern)
+                self._tried.append((index, compiled.search if anywhere else compiled.match))
+        self._lengths = {len(text) for text in self._inside}
+
+    def find(self, module: str) -> dict[str, Any]:
+        none = len(self._settings)
+        first = self._exact.get(module, none)
+        for length in self._lengths:
+            for start in range(len(module) - length + 1):
+                first = min(first, self._inside.get(module[start : start + length], none))
+        first = next((i for i, match in self._tried if i < first and match(module)), first)
+        return self._settings[first] if first < none else {}
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    if _NESTED_REPETITION.search(pattern):
+        raise ValueError(f"the layer pattern {pattern!r} nests repetitions, and may never finish")
+    try:
+        return re.compile(pattern)
+    except (re.error, RecursionError) as error:
+        raise ValueError(f"the layer pattern {pattern!r} is no regular expression") from error
+
+
+@dataclass(frozen=True)
+class Settings:
+    family: str
+    """``"gptq"``, ``"awq"``, or some other method that a side file names."""
+    layout: str
+    common: Mapping[str, Any]
+    named: Mapping[str, Mapping[str, Any]]
+    overrides: _Overrides
+
+    def of(self, store: Store, prefix: str, widths: tuple[int, ...]) -> dict[str, Any]:
+        """Return one layer's settings, with ``bits`` and ``group_size`` checked."""
+        module, key = prefix.removesuffix("."), f"{prefix}qweight"
+        own = self.named[module] if module in self.named else self.overrides.find(module)
+        settings = {**self.common, **own}
+        for name in ("bits", "group_size"):
+            if name not in settings:
+                raise store.error(
+                    key,
+                    f"holds codes, but no config gives their {name}. Open the folder that has "
+                    "their config.json or quantize_config.json",
+                )
+        bits, group = settings["bits"], settings["group_size"]
+        if type(bits) is int and bits >= 16:
+            raise store.error(key, f"holds codes, but the config leaves its layer out. {REMEDY}")
+        if bits not in widths:
+            known = ", ".join(map(str, widths))
+            raise unsupported(store, key, f"{bits!r} bits, where {self.family} is read at {known}")
+        if type(group) is not int or (group < 1 and group != -1):
+            raise store.error(key, f"cannot have the group size {group!r}. {REMEDY}")
+        if not _name(settings.get("data_type", "int")).startswith(("int", "rtn_int")):
+            raise unsupported(store, key, f"the data type {settings['data_type']!r}")
+        if settings.get("act_bits", 16) <= 8 or settings.get("activation"):
+            raise unsupported(store, key, "quantized activations, which take a kernel of their own")
+        for name in _ROTATIONS:
+            if settings.get(name):
+                raise unsupported(store, key, f"a {name!r} setting, so its inputs need rotating")
+        return settings | {"bits": int(bits)}
+
+
+def unsupported(store: Store, key: str, what: str) -> UnsupportedError:
+    return UnsupportedError(f"{store.checkpoint.path}: tensor {key!r} has {what}. {OTHER_EXPORT}.")
+
+
+def read_settings(store: Store, modules: list[str]) -> Settings:
+    """Join ``config.json``, which wins, with the files that older tools write instead."""
+    sources = [*map(_canonical, map(store.side_json, _FILES)), _canonical(store.quantization)]
+    common = {name: value for source in sources for name, value in source.items()}
+    # Shapes would betray a wrong width or group size, but not a wrong version.
+    if {_name(source.get("format")) for source in sources} >= {"gptq", "gptq_v2"}:
+        raise CorruptCheckpointError(
+            f"{store.checkpoint.path}: its config files disagree on whether the format is gptq or "
+            f"gptq_v2. {REMEDY}."
+        )
+    family, layout = _packing(common)
+    if "extra_config" in common:
+        # A key is a module's name, or else a pattern to search for.
+        extra, names = common["extra_config"], {prefix.removesuffix(".") for prefix in modules}
+        named = {key: _canonical(value) for key, value in extra.items() if key in names}
+        patterns = [(k, v) for k, v in extra.items() if k not in names and v]
+        patterns = [(k, v) for k, v in patterns if f"{k}.weight" not in store]
+        return Settings(family, layout, common, named, _Overrides(patterns, anywhere=True))
+    patterns = [
+        (key[2:], _EXCLUDED) if key.startswith("-:") else (key.removeprefix("+:"), value)
+        for key, value in common.get("dynamic", {}).items()
+    ]
+    return Settings(family, layout, common, {}, _Overrides(patterns, anywhere=False))
+
+
+def _packing(common: Mapping[str, Any]) -> tuple[str, str]:
+    # AutoAWQ's quant_config.json and AutoGPTQ's quantize_config.json name no method.
+    method = _name(common.get("quant_method", "awq" if "zero_point" in common else "gptq"))
+    if method == "auto_round":
+        packing = _name(common.get("packing_format", "auto"))
+        return _AUTO_ROUND.get(packing, ("gptq", packing))
+    if method == "awq":
+        names = [_name(common.get(field, "gemm")) for field in ("version", "format")]
+        names += ["llm-awq"] if _name(common.get("backend")) in ("llm_awq", "llmawq") else []
+        return method, next((name for name in names if name != "gemm"), "gemm")
+    marlin = common.get("is_marlin_format")
+    return method, "marlin" if marlin else _name(common.get("format", "gptq"))
+
+
+def _name(value: Any) -> str:
+    """Some tools save an enum as ``Class.MEMBER``."""
+    return str(value).strip().lower().replace("-", "_").rpartition(".")[2]
+
+
+def _canonical(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {_SYNONYMS.get(k, k): value for k, value in settings.items() if value is not None}

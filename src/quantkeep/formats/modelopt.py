@@ -1,0 +1,226 @@
+"""What NVIDIA ModelOpt's ``export_hf_checkpoint`` writes.
+
+Its settings are in ``hf_quant_config.json``, in the model's config, or in both. They name an
+algorithm for the whole model or for each layer, and a layer without a scale is a float one.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from quantkeep.container.manifest import LayerRecord
+from quantkeep.errors import UnsupportedError, listing
+from quantkeep.formats.store import Found, Store
+
+METHODS = ("modelopt", "modelopt-fp8", "modelopt-fp4", "modelopt-mixed")
+
+_FLOATS = ("F32", "BF16", "F16")
+_CACHE = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_bias", "v_bias")
+
+_FP8 = {"type": "float", "bits": 8, "symmetric": True, "dynamic": False, "strategy": "tensor"}
+_GROUPS = _FP8 | {"dynamic": True, "strategy": "group"}
+_NVFP4 = _GROUPS | {"bits": 4, "group_size": 16}
+_MXFP8 = _GROUPS | {"group_size": 32, "exponents": True}
+
+
+class _Algorithm(NamedTuple):
+    element: str
+    grouping: str
+    """What shares a scale: a ``tensor``, a ``row``, a ``group`` or a square ``block``."""
+    inputs: dict[str, Any] | None = None
+    size: int | None = None
+    """The side of a group or block, where older configs leave it out."""
+
+
+_ALGORITHMS = {
+    "FP8": _Algorithm("fp8", "tensor", _FP8),
+    "FP8_PER_CHANNEL_PER_TOKEN": _Algorithm(
+        "fp8", "row", _FP8 | {"dynamic": True, "strategy": "token"}
+    ),
+    "FP8_PB_WO": _Algorithm("fp8", "block", None, 128),
+    "W8A16": _Algorithm("int8", "row"),
+    "W8A8_SQ_PER_CHANNEL": _Algorithm("int8", "row", _FP8 | {"type": "int"}),
+    "W4A16_AWQ": _Algorithm("int4", "group"),
+    "W4A8_AWQ": _Algorithm("int4", "group", _FP8),
+    "NVFP4": _Algorithm("nvfp4", "group", _NVFP4, 16),
+    "NVFP4_AWQ": _Algorithm("nvfp4", "group", _NVFP4, 16),
+    "W4A16_NVFP4": _Algorithm("nvfp4", "group", None, 16),
+    "W4A8_NVFP4_FP8": _Algorithm("nvfp4", "group", _FP8),
+    "MXFP8": _Algorithm("mxfp8", "group", _MXFP8, 32),
+    "MXFP4": _Algorithm("mxfp4", "group", _MXFP8 | {"bits": 4}, 32),
+    "W4A16_MXFP4": _Algorithm("mxfp4", "group", None, 32),
+    "W4A8_MXFP4_FP8": _Algorithm("mxfp4", "group", _FP8, 32),
+}
+
+
+class _Packing(NamedTuple):
+    encoding: str
+    roles: tuple[str, str]
+    """Of the codes and of the scales."""
+    codes: str
+    scales: tuple[str, ...]
+    per_byte: tuple[int, int] = (1, 1)
+    """The rows and columns in one byte."""
+
+
+_OWN = ("weight.data", "scale")
+_PACKINGS = {
+    "fp8": _Packing("modelopt.fp8", _OWN, "F8_E4M3", _FLOATS),
+    "int8": _Packing("modelopt.int8", _OWN, "I8", _FLOATS),
+    "int4": _Packing("modelopt.int4_rows", _OWN, "U8", _FLOATS, (2, 1)),
+    "nvfp4": _Packing("modelopt.nvfp4", _OWN, "U8", ("F8_E4M3",), (1, 2)),
+    "mxfp8": _Packing(
+        "compressed_tensors.unpacked", ("weight", "weight_scale"), "F8_E4M3", ("U8",)
+    ),
+    "mxfp4": _Packing(
+        "compressed_tensors.fp4", ("weight_packed", "weight_scale"), "U8", ("U8",), (1, 2)
+    ),
+}
+
+
+def read(store: Store) -> Found:
+    found, settings = Found(), _settings(store)
+    if not settings:
+        return found
+    if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
+        _algorithm(store, settings, "its weights")
+    dtype = _float_dtype(store)
+    for key in store.checkpoint.homes:
+        if key.endswith("weight_scale"):
+            # A module's own weight has "m.weight_scale", and fused experts "m.name_weight_scale".
+            prefix = key.removesuffix("weight_scale")
+            weight = prefix[:-1] if prefix.endswith("_") else f"{prefix}weight"
+            layer = found.layers[weight] = _layer(store, settings, prefix, weight, dtype, found)
+            if f"{prefix}input_scale" in layer.parts.values():
+                found.calibrated.append(weight.rpartition(".")[0])
+    _turn_conv1d(store, found)
+    _take_the_rest(store, found)
+    found.calibrated[:] = dict.fromkeys(found.calibrated)
+    return found
+
+
+def _settings(store: Store) -> dict[str, Any]:
+    config = store.quantization
+    if store.method not in METHODS and "quant_algo" not in config:
+        config = {}
+    # The side file does not speak for a file of floats that happens to be in its folder.
+    scaled = (key.endswith(("weight_scale", ".k_scale")) for key in store.checkpoint.homes)
+    side = store.side_json("hf_quant_config.json") if config or any(scaled) else {}
+    groups = list((config.get("config_groups") or {}).values())
+    size = (groups[0].get("weights") or {}).get("group_size") if len(groups) == 1 else None
+    nested = config.get("quantization") or {}
+    return ({"group_size": size} if size else {}) | config | nested | side.get("quantization", side)
+
+
+def _float_dtype(store: Store) -> str:
+    """diffusers' configs name no dtype, so the tensors that stayed floats tell it."""
+    plain = (k for k in store.checkpoint.homes if k.endswith(("weight", ".bias")))
+    dtypes = (store.dtype_of(key) for key in plain if store.entry(key).dtype in _FLOATS)
+    return store.dtype or next(dtypes, "float32")
+
+
+def _algorithm(store: Store, settings: dict[str, Any], what: str) -> _Algorithm:
+    name = str(settings.get("quant_algo")).strip().upper()
+    if name not in _ALGORITHMS or settings.get("has_zero_point"):
+        zeros = " with zero points" if name in _ALGORITHMS else ""
+        raise UnsupportedError(
+            f"{store.checkpoint.path}: ModelOpt quantized {what} by {name!r}{zeros}, which "
+            f"quantkeep cannot read. Export it as one of {listing(_ALGORITHMS, 20)}."
+        )
+    return _ALGORITHMS[name]
+
+
+def _own_settings(store: Store, settings: dict[str, Any], weight: str) -> dict[str, Any]:
+    if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
+        return settings
+    layers, path = settings.get("quantized_layers") or {}, weight
+    while path and path not in layers:  # Experts are listed by the module that holds them all.
+        path = path.rpartition(".")[0]
+    if path not in layers:
+        raise store.error(weight, "has a scale, but the config gives it no quant_algo")
+    own: dict[str, Any] = layers[path]
+    return own
+
+
+def _layer(
+    store: Store, settings: dict[str, Any], prefix: str, weight: str, dtype: str, found: Found
+) -> LayerRecord:
+    settings = _own_settings(store, settings, weight)
+    algorithm = _algorithm(store, settings, repr(weight))
+    packing, scale = _PACKINGS[algorithm.element], f"{prefix}weight_scale"
+    stored = store.entry(weight, None, packing.codes).shape
+    if len(stored) < 2 or 0 in stored:
+        raise store.error(weight, f"has shape {list(stored)}, which is not that of a weight")
+    if len(stored) > 2 and algorithm.grouping != "tensor":
+        raise UnsupportedError(
+            f"{store.checkpoint.path}: tensor {weight!r} is a stack whose orientation the file "
+            "does not record. Export it as FP8, or save the model with quantkeep."
+        )
+    shape = (*stored[:-2], stored[-2] * packing.per_byte[0], stored[-1] * packing.per_byte[1])
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    size = settings.get("group_size") or algorithm.size
+    if algorithm.grouping in ("group", "block") and (type(size) is not int or size < 1):
+        raise store.error(weight, f"needs a group_size in the config, which has {size!r}")
+    label, tall, wide = {
+        "tensor": ("per-tensor", rows, columns),
+        "row": ("per-row", 1, columns),
+        "group": (f"g{size}", 1, size or 1),
+        "block": (f"block {size}x{size}", size or 1, size or 1),
+    }[algorithm.grouping]
+    if algorithm.grouping == "group" and columns % wide:
+        raise store.error(weight, f"has {columns} columns, which are not whole groups of {wide}")
+    _require(store, scale, (-(-rows // tall), -(-columns // wide)), *packing.scales)
+
+    parts = dict(zip(packing.roles, (weight, scale), strict=True))
+    grouped = algorithm.element in ("int4", "nvfp4")
+    attributes: dict[str, Any] = {"group_size": wide} if grouped else {"block": [tall, wide]}
+    if algorithm.element == "nvfp4":
+        parts["global_scale"] = _require(store, f"{scale}_2", (), "F32")
+    elif algorithm.element == "int4" and algorithm.inputs:
+        # Kernels pass through FP8 with this scale, and take it out again.
+        found.used.add(f"{scale}_2")
+    if packing.roles == _OWN and (key := f"{prefix}pre_quant_scale") in store:
+        parts["input_scale"] = _require(store, key, (columns,), *_FLOATS)
+
+    if (inputs := algorithm.inputs) is not None:
+        static = not inputs["dynamic"] or inputs is _NVFP4
+        if static and (key := f"{prefix}input_scale") in store:
+            parts["activation_scale"] = _require(store, key, (), *_FLOATS)
+        # The algorithm follows from the weights, so it does not promise that inputs had a range.
+        attributes["activation"] = "other" if static and "activation_scale" not in parts else inputs
+    return LayerRecord(
+        f"{algorithm.element} {label}", dtype, shape, parts, packing.encoding, attributes
+    )
+
+
+def _require(store: Store, key: str, shape: tuple[int, ...], *codes: str) -> str:
+    """The exporter squeezes some scales and leaves others with dimensions of one."""
+    found = store.entry(key, None, *codes).shape
+    if [n for n in found if n != 1] != [n for n in shape if n != 1]:
+        store.entry(key, shape)
+    return key
+
+
+def _turn_conv1d(store: Store, found: Found) -> None:
+    """ModelOpt makes a linear layer of every ``Conv1D``, even of those that it leaves as floats."""
+    for key in store.checkpoint.homes:
+        if key.endswith(".weight") and store.is_conv1d(key):
+            found.turned.append(key)
+            if key not in found.layers and (entry := store.entry(key)).dtype in _FLOATS:
+                how = ({"weight": key}, "modelopt.fake", {"stages": [], "slabs": 1})
+                dtype = store.dtype_of(key)
+                found.layers[key] = LayerRecord("float, transposed", dtype, entry.shape, *how)
+
+
+def _take_the_rest(store: Store, found: Found) -> None:
+    """Account for the cache's scales, and refuse whatever else would change a layer's meaning."""
+    taken = found.used | {key for layer in found.layers.values() for key in layer.parts.values()}
+    for key in store.checkpoint.homes:
+        module, _, name = key.rpartition(".")
+        if name in _CACHE and module.endswith("_proj"):
+            found.used.add(key)
+            found.calibrated.append(module.rpartition(".")[0])
+        elif key not in taken and (
+            "_quantizer." in key
+            or name.endswith(("pre_quant_scale", "input_scale", "weight_scale_2"))
+        ):
+            raise store.error(key, "is a scale that the config's quant_algo has no use for")

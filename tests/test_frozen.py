@@ -1,0 +1,93 @@
+"""Checkpoints that earlier releases wrote still open whole.
+
+Run as a program, this writes the checkpoints that the current format version still lacks.
+"""
+
+import inspect
+import json
+from dataclasses import replace
+
+import pytest
+
+import quantkeep as qk
+from quantkeep import adapters
+from quantkeep.cli.main import main
+from quantkeep.container.header import FORMAT_VERSION
+from tests.architectures import CONVNET, MLP
+from tests.cases import all_cases
+from tests.support import ROOT, digest, fingerprint
+
+FROZEN = ROOT / "tests" / "frozen"
+STATES = {
+    "plain-channels_last": CONVNET,
+    "torchao_tensors-int8": CONVNET,
+    "torchao_tensors-int4_cpu": MLP,
+    "torchao_qat-static": CONVNET,
+    "quanto-w8a8_convnet": CONVNET,
+    "modelopt-int8_convnet": CONVNET,
+    "torch_ao-static": CONVNET,
+    "torch_ao-qat": CONVNET,
+    "fx-converted": CONVNET,
+    "fx-pt2e": CONVNET,
+    "bitsandbytes-nf4": CONVNET,
+    "hqq-4bit": CONVNET,
+    "compressed_tensors-w4a16_compressed": CONVNET,
+    "peft-dora_injected_convnet": CONVNET,
+}
+
+
+def contents(path):
+    """Describe the restored model by names and flags, and its values through the float export."""
+    model = qk.load(path, STATES[path.stem].build(device="meta"))
+    assert main(["dequantize", str(path), "float.safetensors"]) == 0
+    return {
+        # Some libraries repack for the processor, so the bits of their tensors are left out.
+        "model": [line.partition(" torch.")[0] for line in fingerprint(model)],
+        "floats": {
+            key: digest(value) for key, value in qk.load_state_dict("float.safetensors").items()
+        },
+        "extra": repr(qk.load_extra(path)),
+    }
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FROZEN.glob("v*/*.safetensors")), ids=lambda path: path.stem
+)
+def test_a_frozen_checkpoint_opens_whole(path):
+    assert contents(path) == json.loads(path.with_suffix(".json").read_text())
+
+
+def test_the_current_version_is_frozen():
+    assert {path.stem for path in FROZEN.glob(f"v{FORMAT_VERSION}/*.safetensors")} == set(STATES)
+
+
+def surface():
+    """Each public name, with its parameters where it has its own."""
+    found = {}
+    for module in (qk, adapters):
+        for name in module.__all__:
+            item = getattr(module, name)
+            plain = isinstance(item, type) and issubclass(item, BaseException)
+            parameters = [] if plain else inspect.signature(item).parameters.values()
+            found[f"{module.__name__}.{name}"] = [
+                f"{p.kind.name.lower()} {p.name}" + "?" * (p.default is not p.empty)
+                for p in parameters
+            ]
+    return found
+
+
+def test_the_public_surface_only_grows():
+    current = surface()
+    for name, promised in json.loads((FROZEN / "surface.json").read_text()).items():
+        assert [item for item in current[name] if item in promised] == promised, name
+
+
+if __name__ == "__main__":
+    cases = all_cases()
+    for name, architecture in STATES.items():
+        path = FROZEN / f"v{FORMAT_VERSION}" / f"{name}.safetensors"
+        if not path.exists():
+            model = replace(cases[name], architecture=architecture).build()
+            qk.save(model, path, extra={"step": 7, "shape": (1, 2.5, None)})
+            path.with_suffix(".json").write_text(json.dumps(contents(path), indent=1) + "\n")
+    (FROZEN / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
