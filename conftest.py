@@ -25,3 +25,10 @@ def integration():
     qk.enable_huggingface_checkpointing()
     yield
     qk.disable_huggingface_checkpointing()
+
+
+@pytest.fixture
+def without_repacking(monkeypatch):
+    """With AVX512-BF16, a bitsandbytes layer cannot train, merge or be copied after a forward."""
+    for module in ("bitsandbytes.nn.modules", "quantkeep.adapters.bitsandbytes"):
+        monkeypatch.setattr(f"{module}.has_avx512bf16", lambda: False)

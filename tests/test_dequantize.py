@@ -105,6 +105,9 @@ def survey(name, case, folder):
                 qk.save(restored, folder / "float", durable=False)
                 assert qk.inspect(folder / "float").libraries.keys() == {"torch"}
         if (folder / "saved" / "config.json").exists() and isinstance(skeleton, PreTrainedModel):
+            for module in model.modules():  # That kernel of bitsandbytes computes in bfloat16.
+                if hasattr(module, "support_avx512bf16_for_cpu"):
+                    module.support_avx512bf16_for_cpu = False
             with torch.no_grad():
                 torch.save(case.architecture.run(model), folder / "output.pt")
     return found

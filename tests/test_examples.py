@@ -56,6 +56,8 @@ def with_torch_ao(model, run):
 def test_a_real_model(name, quantize):
     loader, inputs = MODELS[name]
     model = loader.from_pretrained(name)
+    for parameter in model.parameters():  # Kernels round otherwise on a file's unaligned memory.
+        parameter.data = parameter.data.clone()
     quantize(model, lambda model: model(**inputs))
     qk.save(model, "saved", durable=False)
     assert torch.equal(qk.load("saved")(**inputs).logits, model(**inputs).logits)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         dequantized_state_dict,
     )
     from quantkeep.api.loading import load, load_extra, load_state_dict
+    from quantkeep.api.quantizing import fake_quantize, freeze, quantize
     from quantkeep.api.saving import save
     from quantkeep.integrations.switch import (
         disable_huggingface_checkpointing,
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     )
     from quantkeep.models.pickling import make_picklable
     from quantkeep.models.unpicklable import Unpicklable, find_unpicklable
+    from quantkeep.quant.packed import QuantizedTensor
+    from quantkeep.quant.quantizer import TensorQuantizer
     from quantkeep.tensors.storage import ShardSplit, split_into_shards, storage_id, storage_size
 
 __version__ = "0.1.0"
@@ -50,10 +53,12 @@ __all__ = [
     "LayerReport",
     "LibraryError",
     "ModelMismatchError",
+    "QuantizedTensor",
     "QuantkeepError",
     "QuantkeepWarning",
     "ShardSplit",
     "StorageError",
+    "TensorQuantizer",
     "Unpicklable",
     "UnsupportedError",
     "UntrustedError",
@@ -66,12 +71,15 @@ __all__ = [
     "dequantized_state_dict",
     "disable_huggingface_checkpointing",
     "enable_huggingface_checkpointing",
+    "fake_quantize",
     "find_unpicklable",
+    "freeze",
     "inspect",
     "load",
     "load_extra",
     "load_state_dict",
     "make_picklable",
+    "quantize",
     "save",
     "split_into_shards",
     "storage_id",
@@ -88,6 +96,7 @@ _LAZY = {
         "dequantized_state_dict",
     ),
     "api.loading": ("load", "load_extra", "load_state_dict"),
+    "api.quantizing": ("fake_quantize", "freeze", "quantize"),
     "api.saving": ("save",),
     "integrations.switch": (
         "disable_huggingface_checkpointing",
@@ -95,6 +104,8 @@ _LAZY = {
     ),
     "models.pickling": ("make_picklable",),
     "models.unpicklable": ("Unpicklable", "find_unpicklable"),
+    "quant.packed": ("QuantizedTensor",),
+    "quant.quantizer": ("TensorQuantizer",),
     "tensors.storage": ("ShardSplit", "split_into_shards", "storage_id", "storage_size"),
 }
 

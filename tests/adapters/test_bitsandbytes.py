@@ -43,6 +43,7 @@ def repack(layer):
 
 @pytest.mark.parametrize("linear", [*LAYERS.values(), INT8, partial(INT8, threshold=0.0)])
 @pytest.mark.parametrize("used", [False, True])
+@pytest.mark.usefixtures("without_repacking")
 def test_the_library_works_on_the_restored_model(linear, used, path):
     model = build(linear, used=used)
     again = restored(model, path)

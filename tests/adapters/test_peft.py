@@ -27,6 +27,7 @@ def both(name, path):
 
 
 @pytest.mark.parametrize("name", ["nf4", "torchao_int8", "quanto_qint8", "hqq_4bit"])
+@pytest.mark.usefixtures("without_repacking")
 def test_training_continues(name, path):
     models = both(name, path)
     before = fingerprint(models[1])
@@ -40,6 +41,7 @@ def test_training_continues(name, path):
 @pytest.mark.parametrize(
     "name", ["nf4", "bitsandbytes_int8", "torchao_int8_pretrained", "hqq_4bit", "several_adapters"]
 )
+@pytest.mark.usefixtures("without_repacking")
 def test_merging_gives_the_same_model_which_saves_again(name, path):
     model, restored = (each.merge_and_unload() for each in both(name, path))
     qk.save(restored, path, durable=False)

@@ -122,6 +122,7 @@ def test_every_torchao_config_in_the_table_needs_no_trust(path):
 @pytest.mark.parametrize(
     ("linear", "option"), [(bitsandbytes.FP4, "load_in_4bit"), (bitsandbytes.INT8, "load_in_8bit")]
 )
+@pytest.mark.usefixtures("without_repacking")
 def test_diffusers_bitsandbytes(linear, option, path):
     """Its from_pretrained demands a GPU, so this takes the same steps without it."""
     model = bitsandbytes.quantized(linear)(DIT.build(), DIT.run)

@@ -8,7 +8,6 @@ from tests.architectures import GPT2, LLAMA_BF16, MLP
 from tests.cases import Case
 
 
-
 def quantized(nbits, del_orig=True, **options):
     def quantize(model, run):
         config = BaseQuantizeConfig(nbits=nbits, **options)

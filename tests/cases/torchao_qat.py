@@ -135,7 +135,6 @@ CASES = [
         prepared(Float8DynamicActivationFloat8WeightConfig()),
         MLP,
         weight_only=False,
-        float_limit="file",
     ),
     Case("base_config_int4", prepared(Int4WeightOnlyConfig(group_size=32)), LLAMA_BF16),
     Case("mx", both(MXFakeQuantizeConfig()), MLP, weight_only=False, float_limit="file"),

@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import quantkeep as qk
-from quantkeep.api.exporting import export_checkpoint
+from quantkeep.api.converting import export_checkpoint
 from tests.cases.modelopt import float_weights
 from tests.support import digest, fingerprint
 

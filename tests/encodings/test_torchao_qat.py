@@ -10,7 +10,7 @@ from torchao.quantization.qat.fake_quantize_config import Int4WeightFakeQuantize
 from torchao.quantization.quant_primitives import TorchAODType, ZeroPointDomain
 
 import quantkeep as qk
-from quantkeep.api.exporting import export_checkpoint
+from quantkeep.api.converting import export_checkpoint
 from tests.cases.torchao_qat import float_weights
 from tests.support import digest, fingerprint
 

@@ -64,7 +64,7 @@ def test_shards_and_a_quantkeep_copy():
 
 
 def test_weights_without_a_scale_are_carried_over():
-    plain = {"plain.weight": MADE["linear.weight"], "norm.weight": torch.ones(3).bfloat16()}
+    plain = {"plain.weight": MADE["linear.weight"].clone(), "norm.weight": torch.ones(3).bfloat16()}
     path = write(marked("old")[0] | plain | {"norm.scale_weight": torch.ones(1)})
     assert digests(floats_of(path)) == expected() | digests(plain)
 

@@ -51,6 +51,11 @@ LIBRARIES = {
         "transformers",
     ),
     "diffusers": Library("diffusers", ("diffusers.quantizers",), "diffusers"),
+    "quantkeep": Library(
+        "quantkeep",
+        ("quantkeep.quant.packed", "quantkeep.quant.quantizer", "quantkeep.quant.fake"),
+        "builtin",
+    ),
     # Known only so that their models are refused, instead of being taken for a user's own classes.
     "aimet": Library("aimet-torch", ("aimet_torch",)),
     "aqlm": Library("aqlm", ("aqlm",)),

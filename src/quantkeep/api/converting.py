@@ -1,4 +1,4 @@
-"""From one checkpoint to another: ``convert``, and the command's ``dequantize``."""
+"""From one checkpoint to another: ``convert``, and the command's other writers."""
 
 import fnmatch
 import os
@@ -14,9 +14,11 @@ from quantkeep.adapters.registry import Registry
 from quantkeep.api import sources
 from quantkeep.api.compressing import plan_compressed_tensors
 from quantkeep.api.exporting import plan_export, require_float_dtype
+from quantkeep.api.file_quantizing import plan_quantized
 from quantkeep.api.legacy import Legacy, legacy_files, read_legacy
 from quantkeep.api.plans import Plan, guard, write_plan
 from quantkeep.api.saving import plan_save
+from quantkeep.api.selection import Patterns
 from quantkeep.api.sources import Source
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.commit import is_single_file
@@ -30,6 +32,7 @@ from quantkeep.errors import UsageError, listing
 from quantkeep.formats.foreign import described, open_any
 from quantkeep.models.blueprint import config_files, weight_shapes
 from quantkeep.progress import Progress
+from quantkeep.quant.schemes import find_scheme
 
 _WEIGHTS = (
     "*.safetensors",
@@ -60,6 +63,8 @@ class ConvertReport:
     """The modules whose activation scales the target does not hold."""
     errors: dict[str, float] = field(default_factory=dict)
     """The largest absolute change in each weight whose values changed."""
+    losses: dict[str, str] = field(default_factory=dict)
+    """For each layer that needed ``allow_lossy``, the reason."""
 
 
 def convert(
@@ -127,6 +132,26 @@ def export_checkpoint(
         plan, report = _to_float(opened.source(), dtype, strict)
         _write(plan, opened, Path(dst), parse_size("5GB"), progress)
     return report
+
+
+def quantize_checkpoint(
+    src: StrPath,
+    dst: StrPath,
+    scheme: str,
+    *,
+    group_size: int | None = None,
+    exclude: Patterns = None,
+    include_head: bool = False,
+    revision: str | None = None,
+    progress: Progress = False,
+) -> ConvertReport:
+    """Do what ``quantize`` does from file to file, a few rows at a time."""
+    found = find_scheme(scheme, group_size)
+    with collector_paused():
+        opened = _open(src, Path(dst), revision)
+        plan = plan_quantized(opened.source(), found, exclude, include_head)
+        _write(plan, opened, Path(dst), parse_size("5GB"), progress)
+    return ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
 
 
 @dataclass(frozen=True)
@@ -199,9 +224,8 @@ def _to_compressed_tensors(
         raise UsageError("compressed-tensors needs a config.json, so give a folder to write to.")
     planned = plan_compressed_tensors(source, dtype, allow_lossy)
     kept = tuple(key for key in source.weights if key not in planned.converted)
-    return planned.plan, ConvertReport(
-        tuple(planned.converted), kept, planned.dropped, planned.errors
-    )
+    report = ConvertReport(planned.converted, kept, planned.dropped, planned.errors, planned.losses)
+    return planned.plan, report
 
 
 def _to_quantkeep(opened: _Opened) -> tuple[Plan, ConvertReport]:

@@ -30,13 +30,22 @@ def plan_export(source: Source, dtype: torch.dtype | None) -> Plan:
     drawn, omitted = true_ties(source.blueprint, source.weights)
     kept = [weight for key, weight in source.weights.items() if key not in omitted]
     dtypes = (w.dtype_for(dtype) for w in kept if w.dtype in FLOAT_DTYPES)
-    if drawn and drawn.library == "transformers" and (first := next(dtypes, None)):
-        config = _with(drawn.config, "dtype", dtype_name(dtype)) if dtype else drawn.config
-        drawn = msgspec.structs.replace(drawn, config=config | {"dtype": dtype_name(first)})
+    drawn = with_dtype(drawn, next(dtypes, None), everywhere=dtype is not None)
     state = StateRecord(list(source.weights), {key: {"tensor": to} for key, to in omitted.items()})
     manifest = Manifest(Registry().versions(), state=state, blueprint=drawn)
     blobs = [float_blob(weight, dtype, source) for weight in kept]
     return Plan(manifest, blobs, dict(config_files(drawn, quantized=False)))
+
+
+def with_dtype(
+    drawn: Blueprint | None, dtype: torch.dtype | None, everywhere: bool
+) -> Blueprint | None:
+    """Name the dtype that transformers loads in, and with ``everywhere`` that of each sub-model."""
+    if drawn is None or drawn.library != "transformers" or dtype is None:
+        return drawn
+    config = _with(drawn.config, "dtype", dtype_name(dtype)) if everywhere else drawn.config
+    config = {key: value for key, value in config.items() if key != "torch_dtype"}
+    return msgspec.structs.replace(drawn, config=config | {"dtype": dtype_name(dtype)})
 
 
 def float_blob(weight: Weight, dtype: torch.dtype | None, source: Source) -> Blob:

@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 
 from quantkeep.adapters.registry import Registry
+from quantkeep.api.portable import as_portable
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.hub import locate
 from quantkeep.container.manifest import Blueprint, StateRecord, join, persistent_tensors, places
 from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
-from quantkeep.container.references import Reach, check_references
+from quantkeep.container.references import Reach
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
     LibraryError,
@@ -22,6 +23,7 @@ from quantkeep.errors import (
     UsageError,
     listing,
 )
+from quantkeep.formats.foreign import described, open_any
 from quantkeep.formats.store import Store
 from quantkeep.models import blueprint
 from quantkeep.models.assign import records_for
@@ -42,6 +44,7 @@ def load(
     strict: bool = True,
     verify: bool = True,
     trusted: Iterable[type] = (),
+    portable: bool = False,
     revision: str | None = None,
     progress: Progress = False,
 ) -> nn.Module:
@@ -62,6 +65,8 @@ def load(
             warns about the rest.
         verify: Check every tensor against its checksum first.
         trusted: Tensor subclasses, dataclasses, named tuples and enums that no adapter knows.
+        portable: Run the weights as ``QuantizedTensor``, still packed and without their library.
+            This opens other tools' checkpoints too. Activations stay floats, with a warning.
         revision: The branch, tag or commit of a hub id.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
@@ -83,7 +88,7 @@ def load(
         )
     if device is not None and device_map is not None:
         raise UsageError("Give device or device_map, not both.")
-    checkpoint = open_checkpoint(locate(path, revision), spare=device_map is not None)
+    checkpoint = open_any(locate(path, revision), spare=device_map is not None)
     return restore_model(
         checkpoint,
         model,
@@ -93,6 +98,7 @@ def load(
         strict=strict,
         verify=verify,
         trusted=trusted,
+        portable=portable,
         progress=progress,
     )
 
@@ -111,6 +117,7 @@ def load_state_dict(
     Tensor subclasses are rebuilt, and memory is shared as it was. Any safetensors file opens. The
     arguments are those of ``load``.
 
+    >>> import torch
     >>> from quantkeep import save
     >>> save({"bias": torch.ones(2), "step": 3}, "state.safetensors")
     >>> dict(load_state_dict("state.safetensors"))
@@ -171,19 +178,24 @@ def restore_model(
     strict: bool = True,
     verify: bool = True,
     trusted: Iterable[type] = (),
+    portable: bool = False,
     progress: Progress = False,
 ) -> nn.Module:
     """Do the work of ``load``. With a device map, the checkpoint must have spare mappings."""
-    manifest = checkpoint.manifest
     if max_memory is not None and not isinstance(device_map, str):
         raise UsageError("max_memory only applies to a device_map such as 'auto'.")
-    check_references(checkpoint)
-    if manifest.state and (manifest.floats or Store(checkpoint).method not in (None, "quantkeep")):
+    hidden: dict[str, str] = {}
+    if portable:
+        checkpoint, hidden = as_portable(described(checkpoint, blueprint.weight_shapes))
+    elif checkpoint.manifest.state and (
+        checkpoint.manifest.floats or Store(checkpoint).method not in (None, "quantkeep")
+    ):
         raise UnsupportedError(
-            f"{checkpoint.path} holds another tool's quantized weights. Load it with that tool, "
-            "or convert it to floats first."
+            f"{checkpoint.path} holds another tool's quantized weights. Pass portable=True, or "
+            "load it with that tool."
         )
-    reach = Reach(checkpoint).add_model()
+    manifest = checkpoint.manifest
+    reach = Reach(checkpoint).add_model().add_tensors(hidden.values())
     registry = _audit(reach, trusted, {tag for r in manifest.modules for tag in r.adapters})
     if model is None:
         model = _build_model(checkpoint)
@@ -199,7 +211,7 @@ def restore_model(
     placement = plan.placement if plan else skeleton_placement(model, device)
     records = manifest.modules
     if manifest.state is not None:
-        records, leftovers = records_for(model, manifest.state, decoder, placement)
+        records, leftovers = records_for(model, manifest.state, decoder, placement, hidden)
         _report_leftovers(checkpoint, leftovers, strict)
     model = restore(model, records, decoder, registry, placement, strict)
     if plan:
@@ -219,16 +231,14 @@ def _dispatcher() -> Any:
 
 def _build_model(checkpoint: Checkpoint) -> nn.Module:
     if saved := checkpoint.manifest.blueprint:
-        # An export has no non-persistent buffers, so those must be computed.
         if checkpoint.manifest.state:
-            return blueprint.build_skeleton(saved, checkpoint.path, "cpu").eval()
+            return blueprint.build_with_buffers(saved, checkpoint.path)
         return blueprint.build_skeleton(saved, checkpoint.path)
     config = {} if checkpoint.sealed else Store(checkpoint).config
     match config:
         case {"architectures": [str(name), *_]}:
-            # Other tools do not store non-persistent buffers, so those must be computed.
             found = Blueprint("transformers", name, config)
-            return blueprint.build_skeleton(found, checkpoint.path, "cpu").eval()
+            return blueprint.build_with_buffers(found, checkpoint.path)
     raise UsageError(
         f"{checkpoint.path} has no transformers or diffusers config to build a model from. "
         "Pass a float model to load into, or use load_state_dict."

@@ -23,7 +23,7 @@ from quantkeep.models.floats import FloatView, float_view
 from quantkeep.models.offloaded import find_absent
 from quantkeep.models.survey import Node, float_root, survey
 from quantkeep.progress import Progress
-from quantkeep.tensors.encoder import Encoder
+from quantkeep.tensors.encoder import Absent, Encoder
 
 
 def save(
@@ -84,19 +84,21 @@ def plan_save(source: object, extra: Mapping[str, Any] | None = None) -> Plan:
     if isinstance(source, nn.Module):
         return _plan_model(source, extra)
     if isinstance(source, Mapping):
-        return _plan_state(source, extra)
+        return plan_state(source, extra)
     raise UsageError(
         f"save takes a module or a state dict and then a path, but got a {type(source).__name__}."
     )
 
 
-def _plan_state(source: Mapping[str, Any], extra: dict[str, Any] | None) -> Plan:
+def plan_state(
+    source: Mapping[str, Any], extra: dict[str, Any] | None, absent: Absent | None = None
+) -> Plan:
     state = dict(source)
     for key in state:
         if not isinstance(key, str):
             raise UsageError(f"A state dict's keys must be strings, but one is {key!r}.")
     registry = Registry()
-    encoder = Encoder(registry, state)
+    encoder = Encoder(registry, state, absent)
     values, layers = {}, {}
     calibrated: list[str] = []
     for key, value in state.items():

@@ -43,6 +43,8 @@ class Source:
     calibrated: list[str]
     blueprint: Blueprint | None = None
     release: Callable[[], None] = lambda: None
+    embeddings: frozenset[str] = frozenset()
+    """The modules that a saved model records as embeddings."""
 
     def admit(self, strict: bool, stacklevel: int = 3) -> "Source":
         """Check every weight, and report what floats cannot hold."""
@@ -155,6 +157,7 @@ class _Live:
             base,
             key if merged else identity,
             merged,
+            scheme=entry.scheme if isinstance(entry, Layer) else "",
         )
 
     def _identity(self, tensor: torch.Tensor) -> Hashable:
@@ -194,19 +197,14 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
         if layer.encoding is None:
             remedy = "Load the model, and pass it to quantkeep.save with dequantize=True"
             raise _no_meaning(key, f"{layer.scheme} without its library", remedy)
-        parts, pending = {}, list(layer.parts.items())
-        for role, name in pending:
-            if isinstance(record := manifest.tensors.get(name), Wrapper):
-                pending += [(f"{role}.{inner}", part) for inner, part in record.parts.items()]
-            else:
-                parts[role] = fetcher(name)
+        parts = {role: fetcher(name) for role, name in leaf_parts(manifest, layer).items()}
         if layer.dtype not in DTYPE_BY_NAME:
             raise checkpoint.corrupt(f"{key!r} has the unknown dtype {layer.dtype!r}")
         dtype = DTYPE_BY_NAME[layer.dtype]
         return Encoded(layer.encoding, _Fetched(parts), layer.attributes, layer.shape, dtype)
 
     weights, turned = {}, set(manifest.turned)
-    for key, name in _float_names(checkpoint).items():
+    for key, name in float_names(checkpoint).items():
         _require_mergeable(key, manifest.updates.get(key, []))
         updates = tuple(encoded(key, update) for update in manifest.updates.get(key, []))
         identity: Hashable
@@ -216,7 +214,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
             base = encoded(key, layer)
             parts = [_stored_identity(manifest, part) for part in layer.parts.values()]
             identity = (layer.scheme, repr(layer.attributes), *parts)
-            weight = partial(Weight, key, base.shape, base.dtype, base)
+            weight = partial(Weight, key, base.shape, base.dtype, base, scheme=layer.scheme)
         elif isinstance(record := manifest.tensors.get(name), Wrapper):
             raise _no_meaning(key, f"a {record.type.removeprefix('class:')}")
         else:
@@ -224,10 +222,24 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
             weight = partial(Weight, key, tuple(like.shape), like.dtype, fetcher(name))
             identity = _stored_identity(manifest, name)
         weights[key] = weight(key if updates else identity, updates, key in turned)
-    return Source(weights, manifest.calibrated, manifest.blueprint, checkpoint.release)
+    tables = frozenset(
+        place.float_path for place in places(manifest.modules) if "Embed" in place.record.class_name
+    )
+    return Source(weights, manifest.calibrated, manifest.blueprint, checkpoint.release, tables)
 
 
-def _float_names(checkpoint: Checkpoint) -> Mapping[str, str | None]:
+def leaf_parts(manifest: Manifest, layer: LayerRecord) -> dict[str, str]:
+    """Name a layer's plain tensors by role. A wrapper stands for its inner tensors."""
+    parts, pending = {}, list(layer.parts.items())
+    for role, name in pending:
+        if isinstance(record := manifest.tensors.get(name), Wrapper):
+            pending += [(f"{role}.{inner}", part) for inner, part in record.parts.items()]
+        else:
+            parts[role] = name
+    return parts
+
+
+def float_names(checkpoint: Checkpoint) -> Mapping[str, str | None]:
     """Map each float key to its tensor's name, or to ``None`` where a layer describes it."""
     manifest = checkpoint.manifest
     if manifest.floats is not None:

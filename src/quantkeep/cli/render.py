@@ -77,6 +77,9 @@ def conversion(destination: str, report: "ConvertReport") -> str:
     lines = [f"{destination}: converted {converted} and kept {kept}"]
     if report.dropped:
         lines.append(f"dropped the activation scales of {listing(report.dropped)}")
+    lines += [
+        f"{name}: {reason}" for name, reason in report.losses.items() if name not in report.dropped
+    ]
     worst = sorted(report.errors.items(), key=lambda item: -item[1])
     if worst:
         lines.append(f"{_counted(len(worst), 'weight')} changed, each by at most:")

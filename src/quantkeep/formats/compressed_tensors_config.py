@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.store import is_embedding
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized"),
     *("dense", "fakequant", "mixed-precision"),
 )
-_EMBEDDING = re.compile(r"(embed\w*|(^|\.)(wte|wpe|shared))$")
 
 
 def word(value: Any) -> str:
@@ -56,8 +56,8 @@ def parse_args(fields: Mapping[str, Any] | None) -> Args | None:
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
     strategy = word(fields.get("strategy") or implied)
     if strategy == "block":
-        sides = fields.get("block_structure")
-        tall, wide = map(int, sides.lower().split("x")) if isinstance(sides, str) else sides or ()
+        sides: Any = fields.get("block_structure")
+        tall, wide = map(int, sides.lower().split("x")) if isinstance(sides, str) else sides
         block = _positive(tall, "a block's height"), _positive(wide, "a block's width")
     return Args(
         word(fields.get("type", "int")),
@@ -142,7 +142,7 @@ class Groups:
         for pattern, group in self._patterns:
             if pattern.match(module):
                 return [group]
-        likely = "Embedding" if _EMBEDDING.search(module) else "Linear"
+        likely = "Embedding" if is_embedding(module) else "Linear"
         return [self._targets[name] for name in sorted(self._classes, key=likely.__ne__)]
 
 

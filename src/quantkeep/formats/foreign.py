@@ -40,13 +40,13 @@ _CODE_DTYPES = ("I8", "U8", "I32", "U32", "F4")
 _FLOAT8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 
 
-def open_any(located: Path) -> Checkpoint:
+def open_any(located: Path, spare: bool = False) -> Checkpoint:
     """Open a checkpoint of any readable format, without describing its layers yet."""
     if located.suffix.lower() == ".gguf" and located.is_file():
         from quantkeep.formats.gguf import open_gguf
 
         return open_gguf(located)
-    checkpoint = open_checkpoint(located)
+    checkpoint = open_checkpoint(located, spare=spare)
     check_references(checkpoint)
     return checkpoint
 

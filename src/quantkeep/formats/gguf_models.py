@@ -319,7 +319,7 @@ def _divided_frequencies(divisors: list[float], theta: float, context: int) -> C
 def _check_shapes(contents: Contents, model: Model) -> None:
     config, modules = model.config, model.architecture.modules
     hidden, head = config["hidden_size"], config["head_dim"]
-    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
     experts = config.get("num_experts", config.get("num_local_experts"))
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     shapes = {

@@ -1,6 +1,7 @@
 """What a reader is given, and what it gives back."""
 
 import json
+import re
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ _FLOATS = ("float32", "float16", "bfloat16", "float64")
 _NUMBERS = {"F64": "d", "F32": "f", "F16": "e", "I64": "q", "I32": "i", "I16": "h", "I8": "b"}
 _NUMBERS |= {"U64": "Q", "U32": "I", "U16": "H", "U8": "B", "BOOL": "?"}
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_EMBEDDINGS = r"(embed(?!_out)\w*|_emb|(^|\.)(wte|wpe|shared|relative_attention_bias))$"
 CONV1D_NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 Shapes = Callable[[dict[str, Any]], Mapping[str, tuple[int, ...]]]
@@ -53,9 +55,7 @@ class Store:
         return self.find_shapes(without_quantization(self.config))
 
     def is_conv1d(self, key: str) -> bool:
-        """Whether the float model holds this weight as inputs by outputs, as GPT-2 does."""
-        module = key.removesuffix(".weight").rpartition(".")[2]
-        return self.config.get("model_type") in _CONV1D_MODELS and module in CONV1D_NAMES
+        return is_conv1d(self.config, key)
 
     def side_json(self, name: str) -> dict[str, Any]:
         """Read a JSON object from beside the weights, or ``{}`` if there is no such file."""
@@ -132,6 +132,17 @@ class Store:
 
     def error(self, key: str, cause: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.checkpoint.path}: tensor {key!r} {cause}.")
+
+
+def is_conv1d(config: Mapping[str, Any], key: str) -> bool:
+    """Whether the float model holds this weight as inputs by outputs, as GPT-2 does."""
+    module = key.removesuffix(".weight").rpartition(".")[2]
+    return config.get("model_type") in _CONV1D_MODELS and module in CONV1D_NAMES
+
+
+def is_embedding(module: str) -> bool:
+    """A file records no classes, so this goes by the usual names."""
+    return bool(re.search(_EMBEDDINGS, module))
 
 
 def without_quantization(config: Any) -> Any:

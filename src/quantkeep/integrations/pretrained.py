@@ -21,6 +21,7 @@ from quantkeep.container import hub
 from quantkeep.container.layout import parse_size
 from quantkeep.container.manifest import Blueprint
 from quantkeep.container.reader import open_checkpoint
+from quantkeep.container.references import check_references
 from quantkeep.errors import ModelMismatchError, QuantkeepError, UnsupportedError
 from quantkeep.integrations.call import Call, holds_model, is_quantized, refuse_options
 from quantkeep.models import blueprint
@@ -140,6 +141,7 @@ def load(call: Call) -> Any:
     with_info = options.pop("output_loading_info", False)
 
     checkpoint = open_checkpoint(folder, variant, spare=device_map is not None)
+    check_references(checkpoint)
     saved = checkpoint.manifest.blueprint
     if saved is None:
         raise UnsupportedError(f"{folder} was saved without a config. Use quantkeep.load.")

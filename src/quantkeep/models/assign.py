@@ -1,5 +1,8 @@
 """Loading a bare state dict into a model, by describing the model as if it had been saved."""
 
+import re
+from collections.abc import Mapping
+
 import torch
 from torch import nn
 
@@ -15,15 +18,27 @@ from quantkeep.tensors.storage import leaves, storage_id
 
 
 def records_for(
-    model: nn.Module, state: StateRecord, decoder: Decoder, placement: Placement
+    model: nn.Module,
+    state: StateRecord,
+    decoder: Decoder,
+    placement: Placement,
+    hidden: Mapping[str, str],
 ) -> tuple[list[ModuleRecord], list[str]]:
-    """Return records that give the model these entries, and the keys that have no place in it."""
+    """Return records that give the model these entries, and the keys that have no place in it.
+
+    ``hidden`` names the tensors for non-persistent buffers.
+    """
     entries: dict[str, Value] = {key: state.values.get(key, {"tensor": key}) for key in state.keys}
     modules = list(_walk(unwrap(model), ""))
     # The state dict of a wrapped model has the wrappers' names in front of every key.
     prefix = next(path for path, module in model.named_modules() if module is modules[0][1]) + "."
     if all(key.startswith(prefix) for key in entries):
         entries = {key.removeprefix(prefix): value for key, value in entries.items()}
+    # Transformers' older files hold the base model alone, beside which the head is tied.
+    base = getattr(modules[0][1], "base_model_prefix", "")
+    if base in modules[0][1]._modules and not any(key.startswith(f"{base}.") for key in entries):
+        own = modules[0][1].state_dict().keys()
+        entries = {k if k in own else f"{base}.{k}": value for k, value in entries.items()}
     where = decoder.checkpoint.path
 
     # Savers store a tied weight once, under any one of its keys.
@@ -68,6 +83,10 @@ def records_for(
             for local, old in own_tensors(module).items()
             if (chosen := found.get(join(path, local), tied.get(id(old)))) is not None
         }
+        unlisted = sorted(module._non_persistent_buffers_set)
+        names |= {k: hidden[join(path, k)] for k in unlisted if join(path, k) in hidden}
+        for local in unlisted:  # Older versions of a class may have stored it.
+            entries.pop(join(path, local), None)
         extra = entries.pop(join(path, "_extra_state"), None)
         records.append(
             ModuleRecord(
@@ -75,13 +94,15 @@ def records_for(
                 module.training,
                 parameters={k: name for k, name in names.items() if k in module._parameters},
                 buffers={k: name for k, name in names.items() if k in module._buffers},
+                non_persistent=[local for local in unlisted if local in names],
                 children={
                     k: positions[id(c)] for k, c in children(module).items() if c is not None
                 },
                 custom_state=None if extra is None else {"dict": ["_extra_state", extra]},
             )
         )
-    return records, list(entries)
+    obsolete = getattr(modules[0][1], "_keys_to_ignore_on_load_unexpected", None) or ()
+    return records, [key for key in entries if not any(re.search(old, key) for old in obsolete)]
 
 
 def _walk(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:

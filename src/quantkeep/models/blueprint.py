@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -161,6 +162,19 @@ def build_skeleton(blueprint: Blueprint, where: object, device: str = "meta") ->
             f"{blueprint.library}, and remote code is never run. Pass a float model to load into."
         )
     return model
+
+
+def build_with_buffers(blueprint: Blueprint, where: object) -> nn.Module:
+    """A state dict lacks the non-persistent buffers, so they are computed. Weights stay meta."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if parameter.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        return build_skeleton(blueprint, where, "cpu").eval()
 
 
 def weight_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from torch import nn
 from xxhash import xxh3_64
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.models.attachments import accelerate_hooks, all_tensors
+from quantkeep.models.attachments import accelerate_hooks, all_tensors, tensor_tables
 from quantkeep.models.blueprint import declared_ties
 from quantkeep.tensors.encoder import PLAIN, Absent
 from quantkeep.tensors.memory import pieces
@@ -48,7 +48,8 @@ def _add(
     if isinstance(tensor, nn.Parameter) and not isinstance(real, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
     absent.substitutes[id(tensor)] = real
-    for leaf in leaves(real):
+    for placeholder, leaf in zip(leaves(tensor), leaves(real), strict=True):
+        absent.substitutes.setdefault(id(placeholder), leaf)
         absent.readers[id(leaf)] = partial(_read, leaf.detach, store)
 
 
@@ -94,3 +95,32 @@ def _restore_ties(model: nn.Module, absent: Absent) -> None:
             target, source = pair
             if target is not source and digest(target) == digest(source):
                 absent.substitutes[id(target)] = source
+
+
+def fetch_weight(layer: nn.Module, absent: Absent, path: str) -> torch.Tensor:
+    weight = absent.substitutes.get(id(layer.weight), layer._parameters["weight"])
+    if weight is None or (weight.is_meta and id(weight) not in absent.fetchers):
+        raise UnsupportedError(f"The weight of {path!r} is a meta tensor. Load the model first.")
+    return absent.fetchers[id(weight)]() if weight.is_meta else weight
+
+
+def bring_back(layer: nn.Module, weight: torch.Tensor, absent: Absent, path: str) -> None:
+    """Give a layer a new weight. If it was offloaded it stays in memory, as no store has that."""
+    if layer.weight.is_meta:
+        hook = next((h for h in accelerate_hooks(layer) if getattr(h, "offload", False)), None)
+        if hook is None:
+            raise UnsupportedError(
+                f"{path!r} is offloaded as part of a larger module. Load the model whole first."
+            )
+        from accelerate.hooks import AlignDevicesHook
+
+        device = hook.execution_device or "cpu"
+        for table in tensor_tables(layer):
+            for name, old in table.items():
+                if name != "weight" and old is not None and old.is_meta:
+                    value = absent.fetchers[id(old)]().detach().to(device, copy=True)
+                    is_parameter = isinstance(old, nn.Parameter)
+                    table[name] = nn.Parameter(value, old.requires_grad) if is_parameter else value
+        weight = nn.Parameter(weight.to(device), requires_grad=False)
+        vars(layer)["_hf_hook"] = AlignDevicesHook(device, io_same_device=hook.io_same_device)
+    layer._parameters["weight"] = weight  # type: ignore[assignment]

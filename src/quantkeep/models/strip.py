@@ -55,7 +55,7 @@ def strip(
         # A fused container stands in its first child's place.
         if isinstance(module, nn.Sequential) and name not in attachments.all_tensors(module):
             module = module[0]
-        table = module._parameters if isinstance(value, nn.Parameter) else module._buffers
+        table = attachments.tensor_tables(module)[not isinstance(value, nn.Parameter)]
         vars(module).pop(name, None)
         table[name] = value
     return attachments.rewrap(model, root)

@@ -81,6 +81,12 @@ class Description:
     """The matrix holds the weight with its last two dimensions swapped."""
     input_scale: torch.Tensor | None = None
     """Smoothing that multiplies the layer's input, and so each column before any transposing."""
+    through: torch.dtype | None = None
+    """What the values are cast to before the weight's own dtype."""
+    divisor: torch.Tensor | None = None
+    """For NVFP4, what each block's E4M3 scale was divided by. The scales already include it."""
+    skim: Callable[[int, int], Affine] | None = None
+    """A ``read`` whose codes have no data, where unpacking them takes time."""
 
 
 @cache

@@ -15,7 +15,7 @@ from quantkeep.errors import CorruptCheckpointError, QuantkeepError, Unsupported
 from quantkeep.quant.description import Description
 from quantkeep.quant.encodings import Encoded, find_encoding
 from quantkeep.quant.kernel import decode_into
-from quantkeep.tensors.memory import borrow, huge_empty, pieces
+from quantkeep.tensors.memory import bytes_of, huge_empty
 
 _PIECE_VALUES = 1 << 20
 """How much is in flight while streaming."""
@@ -35,6 +35,8 @@ class Weight:
     updates: tuple[Encoded, ...] = ()
     turned: bool = False
     """Whether the float model holds the transpose of all this."""
+    scheme: str = ""
+    """The label of a quantized weight."""
 
     def dtype_for(self, dtype: torch.dtype | None) -> torch.dtype:
         """Only floats follow an override. Counters, masks and 8-bit floats keep their type."""
@@ -42,26 +44,33 @@ class Weight:
         return dtype if dtype is not None and follows else self.dtype
 
 
+def describe(weight: Weight) -> Description:
+    """Describe the base of a weight that has an encoding."""
+    assert isinstance(weight.base, Encoded)
+    return _decoder(weight, weight.base.encoding)(weight.base)
+
+
 def check(weight: Weight) -> None:
     """Refuse a weight that cannot be decoded, before any work is done."""
-    with _blame(weight):
+    with blame(weight):
         for update in weight.updates:
-            _decoder(weight, update)
+            _decoder(weight, update.encoding)
         if isinstance(weight.base, Encoded):
-            description = _decoder(weight, weight.base)(weight.base)
+            description = describe(weight)
             if description.rows * description.columns < math.prod(weight.shape):
                 raise ValueError(f"its codes are too few for the shape {list(weight.shape)}")
 
 
 @torch.no_grad()
 def materialize(weight: Weight, dtype: torch.dtype | None = None) -> torch.Tensor:
-    with _blame(weight):
+    with blame(weight):
         if isinstance(weight.base, Encoded):
-            description = _decoder(weight, weight.base)(weight.base)
+            description = describe(weight)
             device = next(iter(weight.base.parts.values())).device
             size = description.rows * description.columns
-            buffer = huge_empty(size, weight.dtype, device)
-            values = _decode(description, weight.shape, 0, description.rows, buffer).contiguous()
+            buffer = huge_empty(size, description.through or weight.dtype, device)
+            values = _decode(description, weight.shape, 0, description.rows, buffer)
+            values = values.to(weight.dtype).contiguous()
         else:
             values = weight.base().detach()
         values = _finished(weight, values, 0, dtype)
@@ -71,32 +80,42 @@ def materialize(weight: Weight, dtype: torch.dtype | None = None) -> torch.Tenso
 def stream(
     weight: Weight, dtype: torch.dtype | None, release: Callable[[], None]
 ) -> Iterator[memoryview]:
-    """Yield a weight's bytes. ``release`` is called whenever the source's pages can be dropped."""
+    """Yield a weight's bytes."""
+    for values in float_runs(weight, dtype, release):
+        yield from bytes_of(values)
+
+
+def float_runs(
+    weight: Weight, dtype: torch.dtype | None, release: Callable[[], None]
+) -> Iterator[torch.Tensor]:
+    """Yield runs along the first dimension, and ``release`` the source's pages after each."""
     whole = (
         weight.turned
         or not weight.shape
         or any(update.attributes.get("whole") for update in weight.updates)
     )
-    with _blame(weight):
-        for first, values in [(0, None)] if whole or 0 in weight.shape else _chunks(weight):
+    with blame(weight):
+        for first, values in [(0, None)] if whole or 0 in weight.shape else chunks(weight):
             with torch.no_grad():
                 if values is None:
                     values = materialize(weight, dtype)
                 else:
                     values = _finished(weight, values, first, dtype)
-            direct = values.is_cpu and values.is_contiguous() and not values.is_conj()
-            yield from [borrow(values)] if direct else pieces(values)
+            yield values
             release()
 
 
-def _chunks(weight: Weight) -> Iterator[tuple[int, torch.Tensor]]:
-    """Yield runs along the first dimension, each with the index of its first row."""
+def chunks(weight: Weight, within: range | None = None) -> Iterator[tuple[int, torch.Tensor]]:
+    """Yield the base's runs along the first dimension, each with the index of its first row.
+
+    An encoded weight can be asked for only the runs that reach ``within`` some rows.
+    """
     row = math.prod(weight.shape[1:])
     if not isinstance(weight.base, Encoded):
         count = max(1, _PIECE_VALUES // row)
         yield from zip(itertools.count(0, count), weight.base().detach().split(count))
         return
-    description = _decoder(weight, weight.base)(weight.base)
+    description = describe(weight)
     matrix = weight.shape[-2] * weight.shape[-1] if description.transposed else 1
     unit = math.lcm(row, matrix, description.step * description.columns)
     count = min(max(1, _PIECE_VALUES // unit) * unit // description.columns, description.rows)
@@ -104,9 +123,11 @@ def _chunks(weight: Weight) -> Iterator[tuple[int, torch.Tensor]]:
     for start in range(0, description.rows, count):
         first, stop = start * description.columns // row, min(start + count, description.rows)
         length = min((stop - start) * description.columns // row, weight.shape[0] - first)
-        if length > 0:
-            buffer = torch.empty(count * description.columns, dtype=weight.dtype, device=device)
-            yield first, _decode(description, (length, *weight.shape[1:]), start, stop, buffer)
+        if length > 0 and (within is None or within.start - length < first < within.stop):
+            dtype = description.through or weight.dtype
+            buffer = torch.empty(count * description.columns, dtype=dtype, device=device)
+            values = _decode(description, (length, *weight.shape[1:]), start, stop, buffer)
+            yield first, values.to(weight.dtype)
 
 
 def _decode(
@@ -138,7 +159,7 @@ def _finished(
     weight: Weight, values: torch.Tensor, first: int, dtype: torch.dtype | None
 ) -> torch.Tensor:
     for update in weight.updates:
-        values = _decoder(weight, update)(update, values, first).to(weight.dtype)
+        values = _decoder(weight, update.encoding)(update, values, first).to(weight.dtype)
     cast = values.to(weight.dtype_for(dtype))
     if cast.dtype != values.dtype and torch.finfo(cast.dtype).max < torch.finfo(values.dtype).max:
         overflowed = cast.isinf() & values.isfinite()
@@ -150,16 +171,16 @@ def _finished(
     return cast
 
 
-def _decoder(weight: Weight, encoded: Encoded) -> Callable[..., Any]:
-    if (decoder := find_encoding(encoded.encoding)) is None:
+def _decoder(weight: Weight, encoding: str) -> Callable[..., Any]:
+    if (decoder := find_encoding(encoding)) is None:
         raise UnsupportedError(
-            f"{weight.key!r} has the unknown encoding {encoded.encoding!r}. Upgrade quantkeep."
+            f"{weight.key!r} has the unknown encoding {encoding!r}. Upgrade quantkeep."
         )
     return decoder
 
 
 @contextmanager
-def _blame(weight: Weight) -> Iterator[None]:
+def blame(weight: Weight) -> Iterator[None]:
     try:
         yield
     except (QuantkeepError, MemoryError, torch.OutOfMemoryError):

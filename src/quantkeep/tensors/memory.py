@@ -56,6 +56,12 @@ def pieces(tensor: torch.Tensor) -> Iterator[memoryview]:
             yield from pieces(rows)
 
 
+def bytes_of(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """Like ``pieces``, but in one piece where that needs no copy."""
+    direct = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    yield from [borrow(tensor)] if direct else pieces(tensor)
+
+
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """Copying is defined, and keeps every bit, for integers. For some rare dtypes it is not."""
     return tensor.view(_SAME_WIDTH[tensor.itemsize])

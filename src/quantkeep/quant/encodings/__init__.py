@@ -17,6 +17,7 @@ The MX formats, whose scales are powers of two, add ``exponents``, which is true
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ _FAMILIES = (
     "modelopt",
     "mxfp4",
     "peft",
+    "quantkeep",
     "quanto",
     "torch_ao",
     "torchao",
@@ -57,9 +59,20 @@ _FAMILIES = (
 )
 
 
+@lru_cache(maxsize=256)
 def find_encoding(name: str) -> Any:
     """Return the decoder or the update of that name, or ``None``."""
     for family in _FAMILIES:
         if name.startswith(f"{family}."):
             return importlib.import_module(f"{__name__}.{family}").ENCODINGS.get(name)
     return None
+
+
+def require_part(
+    part: torch.Tensor, role: str, shape: tuple[int, ...], dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    if part.shape != shape:
+        raise ValueError(f"{role} has the shape {list(part.shape)}, not {list(shape)}")
+    if dtype is not None and part.dtype != dtype:
+        raise ValueError(f"{role} is {part.dtype}, not {dtype}")
+    return part

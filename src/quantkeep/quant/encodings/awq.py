@@ -3,8 +3,7 @@
 import torch
 
 from quantkeep.quant.description import Description
-from quantkeep.quant.encodings import Encoded, Encoding
-from quantkeep.quant.encodings.compressed_tensors import _require
+from quantkeep.quant.encodings import Encoded, Encoding, require_part
 from quantkeep.quant.encodings.gptq import all_fields_are, columns_of, describe, group_count
 
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
@@ -38,8 +37,8 @@ def gemm(encoded: Encoded) -> Description:
     if rows % 8:
         raise ValueError(f"{rows} outputs do not fill whole words")
     parts, count = encoded.parts, rows // 8
-    cut = columns_of(_require(parts["qweight"], "qweight", (columns, count), torch.int32))
-    points = _require(parts["qzeros"], "qzeros", (group_count(encoded), count), torch.int32)
+    cut = columns_of(require_part(parts["qweight"], "qweight", (columns, count), torch.int32))
+    points = require_part(parts["qzeros"], "qzeros", (group_count(encoded), count), torch.int32)
     shifts = torch.tensor(_SHIFTS, dtype=torch.int32, device=points.device)[:, None]
 
     def words(start: int, stop: int) -> torch.Tensor:

@@ -19,8 +19,9 @@ from functools import partial
 
 import torch
 
-from quantkeep.quant.description import E2M1, Affine, Codes, Description, byte_codes, integers
-from quantkeep.quant.encodings import Encoded, Encoding
+from quantkeep.quant.bits import bit_stream
+from quantkeep.quant.description import E2M1, Affine, Codes, Description, byte_codes
+from quantkeep.quant.encodings import Encoded, Encoding, require_part
 
 _POWERS_OF_TWO = torch.tensor([2.0 ** (e - 127) for e in range(256)], dtype=torch.float64)
 _E2M3 = torch.tensor(
@@ -67,7 +68,8 @@ class _Grids:
             found = codes(start, stop, scale, zero)
             return Affine(found, self.block, scale, scale.dtype, zero, group_index=self.groups)
 
-        return Description(*self.shape, read, step=self.block[0] if len(self.scale) > 1 else 1)
+        step = self.block[0] if len(self.scale) > 1 else 1
+        return Description(*self.shape, read, step=step, divisor=self.divisor)
 
 
 def _grids(
@@ -91,14 +93,14 @@ def _grids(
             zero = partial(_rows, _grid(points, "weight_zero_point", grid))
         else:
             words = -(-grid[0] * zero_bits // 32)
-            _require(points, "weight_zero_point", (words, grid[1]), torch.int32)
+            require_part(points, "weight_zero_point", (words, grid[1]), torch.int32)
             zero = partial(_packed_zeros, points, zero_bits)
     groups = _groups(encoded.parts.get("weight_g_idx"), columns, wide)
     return _Grids((rows, columns), (tall, wide), scale, divisor, zero, scale_dtype, groups)
 
 
 def _groups(index: torch.Tensor | None, columns: int, size: int) -> torch.Tensor | None:
-    if index is None or (_require(index, "weight_g_idx", (columns,)) == -1).any():
+    if index is None or (require_part(index, "weight_g_idx", (columns,)) == -1).any():
         return None
     ordered = torch.arange(columns, dtype=index.dtype, device=index.device) // size
     if not index.sort().values.equal(ordered):
@@ -106,18 +108,8 @@ def _groups(index: torch.Tensor | None, columns: int, size: int) -> torch.Tensor
     return None if index.equal(ordered) else index
 
 
-def _require(
-    part: torch.Tensor, role: str, shape: tuple[int, ...], dtype: torch.dtype | None = None
-) -> torch.Tensor:
-    if part.shape != shape:
-        raise ValueError(f"{role} has the shape {list(part.shape)}, not {list(shape)}")
-    if dtype is not None and part.dtype != dtype:
-        raise ValueError(f"{role} is {part.dtype}, not {dtype}")
-    return part
-
-
 def _grid(part: torch.Tensor, role: str, grid: tuple[int, int]) -> torch.Tensor:
-    return _require(part.view(1, 1) if part.numel() == 1 else part, role, grid)
+    return require_part(part.view(1, 1) if part.numel() == 1 else part, role, grid)
 
 
 def _rows(part: torch.Tensor, start: int, stop: int) -> torch.Tensor:
@@ -134,29 +126,11 @@ def _bits(encoded: Encoded, most: int) -> int:
 # Compressed weights.
 
 
-def _bit_stream(words: torch.Tensor, bits: int, count: int) -> Codes:
-    """The first codes of each row of words or bytes."""
-    data = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
-    table = integers(bits, bias=1 << (bits - 1))
-    if bits == 8:
-        return Codes(data[:, :count], table)
-    if bits == 4 and count % 2 == 0:
-        return Codes(data[:, : count // 2], table, pairs="low")
-    # Every run of ``bits`` bytes holds eight whole codes.
-    runs = torch.nn.functional.pad(data, (0, -data.shape[1] % bits)).view(len(data), -1, bits)
-    fields = []
-    for position in range(0, 8 * bits, bits):
-        byte, shift = divmod(position, 8)
-        field = runs[..., byte] >> shift
-        fields.append(field | (runs[..., byte + 1] << (8 - shift)) if shift + bits > 8 else field)
-    return Codes(torch.stack(fields, -1).flatten(1)[:, :count], table)
-
-
 def _packed_zeros(words: torch.Tensor, bits: int, start: int, stop: int) -> torch.Tensor:
     # Every run of ``bits`` words holds 32 whole codes.
     first = start // 32
     runs = words[first * bits : -(-stop // 32) * bits]
-    return _bit_stream(runs.T, bits, stop - first * 32).values()[:, start % 32 :].T.contiguous()
+    return bit_stream(runs.T, bits, stop - first * 32).values()[:, start % 32 :].T.contiguous()
 
 
 def packed(encoded: Encoded) -> Description:
@@ -170,14 +144,14 @@ def packed(encoded: Encoded) -> Description:
     grids = _grids(encoded, zero_bits=bits if encoded.attributes.get("packed_zero") else None)
     rows, columns = grids.shape
     shape = (rows, -(-columns * bits // 32))
-    words = _require(encoded.parts["weight_packed"], "weight_packed", shape, torch.int32)
-    return grids.describe(lambda start, stop, *_: _bit_stream(words[start:stop], bits, columns))
+    words = require_part(encoded.parts["weight_packed"], "weight_packed", shape, torch.int32)
+    return grids.describe(lambda start, stop, *_: bit_stream(words[start:stop], bits, columns))
 
 
 def unpacked(encoded: Encoded) -> Description:
     """``int-``, ``float-``, ``naive-`` and ``mxfp8-quantized``: ``weight`` holds the codes."""
     grids = _grids(encoded)
-    codes = _require(encoded.parts["weight"], "weight", grids.shape)
+    codes = require_part(encoded.parts["weight"], "weight", grids.shape)
     if codes.dtype in _BYTES:
         return grids.describe(lambda start, stop, *_: byte_codes(codes[start:stop]))
     return grids.describe(lambda start, stop, *_: codes[start:stop])
@@ -194,7 +168,7 @@ def fp4(encoded: Encoded) -> Description:
     if columns % 2 or grids.zero:
         raise ValueError("FP4 takes an even number of columns and no zero points")
     shape = (rows, columns // 2)
-    data = _require(encoded.parts["weight_packed"], "weight_packed", shape, torch.uint8)
+    data = require_part(encoded.parts["weight_packed"], "weight_packed", shape, torch.uint8)
     return grids.describe(lambda start, stop, *_: Codes(data[start:stop], E2M1, pairs="low"))
 
 
@@ -209,9 +183,9 @@ def fp6(encoded: Encoded) -> Description:
     if columns % 4 or grids.zero:
         raise ValueError("FP6 takes a multiple of four columns and no zero points")
     shape = (rows, columns // 4 * 3)
-    data = _require(encoded.parts["weight_packed"], "weight_packed", shape, torch.uint8)
+    data = require_part(encoded.parts["weight_packed"], "weight_packed", shape, torch.uint8)
     return grids.describe(
-        lambda start, stop, *_: Codes(_bit_stream(data[start:stop], 6, columns).data, _E2M3)
+        lambda start, stop, *_: Codes(bit_stream(data[start:stop], 6, columns).data, _E2M3)
     )
 
 
@@ -240,7 +214,7 @@ def fake(encoded: Encoded) -> Description:
     E2M3 or E4M3 at 4, 6 or 8 ``bits``. Codes are clamped to that range, and ties go to even.
     """
     grids, bits, kind = _grids(encoded), _bits(encoded, 32), encoded.attributes["type"]
-    weight = _require(encoded.parts["weight"], "weight", grids.shape)
+    weight = require_part(encoded.parts["weight"], "weight", grids.shape)
     rounded: Callable[[torch.Tensor], torch.Tensor]
     if kind == "int":
         low, high, rounded = -(2.0 ** (bits - 1)), 2.0 ** (bits - 1) - 1, torch.round
@@ -272,7 +246,7 @@ def fake(encoded: Encoded) -> Description:
 def dense(encoded: Encoded) -> Description:
     """A float ``weight`` that the forward uses as it is: decompressed, or with rounding off."""
     rows, columns = encoded.shape
-    weight = _require(encoded.parts["weight"], "weight", (rows, columns))
+    weight = require_part(encoded.parts["weight"], "weight", (rows, columns))
     one, block = weight.new_ones(1, 1), (max(rows, 1), max(columns, 1))
     return Description(
         rows, columns, lambda start, stop: Affine(weight[start:stop], block, one, weight.dtype)

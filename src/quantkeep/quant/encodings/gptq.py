@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import torch
 
-from quantkeep.quant.description import Affine, Description
-from quantkeep.quant.encodings import Encoded, Encoding
-from quantkeep.quant.encodings.compressed_tensors import _bit_stream, _require
+from quantkeep.quant.bits import bit_stream
+from quantkeep.quant.description import Affine, Codes, Description, integers
+from quantkeep.quant.encodings import Encoded, Encoding, require_part
 
 _BAND_BYTES = 16 << 20
 
@@ -49,13 +49,13 @@ def describe(
 ) -> Description:
     """``words`` gives some rows as bit streams, and ``zeros`` their zero points."""
     (rows, columns), size = encoded.shape, encoded.attributes["group_size"]
-    scales = _require(encoded.parts["scales"], "scales", (group_count(encoded), rows))
+    scales = require_part(encoded.parts["scales"], "scales", (group_count(encoded), rows))
     if not scales.is_floating_point():
         raise ValueError(f"scales is {scales.dtype}")
 
-    def read(start: int, stop: int) -> Affine:
+    def with_codes(codes: Codes, start: int, stop: int) -> Affine:
         return Affine(
-            _bit_stream(words(start, stop), bits, columns),
+            codes,
             (1, size),
             scales[:, start:stop].T.contiguous(),
             scales.dtype,
@@ -63,7 +63,14 @@ def describe(
             group_index=group_index,
         )
 
-    return Description(rows, columns, read)
+    def read(start: int, stop: int) -> Affine:
+        return with_codes(bit_stream(words(start, stop), bits, columns), start, stop)
+
+    def skim(start: int, stop: int) -> Affine:
+        data = torch.empty(stop - start, columns, dtype=torch.uint8, device="meta")
+        return with_codes(Codes(data, integers(bits, bias=1 << (bits - 1))), start, stop)
+
+    return Description(rows, columns, read, skim=skim)
 
 
 def group_count(encoded: Encoded) -> int:
@@ -109,7 +116,7 @@ def _zeros(encoded: Encoded, bits: int, words: torch.Tensor) -> Rows | None:
         runs = words[:, first * bits : -(-stop // word) * bits]
         if version == 1 and bits != 3:
             runs = runs + ones
-        zeros = _bit_stream(runs, bits, stop - first * word).indices()[:, start % word :]
+        zeros = bit_stream(runs, bits, stop - first * word).indices()[:, start % word :]
         if version == 1 and bits == 3:
             zeros = (zeros + 1) & 7
         return zeros.T.contiguous().to(torch.int16) - middle
@@ -121,7 +128,7 @@ def _group_index(encoded: Encoded) -> torch.Tensor | None:
     if "g_idx" not in encoded.parts:
         return None
     columns, groups = encoded.shape[1], group_count(encoded)
-    index = _require(encoded.parts["g_idx"], "g_idx", (columns,)).long()
+    index = require_part(encoded.parts["g_idx"], "g_idx", (columns,)).long()
     in_order = torch.arange(columns, device=index.device) // encoded.attributes["group_size"]
     if torch.equal(index, in_order):
         return None
@@ -147,8 +154,8 @@ def packed(encoded: Encoded) -> Description:
     if codes.dtype not in (torch.int32, torch.int16, torch.int8):
         raise ValueError(f"qweight is {codes.dtype}")
     word = 8 * codes.itemsize
-    _require(codes, "qweight", (-(-columns * bits // word), rows))
-    _require(zeros, "qzeros", (group_count(encoded), -(-rows * bits // word)), codes.dtype)
+    require_part(codes, "qweight", (-(-columns * bits // word), rows))
+    require_part(zeros, "qzeros", (group_count(encoded), -(-rows * bits // word)), codes.dtype)
     cut = columns_of(codes)
     return describe(
         encoded,

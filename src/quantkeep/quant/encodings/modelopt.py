@@ -206,7 +206,7 @@ def _nvfp4(encoded: Encoded, shape: _Shape) -> Description:
         scales = (scale[start:stop].float() * outer).to(data.device)
         return Affine(Codes(data[start:stop], _E2M1, "low"), block, scales, torch.float32)
 
-    return Description(*shape, read)
+    return Description(*shape, read, divisor=1 / outer)
 
 
 def _encoding(describe: Callable[[Encoded, _Shape], Description]) -> Encoding:

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -272,7 +273,19 @@ def fake(encoded: Encoded) -> Description:
             return rows
         return (rows / factor[start:stop]).where(factor[start:stop] != 0, weight[start:stop])
 
-    return _computed(values, weight, encoded.dtype)
+    computed = _computed(values, weight, encoded.dtype)
+    whole = enabled and not parts["zero_point"].is_floating_point()
+    if not whole or axis or settings.get("unfold") or encoded.dtype != torch.float32:
+        return computed
+
+    def read(start: int, stop: int) -> Affine:
+        """The same values as codes, which other formats can take over."""
+        rows = values(start, stop).reshape(stop - start, -1)
+        scale, zero = (t.float().reshape(-1, 1) for t in _channels(scales(), axis, start, stop))
+        block = (len(rows) if axis is None else 1, rows.shape[1])
+        return Affine((rows / scale).round_().add_(zero), block, scale, torch.float32, zero)
+
+    return replace(computed, read=read)
 
 
 def folded_bias(encoded: Encoded, shift: torch.Tensor, first: int) -> torch.Tensor:

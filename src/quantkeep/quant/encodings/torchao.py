@@ -303,7 +303,8 @@ def _microscaled(
         packed = Codes(codes(start, stop), table, "low" if paired else None)
         return Affine(packed, (1, block), scale, compute)
 
-    return Description(rows, columns, read, transposed=transposed)
+    divisor = 1 / outer.float() if outer is not None and outer.numel() == 1 else None
+    return Description(rows, columns, read, transposed=transposed, divisor=divisor)
 
 
 ENCODINGS = {

@@ -1,0 +1,239 @@
+"""``quantize``, ``fake_quantize`` and ``freeze``."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantkeep.adapters.libraries import class_libraries
+from quantkeep.api.selection import Patterns, is_head, select
+from quantkeep.container.manifest import join
+from quantkeep.errors import UnsupportedError, UsageError, listing
+from quantkeep.models import attachments, blueprint
+from quantkeep.models.offloaded import bring_back, fetch_weight, find_absent
+from quantkeep.models.rollback import rolled_back_on_error
+from quantkeep.quant import fake
+from quantkeep.quant.fake import FakeQuantized
+from quantkeep.quant.packing import largest_magnitude, pack, require_finite
+from quantkeep.quant.quantizer import TensorQuantizer, next_grids, scheme_of
+from quantkeep.quant.schemes import Scheme, find_scheme
+
+Calibrate = Callable[[Any], object]
+
+
+def quantize(
+    model: nn.Module,
+    scheme: str,
+    *,
+    group_size: int | None = None,
+    activations: str | TensorQuantizer | None = None,
+    calibrate: Calibrate | None = None,
+    exclude: Patterns = None,
+    include_head: bool = False,
+) -> nn.Module:
+    """Round the weights of linear layers and convolutions to ``QuantizedTensor``, in place.
+
+    If this raises, the model is unchanged.
+
+    Args:
+        model: A float model.
+        scheme: ``int8`` or ``fp8``, with a scale for each output, or ``int4``, ``nf4``, ``mxfp4``
+            or ``nvfp4``, with one for each group.
+        group_size: The inputs that share a scale, or -1 for all. Left out, int4 and nf4 take 64.
+        activations: A scheme for each layer's input, or a quantizer to copy for it.
+        calibrate: A function that receives the model and runs data through it.
+        exclude: Glob patterns of the layers, or the modules around them, to leave as floats.
+        include_head: Quantize the output head too.
+
+    >>> quantize(nn.Sequential(nn.Linear(64, 64)), "int4")[0].weight
+    QuantizedTensor(int4 g64, shape=[64, 64], dtype=torch.float32, device=cpu)
+    """
+    found, template = find_scheme(scheme, group_size), _input_template(activations)
+    layers = _layers(model, exclude, include_head)
+    if template.enabled and not template.dynamic and calibrate is None:
+        raise UsageError("Static activation scales need calibrate, or use a dynamic quantizer.")
+    with rolled_back_on_error(model):
+        if template.enabled:
+            _add_input_quantizers(layers, template)
+        _calibrate(model, layers, calibrate)
+        absent, made = find_absent(model), dict[int, torch.Tensor]()
+        for path, layer in layers.items():
+            if id(layer.weight) not in made:
+                weight, key = fetch_weight(layer, absent, path), join(path, "weight")
+                packed = pack(weight, found, fake.is_transposed(layer), key)
+                made[id(layer.weight)] = nn.Parameter(packed, requires_grad=False)
+        _install(model, layers, {path: made[id(layer.weight)] for path, layer in layers.items()})
+    return model
+
+
+def fake_quantize(
+    model: nn.Module,
+    scheme: str,
+    *,
+    group_size: int | None = None,
+    activations: str | TensorQuantizer | None = None,
+    calibrate: Calibrate | None = None,
+    exclude: Patterns = None,
+    include_head: bool = False,
+) -> nn.Module:
+    """Give layers a ``weight_quantizer`` and an ``input_quantizer``, and keep their float weights.
+
+    The model then computes as ``quantize`` would make it, and can be trained. In training mode,
+    each weight's range follows the weight. The arguments are those of ``quantize``.
+
+    >>> model = fake_quantize(nn.Sequential(nn.Linear(64, 64)), "int8")
+    >>> model[0].weight_quantizer.amax.shape
+    torch.Size([64])
+    """
+    found, template = find_scheme(scheme, group_size), _input_template(activations)
+    layers = _layers(model, exclude, include_head)
+    with rolled_back_on_error(model):
+        absent = find_absent(model)
+        for path, layer in layers.items():
+            weight = fetch_weight(layer, absent, path)
+            layer.weight_quantizer = _weight_quantizer(found, layer, weight, path)
+            fake.set_class(layer, fake.fake_class(layer.__class__))
+        _add_input_quantizers(layers, template)
+        _calibrate(model, layers, calibrate)
+    return model
+
+
+def freeze(model: nn.Module) -> nn.Module:
+    """Pack the weights of a fake-quantized model, in place. Its outputs stay the same.
+
+    Input quantizers stay, with their ranges frozen.
+
+    >>> freeze(fake_quantize(nn.Linear(64, 8), "fp8")).weight.scheme
+    'fp8 per-row'
+    """
+    layers: dict[str, Any] = {
+        k: m for k, m in model.named_modules() if isinstance(m, FakeQuantized)
+    }
+    if not layers:
+        raise UsageError("This model has no layer from fake_quantize, so there is none to freeze.")
+    inputs = [layer.input_quantizer for layer in layers.values() if layer.input_quantizer.enabled]
+    if unready := [q.name for q in inputs if q.calibrating or (q.amax is None and not q.dynamic)]:
+        raise UsageError(f"Cannot freeze before {listing(unready)} are calibrated or disabled.")
+    absent, packed = find_absent(model), dict[str, torch.Tensor]()
+    for path, layer in layers.items():
+        quantizer, key = layer.weight_quantizer, join(path, "weight")
+        if quantizer.enabled:
+            fake.require_packable(layer, key)
+            weight = fetch_weight(layer, absent, path)
+            scheme, grids = scheme_of(quantizer), next_grids(quantizer, weight)
+            tensor = pack(weight, scheme, fake.is_transposed(layer), key, grids)
+            packed[path] = nn.Parameter(tensor, requires_grad=False)
+    with rolled_back_on_error(model):
+        for layer in layers.values():
+            fake.set_class(layer, layer.float_class)
+            layer.input_quantizer.freeze_range()
+            del layer.weight_quantizer
+            if not layer.input_quantizer.enabled:
+                fake.unhook_input(layer)
+                del layer.input_quantizer
+        _install(model, layers, packed)
+    return model
+
+
+def _layers(model: nn.Module, exclude: Patterns, include_head: bool) -> dict[str, Any]:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"Expected a module, but got a {type(model).__name__}.")
+    root: Any = attachments.unwrap(model)
+    found: dict[str, Any] = {
+        path: module
+        for path, module in root.named_modules()
+        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or fake.is_transposed(module)
+        # Attention reads this layer's weight without calling it.
+        if not isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
+        if nn.parameter.is_lazy(module.weight) or module.weight.numel()
+    }
+    head = (
+        root.get_output_embeddings() if blueprint.library_of_model(root) == "transformers" else None
+    )
+    heads = [path for path, module in found.items() if module is head or is_head(path)]
+    layers = {path: found[path] for path in select(found, exclude, () if include_head else heads)}
+    if taken := [repr(path) for path, layer in layers.items() if not _is_float(layer)]:
+        raise UnsupportedError(
+            f"Cannot quantize {listing(taken)}, whose weights are not plain float parameters. "
+            "Dequantize the model first, or exclude them."
+        )
+    return layers
+
+
+def _is_float(layer: nn.Module) -> bool:
+    weight = layer._parameters.get("weight")
+    plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
+    return plain and not class_libraries(type(layer))
+
+
+def _input_template(activations: str | TensorQuantizer | None) -> TensorQuantizer:
+    if isinstance(activations, TensorQuantizer):
+        return activations
+    scheme = find_scheme("int8" if activations is None else activations)
+    quantizer = TensorQuantizer(scheme.name, dynamic=scheme.name.endswith("fp4"))
+    quantizer.enabled = activations is not None
+    return quantizer
+
+
+def _weight_quantizer(
+    scheme: Scheme, layer: nn.Module, weight: torch.Tensor, path: str
+) -> TensorQuantizer:
+    require_finite(largest_magnitude([weight.detach()]), join(path, "weight"))
+    quantizer = TensorQuantizer(
+        scheme.name,
+        axis=int(fake.is_transposed(layer)),
+        group_size=scheme.group_size,
+        symmetric=scheme.symmetric,
+        calibrator="moving_average",
+        momentum=1.0,
+    )
+    quantizer.name = join(path, "weight_quantizer")
+    quantizer.enable_calib()
+    quantizer(weight)
+    quantizer.load_calib_amax()
+    return quantizer.train(layer.training)
+
+
+def _add_input_quantizers(layers: dict[str, Any], template: TensorQuantizer) -> None:
+    for path, layer in layers.items():
+        layer.input_quantizer = copy.deepcopy(template).train(layer.training)
+        layer.input_quantizer.name = join(path, "input_quantizer")
+        fake.hook_input(layer)
+
+
+def _calibrate(model: nn.Module, layers: dict[str, Any], calibrate: Calibrate | None) -> None:
+    """The float model runs in eval mode, so that no norm's statistics move."""
+    found = [
+        m for layer in layers.values() for m in layer.children() if isinstance(m, TensorQuantizer)
+    ]
+    inputs = [
+        q for q in found if q.enabled and not q.dynamic and q.name.endswith("input_quantizer")
+    ]
+    if calibrate is None:
+        return
+    modes, enabled = {m: m.training for m in model.modules()}, {q: q.enabled for q in found}
+    for quantizer in found:
+        quantizer.enable_calib() if quantizer in inputs else quantizer.disable()
+    try:
+        with torch.no_grad():
+            calibrate(model.eval())
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        for quantizer in found:
+            quantizer.enabled = enabled[quantizer]
+    if missed := [repr(q.name) for q in inputs if q._seen_high is None]:
+        raise UsageError(
+            f"Calibration never reached {listing(missed)}. Use data that does, or exclude them."
+        )
+    for quantizer in inputs:
+        quantizer.load_calib_amax()
+
+
+def _install(model: nn.Module, layers: dict[str, Any], packed: dict[str, torch.Tensor]) -> None:
+    absent = find_absent(model)
+    for path, weight in packed.items():
+        bring_back(layers[path], weight, absent, path)
+    blueprint.update_config(attachments.unwrap(model))

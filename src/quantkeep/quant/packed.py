@@ -1,0 +1,250 @@
+"""``QuantizedTensor``: a packed weight that behaves as its float values."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from quantkeep.errors import UnsupportedError
+from quantkeep.quant.recipe import Recipe, decode, parse
+from quantkeep.quant.weights import chunks
+from quantkeep.tensors.memory import DTYPE_BY_NAME, span
+
+aten = torch.ops.aten
+Window = tuple[tuple[int, ...], tuple[int, ...], int]
+"""The shape, strides and offset of a view of the float values."""
+
+
+class QuantizedTensor(torch.Tensor):
+    """A quantized weight that stays packed, and is dequantized each time that it is used.
+
+    It has the shape and dtype of the float weight. Any operation that only reads it sees the float
+    values, and gradients reach the other operands. Views, copies and moves stay packed. Writing to
+    it raises. ``quantize``, ``freeze`` and ``load(portable=True)`` make these.
+
+    >>> from quantkeep import quantize
+    >>> weight = quantize(nn.Linear(64, 8), "int4").weight
+    >>> weight.scheme, weight.dequantize().shape
+    ('int4 g64', torch.Size([8, 64]))
+    """
+
+    _text: str
+    _window: Window | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls, parts: Sequence[torch.Tensor], recipe: str, window: Window | None = None
+    ) -> "QuantizedTensor":
+        parsed = parse(recipe)
+        shape, strides, offset = window or (parsed.shape, None, None)
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=DTYPE_BY_NAME[parsed.dtype], device=parts[0].device
+        )
+        # Torch finds inner tensors by attribute. Roles come from files, so they name none.
+        vars(self).update({f"_part{at}": part for at, part in enumerate(parts)})
+        self._text, self._window = recipe, window
+        return self
+
+    @property
+    def scheme(self) -> str:
+        """A short label, such as ``"int4 g64"``."""
+        return parse(self._text).scheme
+
+    def dequantize(self) -> torch.Tensor:
+        """Return the values as a plain tensor."""
+        return aten.dequantize.self(self)
+
+    def tolist(self) -> list[Any]:
+        return self.dequantize().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        where = f"dtype={self.dtype}, device={self.device}"
+        return f"QuantizedTensor({self.scheme}, shape={list(self.shape)}, {where})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, Window | None]]:
+        count = len(parse(self._text).roles)
+        return [f"_part{at}" for at in range(count)], (self._text, self._window)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], context: tuple[str, Window | None], *geometry: object
+    ) -> "QuantizedTensor":
+        return QuantizedTensor([inner[f"_part{at}"] for at in range(len(inner))], *context)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        flags = isinstance(self, nn.Parameter), self.requires_grad
+        return _rebuild, (parts_of(self), self._text, self._window, *flags)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return _rebuild(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (handler := HANDLERS.get(func)) and (result := handler(*args, **kwargs)) is not None:
+            return result
+        if func._schema.is_mutable:
+            _refuse_writing(func, args, kwargs)
+        elif func.is_view:
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+            return _view(func, *args, **kwargs)
+        args = [_values(arg) if isinstance(arg, cls | list | tuple) else arg for arg in args]
+        return func(*args, **{key: _values(value) for key, value in kwargs.items()})
+
+
+def _rebuild(
+    parts: list[torch.Tensor], text: str, window: Window | None, parameter: bool, trains: bool
+) -> torch.Tensor:
+    tensor = QuantizedTensor(parts, text, window)
+    return nn.Parameter(tensor, trains) if parameter else tensor.requires_grad_(trains)
+
+
+torch.serialization.add_safe_globals([_rebuild])
+
+
+def parts_of(tensor: QuantizedTensor) -> list[torch.Tensor]:
+    return [vars(tensor)[name] for name in tensor.__tensor_flatten__()[0]]
+
+
+def recipe_of(tensor: QuantizedTensor) -> tuple[Recipe, Window | None]:
+    return parse(tensor._text), tensor._window
+
+
+def _values(item: Any) -> Any:
+    if not isinstance(item, QuantizedTensor):
+        return type(item)(map(_values, item)) if type(item) in (list, tuple) else item
+    parts, (recipe, window) = parts_of(item), recipe_of(item)
+    if window is None:
+        return decode(parts, item._text)
+    (shape, strides, offset), row = window, math.prod(recipe.shape[1:])
+    wanted = range(offset // row, -(-(offset + span(shape, strides)) // row))
+    real = type(parts[0]) is torch.Tensor and not parts[0].is_meta
+    if not real or not 0 < 2 * len(wanted) <= recipe.shape[0]:
+        return decode(parts, item._text).as_strided(*window)
+    # One expert of a stack should not cost the decoding of all.
+    firsts, runs = zip(*chunks(recipe.weight(parts), wanted), strict=True)
+    return torch.cat(runs).contiguous().as_strided(shape, strides, offset - firsts[0] * row)
+
+
+def _refuse_writing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    for at, argument in enumerate(func._schema.arguments):
+        given = args[at] if at < len(args) else kwargs.get(argument.name)
+        targets = given if isinstance(given, list | tuple) else [given]
+        writes = argument.alias_info and argument.alias_info.is_write
+        if writes and any(isinstance(target, QuantizedTensor) for target in targets):
+            raise UnsupportedError(
+                f"{func} would write to a QuantizedTensor, which holds only codes. Dequantize it "
+                "first, or train with fake_quantize."
+            )
+
+
+def _view(func: Any, tensor: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
+    """Work out the view on a tensor without data, and keep only its geometry."""
+    recipe = parse(tensor._text)
+    with torch.utils._python_dispatch._disable_current_modes():
+        whole = torch.empty(recipe.shape, dtype=tensor.dtype, device="meta")
+        views = func(
+            whole.as_strided(*tensor._window) if tensor._window else whole, *args, **kwargs
+        )
+
+    def wrap(view: torch.Tensor) -> QuantizedTensor:
+        if view.dtype != tensor.dtype:
+            raise UnsupportedError("A QuantizedTensor cannot be viewed as another dtype.")
+        shape, offset = tuple(view.shape), int(view.storage_offset())
+        if view.is_contiguous() and shape == recipe.shape:
+            return QuantizedTensor(parts_of(tensor), tensor._text)
+        if view.is_contiguous() and shape and shape[1:] == recipe.shape[1:]:
+            first, rest = divmod(offset, math.prod(shape[1:]))
+            if not rest and recipe.splits_by_row:
+                return with_rows(tensor, lambda part: part[first : first + shape[0]], shape[0])
+        return QuantizedTensor(parts_of(tensor), tensor._text, (shape, view.stride(), offset))
+
+    return tree_map_only(torch.Tensor, wrap, views)
+
+
+def is_by_row(part: torch.Tensor, rows: int) -> bool:
+    return part.ndim == 2 and len(part) == rows
+
+
+def with_rows(
+    tensor: QuantizedTensor, change: Callable[[torch.Tensor], torch.Tensor], count: int
+) -> QuantizedTensor:
+    """Apply one change of rows to each part that has them."""
+    recipe = parse(tensor._text)
+    parts = [change(p) if is_by_row(p, recipe.shape[0]) else p for p in parts_of(tensor)]
+    return QuantizedTensor(parts, recipe.reshaped((count, *recipe.shape[1:])).text)
+
+
+# Operations that keep a tensor packed. One that returns None leaves the call to the general rules.
+
+
+def _alias(tensor: QuantizedTensor) -> QuantizedTensor:
+    return QuantizedTensor(parts_of(tensor), tensor._text, tensor._window)
+
+
+def _transposed(tensor: QuantizedTensor) -> QuantizedTensor | None:
+    if tensor._window or tensor.ndim != 2:
+        return None
+    rows, columns = tensor.shape
+    return QuantizedTensor(parts_of(tensor), tensor._text, ((columns, rows), (1, columns), 0))
+
+
+def _copy(
+    tensor: QuantizedTensor,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    memory_format: torch.memory_format | None = None,
+    **options: Any,
+) -> QuantizedTensor | None:
+    dtype = dtype or tensor.dtype
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        return None
+    if tensor._window and memory_format not in (None, torch.preserve_format):
+        return None
+    parts = [part.to(device or part.device, copy=True) for part in parts_of(tensor)]
+    return QuantizedTensor(parts, parse(tensor._text).composed(dtype).text, tensor._window)
+
+
+def _copy_into(target: Any, source: Any, non_blocking: bool = False) -> QuantizedTensor | None:
+    if not (isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor)):
+        return None
+    pairs = list(zip(parts_of(target), parts_of(source), strict=False))
+    alike = all((old.shape, old.dtype) == (new.shape, new.dtype) for old, new in pairs)
+    if target._window or source._window or target._text != source._text or not alike:
+        return None
+    for old, new in pairs:
+        old.copy_(new, non_blocking)
+    return target
+
+
+def _embedding(table: Any, indices: torch.Tensor, *options: Any) -> torch.Tensor | None:
+    if (
+        not isinstance(table, QuantizedTensor)
+        or table._window
+        or not parse(table._text).splits_by_row
+    ):
+        return None
+    if not isinstance(indices.numel(), int) or not indices.numel():
+        return None
+    picked = with_rows(table, lambda part: part.index_select(0, indices.flatten()), indices.numel())
+    return _values(picked).view(*indices.shape, -1)
+
+
+HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: _alias,
+    aten.alias.default: _alias,
+    aten.t.default: _transposed,
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten.copy_.default: _copy_into,
+    aten.dequantize.self: _values,
+    aten.embedding.default: _embedding,
+}

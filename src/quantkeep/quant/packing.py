@@ -1,0 +1,94 @@
+"""Rounding a float weight to a built-in scheme, a few rows at a time."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from quantkeep.errors import UnsupportedError
+from quantkeep.quant import schemes
+from quantkeep.quant.bits import pack_bits
+from quantkeep.quant.encodings.quantkeep import ROWS, attributes_of
+from quantkeep.quant.packed import QuantizedTensor
+from quantkeep.quant.recipe import Recipe
+from quantkeep.quant.schemes import Grids, Scheme
+from quantkeep.tensors.memory import dtype_name
+
+_RUN_VALUES = 1 << 18
+"""Few enough for each step to find the last one's result in the cache."""
+
+
+def label(scheme: Scheme, whole: bool = False) -> str:
+    grouping = f"g{scheme.group_size}" if scheme.group_size else "per-row"
+    return f"{scheme.name} {'per-tensor' if whole else grouping}"
+
+
+def as_rows(weight: torch.Tensor, transposed: bool) -> torch.Tensor:
+    return weight.T if transposed else weight.flatten(1)
+
+
+def require_finite(values: torch.Tensor, key: str) -> None:
+    if not values.isfinite().all():
+        raise UnsupportedError(
+            f"Cannot quantize {key!r}: it holds NaN or infinite values. Repair it, or exclude it."
+        )
+
+
+def largest_magnitude(runs: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([torch.stack(run.aminmax()) for run in runs]).abs().amax().float()
+
+
+def packed_runs(
+    scheme: Scheme,
+    runs: Iterable[torch.Tensor],
+    key: str,
+    overall: torch.Tensor | None = None,
+    with_codes: bool = True,
+) -> Iterator[dict[str, torch.Tensor]]:
+    """Yield the parts of some rows at a time, each rounded within its own range."""
+    for run in runs:
+        for rows in run.split(max(1, _RUN_VALUES // run.shape[1])):
+            groups = schemes.in_groups(rows, scheme.group_size)
+            low, high = schemes.ranges(groups, scheme.symmetric)
+            require_finite(high if scheme.symmetric else high + low, key)
+            grids = schemes.grids_for(scheme, low, high, rows.dtype, overall)
+            yield _parts(scheme, rows, grids, with_codes)
+
+
+def _parts(
+    scheme: Scheme, rows: torch.Tensor, grids: Grids, with_codes: bool = True
+) -> dict[str, torch.Tensor]:
+    parts = {role: grid for role, grid in grids._asdict().items() if grid is not None}
+    if not with_codes:
+        return parts
+    codes = schemes.encode(scheme, schemes.in_groups(rows, scheme.group_size), grids)
+    return {"codes": pack_bits(codes.flatten(1)[:, : rows.shape[1]], scheme.bits)} | parts
+
+
+@torch.no_grad()
+def pack(
+    weight: torch.Tensor, scheme: Scheme, transposed: bool, key: str, grids: Grids | None = None
+) -> QuantizedTensor:
+    """Without ``grids``, each group is rounded within its own range."""
+    rows = as_rows(weight.detach(), transposed)
+    if grids is not None:
+        require_finite(largest_magnitude([rows]), key)
+        parts = {role: part.contiguous() for role, part in _parts(scheme, rows, grids).items()}
+    else:
+        overall = largest_magnitude([rows]) if scheme.name == "nvfp4" else None
+        runs = list(packed_runs(scheme, [rows], key, overall))
+        parts = {
+            role: first
+            if role == "divisor"
+            else torch.cat([run[role] for run in runs]).contiguous()
+            for role, first in runs[0].items()
+        }
+    return wrap(parts, weight, scheme, transposed)
+
+
+def wrap(
+    parts: dict[str, torch.Tensor], like: torch.Tensor, scheme: Scheme, transposed: bool
+) -> QuantizedTensor:
+    name = label(scheme, whole=len(parts["scale"]) < len(parts["codes"]))
+    attributes = attributes_of(scheme, transposed)
+    recipe = Recipe(name, dtype_name(like.dtype), (*like.shape,), (*parts,), ROWS, attributes)
+    return QuantizedTensor([*parts.values()], recipe.text)

@@ -1,0 +1,96 @@
+"""All that a ``QuantizedTensor`` knows besides its parts, and decoding by it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import torch
+
+from quantkeep.quant.encodings import Encoded
+from quantkeep.quant.encodings.quantkeep import COMPOSED, ROWS
+from quantkeep.quant.weights import Weight, materialize
+from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
+
+
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A layer record that has the roles of its parts, in their order."""
+
+    scheme: str
+    dtype: str
+    shape: tuple[int, ...]
+    roles: tuple[str, ...]
+    encoding: str
+    attributes: dict[str, Any]
+
+    @property
+    def text(self) -> str:
+        """The compiler needs something that it can hash and pass to an operator."""
+        return msgspec.json.encode(self).decode()
+
+    @property
+    def uncast(self) -> "Recipe":
+        """The recipe below one that only casts."""
+        if self.encoding != COMPOSED or self.attributes["updates"] or self.attributes["turned"]:
+            return self
+        return msgspec.structs.replace(self, **self.attributes["base"] | {"shape": self.shape})
+
+    @property
+    def splits_by_row(self) -> bool:
+        """Whether each row of the weight is one row of its codes and of its grids."""
+        return self.uncast.encoding == ROWS and not self.uncast.attributes["transposed"]
+
+    def weight(self, parts: Sequence[torch.Tensor], key: str = "a QuantizedTensor") -> Weight:
+        named, dtype = dict(zip(self.roles, parts, strict=True)), DTYPE_BY_NAME[self.dtype]
+        encoded = Encoded(self.encoding, named, self.attributes, self.shape, dtype)
+        return Weight(key, self.shape, dtype, encoded, None, scheme=self.scheme)
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Recipe":
+        attributes = self.attributes
+        if self.encoding == COMPOSED:
+            attributes = attributes | {"base": attributes["base"] | {"shape": shape}}
+        return msgspec.structs.replace(self, shape=shape, attributes=attributes)
+
+    def composed(
+        self, dtype: torch.dtype, updates: Sequence["Recipe"] = (), turned: bool = False
+    ) -> "Recipe":
+        """Return the recipe of this weight after updates, transposing and a cast."""
+        name = dtype_name(dtype)
+        if self.encoding == COMPOSED and not (updates or turned):
+            if self.uncast is self:
+                return msgspec.structs.replace(self, dtype=name)
+            return self.uncast.composed(dtype)
+        if self.encoding and name == self.dtype and not (updates or turned):
+            return self
+        roles = [f"+{at}.{role}" for at, update in enumerate(updates) for role in update.roles]
+        attributes = {"base": _fields(self), "updates": [*map(_fields, updates)], "turned": turned}
+        shape = self.shape[::-1] if turned else self.shape
+        return Recipe(self.scheme, name, shape, (*self.roles, *roles), COMPOSED, attributes)
+
+
+def _fields(recipe: Recipe) -> dict[str, Any]:
+    return {name: getattr(recipe, name) for name in ("encoding", "attributes", "shape", "dtype")}
+
+
+@lru_cache(maxsize=4096)
+def parse(text: str) -> Recipe:
+    return msgspec.json.decode(text, type=Recipe)
+
+
+def decode(parts: list[torch.Tensor], text: str) -> torch.Tensor:
+    if type(parts[0]) is torch.Tensor and not parts[0].is_meta:
+        return _decode(parts, text)
+    return torch.ops.quantkeep.decode(parts, text)  # It is being traced, or has no data.
+
+
+def _decode(parts: list[torch.Tensor], text: str) -> torch.Tensor:
+    return materialize(parse(text).weight(parts))
+
+
+def _decode_shape(parts: list[torch.Tensor], text: str) -> torch.Tensor:
+    return parts[0].new_empty(parse(text).shape, dtype=DTYPE_BY_NAME[parse(text).dtype])
+
+
+torch.library.define("quantkeep::decode", "(Tensor[] parts, str recipe) -> Tensor")
+torch.library.impl("quantkeep::decode", "default", _decode)
+torch.library.register_fake("quantkeep::decode", _decode_shape)
