@@ -1,6 +1,7 @@
 """The demo, and the real architectures that the small test models stand for."""
 
 import copy
+import re
 
 import modelopt.torch.quantization as mtq
 import pytest
@@ -10,6 +11,7 @@ from optimum import quanto
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
+from quantkeep.cli.main import main
 from tests.architectures import images, tokens
 from tests.support import ROOT, run_python
 
@@ -18,6 +20,31 @@ def test_the_demo_without_a_hub(tmp_path):
     output = run_python(ROOT / "examples" / "demo.py", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
     for expected in ("out of reach", "identical, bit for bit", "in plain transformers"):
         assert expected in output
+
+
+def test_fp8_from_calibration_to_plain_transformers():
+    output = run_python(ROOT / "examples" / "fp8.py")
+    assert "identical after freezing: True" in output
+    assert "Wednesday, Thursday" in output
+
+
+def test_training_on_digits():
+    output = run_python(ROOT / "examples" / "digits.py")
+    assert "resumed exactly: True" in output
+    floats, _, trained = map(float, re.findall(r"([\d.]+)%", output))
+    assert min(floats, trained) > 90
+
+
+def test_the_whole_trip_from_the_command_line():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert main(["quantize", name, "packed", "--scheme", "int8"]) == 0
+    assert main(["convert", "packed", "served", "--to", "compressed-tensors"]) == 0
+    assert main(["dequantize", "served", "floats"]) == 0
+    assert main(["diff", "packed", "floats"]) == 0
+    for folder in ("served", "floats"):
+        generate = transformers.pipeline("text-generation", folder)
+        (result,) = generate("The capital of France is", max_new_tokens=3, do_sample=False)
+        assert "Paris" in result["generated_text"]
 
 
 MODELS = {

@@ -23,6 +23,7 @@ from quantkeep.errors import (
 )
 
 if TYPE_CHECKING:
+    from quantkeep.api.comparing import DiffReport, LayerDiff, diff
     from quantkeep.api.converting import ConvertReport, convert
     from quantkeep.api.dequantizing import (
         dequantize,
@@ -49,7 +50,9 @@ __all__ = [
     "CheckpointNotFoundError",
     "ConvertReport",
     "CorruptCheckpointError",
+    "DiffReport",
     "InspectReport",
+    "LayerDiff",
     "LayerReport",
     "LibraryError",
     "ModelMismatchError",
@@ -69,6 +72,7 @@ __all__ = [
     "dequantize_on_save",
     "dequantize_parameter",
     "dequantized_state_dict",
+    "diff",
     "disable_huggingface_checkpointing",
     "enable_huggingface_checkpointing",
     "fake_quantize",
@@ -88,6 +92,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "api.comparing": ("DiffReport", "LayerDiff", "diff"),
     "api.converting": ("ConvertReport", "convert"),
     "api.dequantizing": (
         "dequantize",

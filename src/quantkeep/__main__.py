@@ -1,3 +1,3 @@
-from quantkeep.cli.main import main
+from quantkeep.cli.main import run
 
-raise SystemExit(main())
+raise SystemExit(run())

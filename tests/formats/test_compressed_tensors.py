@@ -155,7 +155,9 @@ def test_stacked_experts(tmp_path):
 def test_activation_order_of_old_files(tmp_path, status):
     fixtures = Path(__file__).parent / "fixtures" / "compressed_tensors"
     shutil.copytree(fixtures / status, tmp_path, dirs_exist_ok=True)
-    check(tmp_path, load_file(fixtures / "expected.data"))
+    expected = load_file(fixtures / "expected.data")
+    # Packed integers have no negative zero, which adding zero takes away.
+    check(tmp_path, {k: v + 0 if status == "compressed" else v for k, v in expected.items()})
 
 
 def test_parts_in_other_shards_and_an_untidy_config(tmp_path):

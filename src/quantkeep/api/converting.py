@@ -11,26 +11,23 @@ import msgspec
 import torch
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.api import sources
 from quantkeep.api.compressing import plan_compressed_tensors
 from quantkeep.api.exporting import plan_export, require_float_dtype
 from quantkeep.api.file_quantizing import plan_quantized
-from quantkeep.api.legacy import Legacy, legacy_files, read_legacy
+from quantkeep.api.opening import Opened, open_source
 from quantkeep.api.plans import Plan, guard, write_plan
 from quantkeep.api.saving import plan_save
 from quantkeep.api.selection import Patterns
 from quantkeep.api.sources import Source
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.commit import is_single_file
-from quantkeep.container.hub import locate
 from quantkeep.container.layout import parse_size
 from quantkeep.container.manifest import Manifest
-from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.container.reader import StrPath
 from quantkeep.container.system import collector_paused
 from quantkeep.container.writer import Blob, slices
 from quantkeep.errors import UsageError, listing
-from quantkeep.formats.foreign import described, open_any
-from quantkeep.models.blueprint import config_files, weight_shapes
+from quantkeep.models.blueprint import config_files
 from quantkeep.progress import Progress
 from quantkeep.quant.schemes import find_scheme
 
@@ -154,37 +151,17 @@ def quantize_checkpoint(
     return ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
 
 
-@dataclass(frozen=True)
-class _Opened:
-    path: Path
-    checkpoint: Checkpoint | None = None
-    legacy: Legacy | None = None
-
-    def source(self) -> Source:
-        if self.checkpoint is not None:
-            return sources.from_checkpoint(self.checkpoint)
-        assert self.legacy is not None
-        return replace(sources.from_state(self.legacy.state), blueprint=self.legacy.blueprint)
-
-
-def _open(src: StrPath, dst: Path, revision: str | None) -> _Opened:
-    path = locate(src, revision, everything=True)
-    if files := legacy_files(path):
-        _require_apart(dst, [path, *files])
-        return _Opened(path, legacy=read_legacy(files))
-    checkpoint = open_any(path)
-    _require_apart(dst, [path, *(shard.path for shard in checkpoint.shards)])
-    return _Opened(path, described(checkpoint, weight_shapes))
-
-
-def _require_apart(dst: Path, used: list[Path]) -> None:
-    if dst.exists() and any(os.path.samefile(dst, path) for path in [*used, used[-1].parent]):
+def _open(src: StrPath, dst: Path, revision: str | None) -> Opened:
+    opened = open_source(src, revision, everything=True)
+    used = [opened.path, *opened.files, opened.files[-1].parent]
+    if dst.exists() and any(os.path.samefile(dst, path) for path in used):
         raise UsageError(f"{dst} is where the source is. Choose another destination.")
+    return opened
 
 
 def _write(
     plan: Plan,
-    opened: _Opened,
+    opened: Opened,
     dst: Path,
     limit: int,
     progress: Progress,
@@ -228,7 +205,7 @@ def _to_compressed_tensors(
     return planned.plan, report
 
 
-def _to_quantkeep(opened: _Opened) -> tuple[Plan, ConvertReport]:
+def _to_quantkeep(opened: Opened) -> tuple[Plan, ConvertReport]:
     """Store the same tensors, with checksums and a description of each quantized weight."""
     if opened.checkpoint is None:
         assert opened.legacy is not None

@@ -232,13 +232,13 @@ def _dispatcher() -> Any:
 def _build_model(checkpoint: Checkpoint) -> nn.Module:
     if saved := checkpoint.manifest.blueprint:
         if checkpoint.manifest.state:
-            return blueprint.build_with_buffers(saved, checkpoint.path)
+            return blueprint.build_skeleton(saved, checkpoint.path, buffers=True).eval()
         return blueprint.build_skeleton(saved, checkpoint.path)
     config = {} if checkpoint.sealed else Store(checkpoint).config
     match config:
         case {"architectures": [str(name), *_]}:
             found = Blueprint("transformers", name, config)
-            return blueprint.build_with_buffers(found, checkpoint.path)
+            return blueprint.build_skeleton(found, checkpoint.path, buffers=True).eval()
     raise UsageError(
         f"{checkpoint.path} has no transformers or diffusers config to build a model from. "
         "Pass a float model to load into, or use load_state_dict."

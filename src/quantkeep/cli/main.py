@@ -1,128 +1,131 @@
-"""Arguments, exit statuses and error output."""
+"""Running a command: its output, its errors and its exit status."""
 
-import argparse
-import dataclasses
-import json
 import os
+import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import quantkeep
 from quantkeep.cli import render
+from quantkeep.cli.arguments import build_parser
 
-_EXAMPLES = """examples:
-  quantkeep inspect checkpoint/
-  quantkeep inspect model.safetensors --json
-  quantkeep verify checkpoint/
-  quantkeep dequantize checkpoint/ float/ --dtype bfloat16
-  quantkeep convert gptq/ served/ --to compressed-tensors
 
-exit status: 0 for success, 1 for a bad checkpoint, 2 for a wrong call"""
+class _Result(NamedTuple):
+    text: str
+    is_summary: bool = True
+    """Whether ``--quiet`` leaves it out."""
+    status: int = 0
+
+
+def run() -> int:
+    """The program itself, which also takes a polite kill as it takes Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", quantkeep.QuantkeepWarning)
             warnings.showwarning = _show_warning
-            print(arguments.run(arguments), flush=True)
+            result = _COMMANDS[arguments.command](arguments)
     except quantkeep.QuantkeepError as error:
-        print(f"quantkeep: {render.printable(str(error))}", file=sys.stderr)
+        _tell(str(error))
         return 2 if isinstance(error, quantkeep.UsageError) else 1
     except KeyboardInterrupt:
+        _tell("interrupted")
         return 130
+    if not (arguments.quiet and result.is_summary):
+        _print(result.text)
+    return result.status
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:
         # The reader has seen enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+
+
+def _tell(message: str) -> None:
+    print(f"quantkeep: {render.printable(message)}", file=sys.stderr)
 
 
 def _show_warning(message: object, *where: object, **more: object) -> None:
-    print(f"quantkeep: warning: {render.printable(str(message))}", file=sys.stderr)
+    _tell(f"warning: {message}")
 
 
-def _dequantize(arguments: argparse.Namespace) -> str:
-    from quantkeep.api.converting import export_checkpoint
-    from quantkeep.tensors.memory import DTYPE_BY_NAME
+def _options(arguments: Namespace) -> dict[str, Any]:
+    options = {"revision": arguments.revision, "progress": not arguments.quiet}
+    if "dtype" in arguments:
+        from quantkeep.tensors.memory import DTYPE_BY_NAME
 
-    report = export_checkpoint(
-        arguments.path,
-        arguments.destination,
-        dtype=DTYPE_BY_NAME.get(arguments.dtype),
-        strict=arguments.strict,
-        revision=arguments.revision,
-        progress=True,
-    )
-    return render.conversion(arguments.destination, report)
+        options["dtype"] = DTYPE_BY_NAME.get(arguments.dtype)
+    return options
 
 
-def _convert(arguments: argparse.Namespace) -> str:
-    from quantkeep.tensors.memory import DTYPE_BY_NAME
-
-    report = quantkeep.convert(
-        arguments.path,
-        arguments.destination,
-        to=arguments.to,
-        dtype=DTYPE_BY_NAME.get(arguments.dtype),
-        allow_lossy=arguments.allow_lossy,
-        revision=arguments.revision,
-        progress=True,
-    )
-    return render.conversion(arguments.destination, report)
-
-
-def _inspect(arguments: argparse.Namespace) -> str:
+def _inspect(arguments: Namespace) -> _Result:
     report = quantkeep.inspect(arguments.path, revision=arguments.revision)
-    if arguments.json:
-        return json.dumps(dataclasses.asdict(report), indent=2)
-    return render.inspection(report)
+    text = render.as_json(report) if arguments.json else render.inspection(report, arguments.all)
+    return _Result(text, is_summary=False)
 
 
-def _verify(arguments: argparse.Namespace) -> str:
-    return render.verification(
-        quantkeep.verify(arguments.path, revision=arguments.revision, progress=True)
+def _verify(arguments: Namespace) -> _Result:
+    return _Result(render.verification(quantkeep.verify(arguments.path, **_options(arguments))))
+
+
+def _diff(arguments: Namespace) -> _Result:
+    from quantkeep.cli import plot
+
+    if arguments.plot:
+        plot.require_drawable(arguments.plot)
+    report = quantkeep.diff(arguments.a, arguments.b, progress=not arguments.quiet)
+    if arguments.plot:
+        plot.draw(report, arguments.plot)
+    text = render.as_json(report) if arguments.json else render.comparison(report, arguments.all)
+    return _Result(text, is_summary=not arguments.json, status=int(not report.equal))
+
+
+def _quantize(arguments: Namespace) -> _Result:
+    from quantkeep.api.converting import quantize_checkpoint
+
+    report = quantize_checkpoint(
+        arguments.src,
+        arguments.dst,
+        arguments.scheme,
+        group_size=arguments.group_size,
+        exclude=arguments.exclude,
+        include_head=arguments.include_head,
+        **_options(arguments),
     )
+    return _Result(render.conversion(arguments.dst, "quantized", report))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="quantkeep",
-        description="Work with checkpoints of quantized PyTorch models.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {quantkeep.__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+def _dequantize(arguments: Namespace) -> _Result:
+    from quantkeep.api.converting import export_checkpoint
 
-    def command(
-        name: str, run: Callable[[argparse.Namespace], str], summary: str
-    ) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("path", metavar="PATH", help="a folder, a .safetensors file or a hub id")
-        added.add_argument("--revision", help="the branch, tag or commit of a hub id")
-        added.set_defaults(run=run)
-        return added
+    options = _options(arguments) | {"strict": arguments.strict}
+    report = export_checkpoint(arguments.src, arguments.dst, **options)
+    return _Result(render.conversion(arguments.dst, "dequantized", report))
 
-    inspect = command("inspect", _inspect, "list each layer's scheme, shape and size")
-    inspect.add_argument("--json", action="store_true", help="print the report as JSON")
-    command("verify", _verify, "check the structure and every stored byte")
-    dequantize = command("dequantize", _dequantize, "write a float checkpoint that any tool opens")
-    convert = command("convert", _convert, "write another format without requantizing")
-    for writer in (dequantize, convert):
-        writer.add_argument("destination", metavar="DST", help="a folder or a .safetensors file")
-        writer.add_argument(
-            "--dtype", choices=["bfloat16", "float16", "float32"], help="default: the float model's"
-        )
-    dequantize.add_argument(
-        "--strict", action="store_true", help="fail where activation scales would be lost"
-    )
-    convert.add_argument(
-        "--to", required=True, choices=["float", "compressed-tensors", "quantkeep"]
-    )
-    convert.add_argument(
-        "--allow-lossy", action="store_true", help="go on where a layer cannot be kept exactly"
-    )
-    return parser
+
+def _convert(arguments: Namespace) -> _Result:
+    options = _options(arguments) | {"to": arguments.to, "allow_lossy": arguments.allow_lossy}
+    report = quantkeep.convert(arguments.src, arguments.dst, **options)
+    return _Result(render.conversion(arguments.dst, "converted", report), not report.losses)
+
+
+_COMMANDS = {
+    "inspect": _inspect,
+    "verify": _verify,
+    "diff": _diff,
+    "quantize": _quantize,
+    "dequantize": _dequantize,
+    "convert": _convert,
+}

@@ -1,13 +1,25 @@
 """Reports as text for a terminal."""
 
-from collections.abc import Sequence
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from quantkeep.api.reports import InspectReport, VerifyReport
+from quantkeep.container.layers import LayerReport
 from quantkeep.errors import listing
 
 if TYPE_CHECKING:
+    from quantkeep.api.comparing import DiffReport, LayerDiff
     from quantkeep.api.converting import ConvertReport
+
+_WORST = 20
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def printable(text: str) -> str:
@@ -23,7 +35,7 @@ def size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
-def inspection(report: InspectReport) -> str:
+def inspection(report: InspectReport, every: bool) -> str:
     rows = [("layer", "scheme", "shape", "size", "bits/weight", "")]
     rows += [
         (
@@ -34,7 +46,7 @@ def inspection(report: InspectReport) -> str:
             _bits(layer.bits_per_weight),
             f"tied to {layer.tied_to}" if layer.tied_to else "",
         )
-        for layer in report.layers
+        for layer in (report.layers if every else _folded(report.layers))
     ]
     quantized = sum(layer.quantized for layer in report.layers)
     rows.append(
@@ -47,7 +59,7 @@ def inspection(report: InspectReport) -> str:
             "",
         )
     )
-    origin = "safetensors from another tool"
+    origin = "written by another tool"
     if report.format_version is not None:
         libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items())
         origin = f"quantkeep format {report.format_version}, saved with {libraries}"
@@ -69,22 +81,76 @@ def verification(report: VerifyReport) -> str:
     return printable(f"{report.path}: {verdict} ({extent}, {size(report.nbytes)})")
 
 
-def conversion(destination: str, report: "ConvertReport") -> str:
+def conversion(destination: str, verb: str, report: "ConvertReport") -> str:
     converted, kept = (
         _counted(len(report.converted), "weight"),
         _counted(len(report.kept), "tensor"),
     )
-    lines = [f"{destination}: converted {converted} and kept {kept}"]
+    lines = [f"{destination}: {verb} {converted} and kept {kept}"]
     if report.dropped:
-        lines.append(f"dropped the activation scales of {listing(report.dropped)}")
-    lines += [
-        f"{name}: {reason}" for name, reason in report.losses.items() if name not in report.dropped
-    ]
-    worst = sorted(report.errors.items(), key=lambda item: -item[1])
-    if worst:
-        lines.append(f"{_counted(len(worst), 'weight')} changed, each by at most:")
-        lines += _table([(f"  {key}", f"{error:.3g}") for key, error in worst], right=(1,))
+        lines.append(f"dropped the activation quantization of {listing(report.dropped)}")
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in report.losses.items():
+        if name not in report.dropped:
+            by_reason.setdefault(reason, []).append(name)
+    lines += [f"{listing(names, 3)}: {reason}" for reason, names in by_reason.items()]
+    if worst := sorted(report.errors.items(), key=lambda item: -item[1]):
+        lines.append(f"{_counted(len(worst), 'weight')} changed, the worst by at most:")
+        lines += _table([(f"  {key}", f"{error:.3g}") for key, error in worst[:_WORST]], right=(1,))
     return "\n".join(map(printable, lines))
+
+
+def comparison(report: "DiffReport", every: bool) -> str:
+    changed = [layer for layer in report.layers if layer.max_error]
+    lines = [
+        f"only in {path}: {listing(names, len(names) if every else 8)}"
+        for path, names in zip(report.paths, (report.missing, report.extra), strict=True)
+        if names
+    ]
+    schemes = Counter(layer.schemes for layer in report.layers if len(set(layer.schemes)) > 1)
+    lines += [f"{a} -> {b}: {_counted(count, 'tensor')}" for (a, b), count in schemes.items()]
+    shown = changed if every else changed[:_WORST]
+    rows = [
+        (layer.name, " -> ".join(dict.fromkeys(layer.schemes)), *_errors(layer)) for layer in shown
+    ]
+    if rows:
+        lines += ["", *_table([("layer", "scheme", "max error", "SNR"), *rows], right=(2, 3))]
+        lines += [f"and {len(changed) - len(shown):,} more (--all)"] * (len(shown) < len(changed))
+        lines.append("")
+    verdict = f"{len(changed):,} of" if changed else "the values are equal in all"
+    lines.append(
+        f"{verdict} {_counted(report.compared, 'shared tensor')}{' differ' * bool(changed)}"
+    )
+    return "\n".join(map(printable, lines)).strip()
+
+
+def _errors(layer: "LayerDiff") -> tuple[str, str]:
+    if layer.shapes[0] != layer.shapes[1]:
+        return " -> ".join(map(_shape, layer.shapes)), "-"
+    return f"{layer.max_error:.3g}", f"{layer.snr_db:.1f} dB" if math.isfinite(
+        layer.snr_db
+    ) else "-"
+
+
+def as_json(report: object) -> str:
+    """Keys keep their order, text is ASCII, and a number that is not finite is null."""
+    return json.dumps(msgspec.json.decode(msgspec.json.encode(report)), indent=2)
+
+
+def kind_of(name: str) -> str:
+    """A name with ``*`` for each index."""
+    return _INDEX.sub("*", name)
+
+
+def _folded(layers: Sequence[LayerReport]) -> Iterator[LayerReport]:
+    """Merge the layers that differ only in their indices."""
+    alike: dict[object, list[LayerReport]] = {}
+    for layer in layers:
+        key = (kind_of(layer.name), layer.scheme, layer.shape, layer.nbytes, layer.tied_to)
+        alike.setdefault(key, []).append(layer)
+    for first, *rest in alike.values():
+        name = f"{kind_of(first.name)} (x{len(rest) + 1})" if rest else first.name
+        yield replace(first, name=name, nbytes=first.nbytes * (len(rest) + 1))
 
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:

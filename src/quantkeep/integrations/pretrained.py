@@ -145,7 +145,7 @@ def load(call: Call) -> Any:
     saved = checkpoint.manifest.blueprint
     if saved is None:
         raise UnsupportedError(f"{folder} was saved without a config. Use quantkeep.load.")
-    skeleton = _skeleton(call.receiver, saved, options, folder)
+    skeleton = _skeleton(call.receiver, saved, options, folder, bool(checkpoint.manifest.state))
     refuse_options(options, "from_pretrained")
     model = restore_model(
         checkpoint, skeleton, device_map=device_map, max_memory=max_memory, trusted=call.trusted
@@ -189,10 +189,12 @@ def _declares_quantkeep(config: Path) -> bool:
     return bool(method == blueprint.QUANT_METHOD)
 
 
-def _skeleton(cls: Any, saved: Blueprint, options: dict[str, Any], folder: Path) -> Any:
+def _skeleton(
+    cls: Any, saved: Blueprint, options: dict[str, Any], folder: Path, buffers: bool
+) -> Any:
     """Build the float model, taking from ``options`` those that set its config."""
     if saved.library == "diffusers":
-        with torch.device("meta"):
+        with blueprint.without_weights(buffers):
             return cls.from_config(saved.config)
     from transformers import GenerationConfig, PreTrainedConfig
 
@@ -214,7 +216,7 @@ def _skeleton(cls: Any, saved: Blueprint, options: dict[str, Any], folder: Path)
     if cls.__name__ != saved.class_name:
         # AutoModel asks for the body of a model that was saved with a head.
         architecture = type(blueprint.build_skeleton(saved, folder))
-    with torch.device("meta"):
+    with blueprint.without_weights(buffers):
         model = architecture._from_config(config, **chosen)
     if cls not in (type(model), type(model.base_model)):
         raise ModelMismatchError(

@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -138,13 +139,13 @@ def _differences(found: dict[str, Any], saved: dict[str, Any]) -> Iterator[str]:
             yield from _differences(found[key], value)
 
 
-def build_skeleton(blueprint: Blueprint, where: object, device: str = "meta") -> nn.Module:
+def build_skeleton(blueprint: Blueprint, where: object, buffers: bool = False) -> nn.Module:
     """Build the float model without weights. No code is run but the library's own."""
     if blueprint.library not in ("transformers", "diffusers"):
         raise UnsupportedError(f"{where} has a config of {blueprint.library!r}. Pass a model.")
     try:
         build = _transformers if blueprint.library == "transformers" else _diffusers
-        with torch.device(device):
+        with without_weights(buffers):
             model = build(blueprint, safe_config(blueprint))
     except ImportError as error:
         raise LibraryError(
@@ -164,8 +165,10 @@ def build_skeleton(blueprint: Blueprint, where: object, device: str = "meta") ->
     return model
 
 
-def build_with_buffers(blueprint: Blueprint, where: object) -> nn.Module:
-    """A state dict lacks the non-persistent buffers, so they are computed. Weights stay meta."""
+def without_weights(buffers: bool) -> AbstractContextManager[object]:
+    """Build on the meta device. A state dict lacks some ``buffers``, so those can be computed."""
+    if not buffers:
+        return torch.device("meta")
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -173,8 +176,7 @@ def build_with_buffers(blueprint: Blueprint, where: object) -> nn.Module:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return build_skeleton(blueprint, where, "cpu").eval()
+    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
 
 
 def weight_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -78,7 +78,9 @@ class QuantizedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         flags = isinstance(self, nn.Parameter), self.requires_grad
-        return _rebuild, (parts_of(self), self._text, self._window, *flags)
+        # Plain pickle cannot bring back a tensor of 8-bit floats.
+        parts = [(p.view(torch.uint8) if p.itemsize == 1 else p, p.dtype) for p in parts_of(self)]
+        return _rebuild, (parts, self._text, self._window, *flags)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return _rebuild(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
@@ -88,6 +90,10 @@ class QuantizedTensor(torch.Tensor):
         cls, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        # A view must be of the same kind as its base, which may be older than inference mode.
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
+                return cls.__torch_dispatch__(func, types, args, kwargs)
         if (handler := HANDLERS.get(func)) and (result := handler(*args, **kwargs)) is not None:
             return result
         if func._schema.is_mutable:
@@ -101,9 +107,13 @@ class QuantizedTensor(torch.Tensor):
 
 
 def _rebuild(
-    parts: list[torch.Tensor], text: str, window: Window | None, parameter: bool, trains: bool
+    parts: list[tuple[torch.Tensor, torch.dtype]],
+    text: str,
+    window: Window | None,
+    parameter: bool,
+    trains: bool,
 ) -> torch.Tensor:
-    tensor = QuantizedTensor(parts, text, window)
+    tensor = QuantizedTensor([part.view(dtype) for part, dtype in parts], text, window)
     return nn.Parameter(tensor, trains) if parameter else tensor.requires_grad_(trains)
 
 

@@ -1,0 +1,149 @@
+"""``diff``."""
+
+import math
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from quantkeep.api.opening import open_source
+from quantkeep.api.sources import Source
+from quantkeep.container.checksums import verify_checksums
+from quantkeep.container.manifest import StateRecord, Value
+from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.container.references import Reach
+from quantkeep.container.system import collector_paused
+from quantkeep.progress import Progress, track
+from quantkeep.quant.compare import difference
+from quantkeep.quant.weights import Weight, check, float_runs
+from quantkeep.tensors.memory import dtype_name
+
+
+@dataclass(frozen=True)
+class LayerDiff:
+    """A tensor that both checkpoints have, with other values or another scheme."""
+
+    name: str
+    position: int
+    """Its place among the shared names, with indices in rising order."""
+    schemes: tuple[str, str]
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    max_error: float
+    """The largest absolute difference. It is infinite where the two cannot be compared."""
+    snr_db: float
+    """The first side's power over that of the difference. It is infinite for equal values."""
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    """What ``diff`` found."""
+
+    paths: tuple[str, str]
+    equal: bool
+    """Whether both have the same tensors with the same values, in whatever schemes."""
+    compared: int
+    missing: tuple[str, ...]
+    """The tensors that only the first has."""
+    extra: tuple[str, ...]
+    layers: tuple[LayerDiff, ...]
+    """The worst first."""
+
+
+@collector_paused()
+def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
+    """Compare two checkpoints of any readable formats by their dequantized values, streaming.
+
+    Activation scales and what was saved as ``extra`` are not compared.
+
+    >>> import torch
+    >>> from quantkeep import save
+    >>> save({"bias": torch.ones(2)}, "a")
+    >>> save({"bias": torch.tensor([1.0, 1.5])}, "b")
+    >>> diff("a", "b").layers[0].max_error
+    0.5
+    """
+    (first, first_values), (second, second_values) = _open(a, progress), _open(b, progress)
+    old, new = _with_ties(first, second), _with_ties(second, first)
+    shared = sorted(old.keys() & new.keys(), key=_natural)
+    layers = []
+    with track(progress, "Comparing", sum(_nbytes(old[key]) for key in shared)) as advance:
+        for position, key in enumerate(shared):
+            pair = old[key], new[key]
+            error, snr = _measure(*pair, first, second)
+            schemes = _scheme(pair[0]), _scheme(pair[1])
+            if error or schemes[0] != schemes[1]:
+                layers.append(
+                    LayerDiff(
+                        key, position, schemes, (_shape(pair[0]), _shape(pair[1])), error, snr
+                    )
+                )
+            advance(_nbytes(pair[0]))
+    values = [key for key in first_values if key in second_values]
+    layers += [
+        LayerDiff(key, at, ("value", "value"), ((), ()), math.inf, -math.inf)
+        for at, key in enumerate(values, len(shared))
+        if first_values[key] != second_values[key]
+    ]
+    missing = (*(k for k in old if k not in new), *(k for k in first_values if k not in values))
+    extra = (*(k for k in new if k not in old), *(k for k in second_values if k not in values))
+    equal = not (missing or extra or any(layer.max_error for layer in layers))
+    layers.sort(key=lambda layer: layer.snr_db)
+    return DiffReport(
+        (str(a), str(b)), equal, len(shared) + len(values), missing, extra, (*layers,)
+    )
+
+
+def _open(path: StrPath, progress: Progress) -> tuple[Source, dict[str, Value]]:
+    opened, values = open_source(path), dict[str, Value]()
+    if opened.checkpoint:
+        verify_checksums(opened.checkpoint, keep=False, progress=progress)
+        checkpoint, values = _without_values(opened.checkpoint)
+        opened = replace(opened, checkpoint=checkpoint)
+    return opened.source(), values
+
+
+def _without_values(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Value]]:
+    """Set a state dict's other values aside, and give the tensors inside them keys of their own."""
+    if (state := checkpoint.manifest.state) is None:
+        return checkpoint, {}
+    values = {k: v for k, v in state.values.items() if not (isinstance(v, dict) and "tensor" in v)}
+    inside = sorted(Reach(checkpoint).add_values(values.values()).keys)
+    keys = [key for key in dict.fromkeys(state.keys + inside) if key not in values]
+    manifest = msgspec.structs.replace(checkpoint.manifest, state=StateRecord(keys, state.values))
+    return replace(checkpoint, manifest=manifest), values
+
+
+def _with_ties(source: Source, other: Source) -> dict[str, Weight]:
+    """Other tools leave out a head that their config ties."""
+    weights, drawn = source.weights, source.blueprint
+    if not (drawn and other.blueprint) or drawn.config.get("tie_word_embeddings") is False:
+        return weights
+    ties = other.blueprint.ties or {"lm_head.weight": "model.embed_tokens.weight"}
+    wanted = [key for key in ties if key in other.weights and key not in weights]
+    return weights | {key: weights[ties[key]] for key in wanted if ties[key] in weights}
+
+
+def _measure(old: Weight, new: Weight, first: Source, second: Source) -> tuple[float, float]:
+    if _shape(old) != _shape(new):
+        return math.inf, -math.inf
+    check(old)
+    check(new)
+    found = difference(float_runs(old, None, first.release), float_runs(new, None, second.release))
+    ratio = found.signal / found.noise if found.noise else math.inf
+    return found.largest, 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+
+def _natural(key: str) -> list[tuple[int, str]]:
+    """Files often list layer 10 before layer 2."""
+    return [(len(word) * word.isdigit(), word) for word in key.split(".")]
+
+
+def _shape(weight: Weight) -> tuple[int, ...]:
+    return weight.shape[::-1] if weight.turned else weight.shape
+
+
+def _scheme(weight: Weight) -> str:
+    return weight.scheme or dtype_name(weight.dtype)
+
+
+def _nbytes(weight: Weight) -> int:
+    return math.prod(weight.shape) * weight.dtype.itemsize
