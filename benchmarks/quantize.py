@@ -32,21 +32,21 @@ def with_torchao(config, model):
 def with_mxfp4(model):
     """torchao has no weight-only config for this, so its tensor is used directly."""
     for layer in body(model):
-        packed = MXTensor.to_mx(layer.weight.data, torch.float4_e2m1fn_x2, 32)
-        layer.weight = nn.Parameter(packed, requires_grad=False)
+        layer.unpack = MXTensor.to_mx(layer.weight.data, torch.float4_e2m1fn_x2, 32).dequantize
     return model
 
 
 def with_nf4(model):
     for layer in body(model):
-        layer.packed = bnb.functional.quantize_4bit(layer.weight.data, quant_type="nf4")
+        packed = bnb.functional.quantize_4bit(layer.weight.data, quant_type="nf4")
+        layer.unpack = partial(bnb.functional.dequantize_4bit, *packed)
     return model
 
 
 def runnable(model):
     for layer in body(model):
-        if hasattr(layer, "packed"):
-            layer.weight.data = bnb.functional.dequantize_4bit(*layer.packed)
+        if hasattr(layer, "unpack"):
+            layer.weight.data = layer.unpack().bfloat16()
     return model
 
 
@@ -85,7 +85,7 @@ def compare(scheme, peer, floats, batch, expected):
     runnable(made["peer"])
     ours, theirs = ((made[name](batch).logits.float() - expected).norm() for name in contenders)
     print(f"{scheme}, logit error: {ours / expected.norm():.4f}, {ours / theirs:.3f}x the peer's")
-    for length in (1, 128) if scheme != "nf4" else ():
+    for length in (1, 128) if scheme not in ("nf4", "mxfp4") else ():
         forwards = {name: partial(model, batch[:1, :length]) for name, model in made.items()}
         report(f"{scheme}, forward of {length} tokens", medians(forwards, 5))
 

@@ -89,9 +89,13 @@ class Description:
     """A ``read`` whose codes have no data, where unpacking them takes time."""
 
 
-@cache
 def integers(bits: int, *, signed: bool = False, bias: int = 0) -> torch.Tensor:
-    """The table of unsigned codes less ``bias``, or of two's complement codes."""
+    """The one table of unsigned codes less ``bias``, or of two's complement codes."""
+    return _integers(bits, signed, bias)
+
+
+@cache
+def _integers(bits: int, signed: bool, bias: int) -> torch.Tensor:
     codes = torch.arange(1 << bits, device="cpu")
     return (codes - bias - (codes >> (bits - 1) << bits if signed else 0)).float()
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from quantkeep.quant.weights import chunks
 from quantkeep.tensors.memory import DTYPE_BY_NAME, span
 
 aten = torch.ops.aten
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.linear.default}
 Window = tuple[tuple[int, ...], tuple[int, ...], int]
 """The shape, strides and offset of a view of the float values."""
 
@@ -46,7 +48,7 @@ class QuantizedTensor(torch.Tensor):
             cls, shape, strides, offset, dtype=DTYPE_BY_NAME[parsed.dtype], device=parts[0].device
         )
         # Torch finds inner tensors by attribute. Roles come from files, so they name none.
-        vars(self).update({f"_part{at}": part for at, part in enumerate(parts)})
+        vars(self).update(zip(_names(recipe), parts, strict=True))
         self._text, self._window = recipe, window
         return self
 
@@ -67,14 +69,13 @@ class QuantizedTensor(torch.Tensor):
         return f"QuantizedTensor({self.scheme}, shape={list(self.shape)}, {where})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, Window | None]]:
-        count = len(parse(self._text).roles)
-        return [f"_part{at}" for at in range(count)], (self._text, self._window)
+        return list(_names(self._text)), (self._text, self._window)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: tuple[str, Window | None], *geometry: object
     ) -> "QuantizedTensor":
-        return QuantizedTensor([inner[f"_part{at}"] for at in range(len(inner))], *context)
+        return QuantizedTensor([inner[name] for name in _names(context[0])], *context)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         flags = isinstance(self, nn.Parameter), self.requires_grad
@@ -90,6 +91,8 @@ class QuantizedTensor(torch.Tensor):
         cls, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _PRODUCTS and not kwargs:
+            return func(*map(_values, args))
         # A view must be of the same kind as its base, which may be older than inference mode.
         if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
@@ -120,8 +123,13 @@ def _rebuild(
 torch.serialization.add_safe_globals([_rebuild])
 
 
+@lru_cache(maxsize=4096)
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(f"_part{at}" for at in range(len(parse(text).roles)))
+
+
 def parts_of(tensor: QuantizedTensor) -> list[torch.Tensor]:
-    return [vars(tensor)[name] for name in tensor.__tensor_flatten__()[0]]
+    return list(map(vars(tensor).__getitem__, _names(tensor._text)))
 
 
 def recipe_of(tensor: QuantizedTensor) -> tuple[Recipe, Window | None]:
@@ -134,6 +142,8 @@ def _values(item: Any) -> Any:
     parts, (recipe, window) = parts_of(item), recipe_of(item)
     if window is None:
         return decode(parts, item._text)
+    if window[0] == recipe.shape[::-1]:
+        return decode(parts, item._text).as_strided(*window)
     (shape, strides, offset), row = window, math.prod(recipe.shape[1:])
     wanted = range(offset // row, -(-(offset + span(shape, strides)) // row))
     real = type(parts[0]) is torch.Tensor and not parts[0].is_meta

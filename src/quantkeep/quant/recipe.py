@@ -1,6 +1,7 @@
 """All that a ``QuantizedTensor`` knows besides its parts, and decoding by it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,8 +10,13 @@ import torch
 
 from quantkeep.quant.encodings import Encoded
 from quantkeep.quant.encodings.quantkeep import COMPOSED, ROWS
+from quantkeep.quant.description import Codes
+from quantkeep.quant.kernel import decode_into
+from quantkeep.quant.schemes import SCHEMES, Grids, Scheme, affine_of
 from quantkeep.quant.weights import Weight, materialize
 from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
+
+_DIRECT_VALUES = 1 << 21
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -84,7 +90,26 @@ def decode(parts: list[torch.Tensor], text: str) -> torch.Tensor:
 
 
 def _decode(parts: list[torch.Tensor], text: str) -> torch.Tensor:
-    return materialize(parse(text).weight(parts))
+    recipe = parse(text)
+    if (scheme := _direct_scheme(text)) is None or not parts[0].is_cpu:
+        return materialize(recipe.weight(parts))
+    # A forward decodes every weight, and for small ones the general way would take most of it.
+    named = dict(zip(recipe.roles, parts, strict=True))
+    codes = Codes(named["codes"], scheme.table, "low" if scheme.bits == 4 else None)
+    grids = Grids(named["scale"], named.get("zero"), named.get("divisor"))
+    values = torch.empty(recipe.shape, dtype=DTYPE_BY_NAME[recipe.dtype], device="cpu")
+    decode_into(affine_of(scheme, codes, grids), values)
+    return values
+
+
+@lru_cache(maxsize=4096)
+def _direct_scheme(text: str) -> Scheme | None:
+    recipe = parse(text)
+    if recipe.encoding != ROWS or not recipe.splits_by_row or len(recipe.shape) != 2:
+        return None
+    rows, columns = recipe.shape
+    scheme = replace(SCHEMES[recipe.attributes["scheme"]], group_size=recipe.attributes["group_size"])
+    return scheme if columns % 2 == 0 and 0 < rows * columns <= _DIRECT_VALUES else None
 
 
 def _decode_shape(parts: list[torch.Tensor], text: str) -> torch.Tensor:
