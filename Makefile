@@ -7,7 +7,7 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: $(READY)
+test: $(READY) $(if $(shell command -v micromamba),.venv/seaweedfs)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(READY)
@@ -18,6 +18,10 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
+
+# The tests' S3 server. Without it they use moto's.
+.venv/seaweedfs: | $(READY)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 
 $(READY): pyproject.toml constraints.txt $(wildcard src/quantkeep/quant/*.[ch])
 	$(PYTHON) -m venv .venv

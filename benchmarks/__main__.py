@@ -5,7 +5,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-for name in sys.argv[1:] or ["files", "restore", "dequantize", "convert", "quantize"]:
+for name in sys.argv[1:] or [
+    "files",
+    "restore",
+    "dequantize",
+    "convert",
+    "quantize",
+    "ranks",
+    "start",
+    "faults",
+]:
     # The system's temporary folder is often in memory, where fsync costs nothing.
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
         importlib.import_module(f"benchmarks.{name}").main(Path(folder).resolve())

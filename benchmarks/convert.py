@@ -67,7 +67,9 @@ def main(root):
     awq = write(root / "awq", AWQ, awq_layer(4096, 14336), 4)
     fp8 = write(root / "fp8", FP8, fp8_layer(4096, 14336), 4)
     qk.convert(awq, packed := root / "packed", to="compressed-tensors")
-    compare("AWQ to compressed-tensors", awq, "compressed-tensors", ct.AutoAWQConverter.from_pretrained)
+    compare(
+        "AWQ to compressed-tensors", awq, "compressed-tensors", ct.AutoAWQConverter.from_pretrained
+    )
     compare("block FP8 to float", fp8, "float", ct.FP8BlockDequantizer.from_pretrained)
     compare("compressed-tensors to float", packed, "float", ct.CompressedTensorsDequantizer)
     for count in (4, 40):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,6 +14,7 @@ import torch
 from quantkeep.container.header import encode_header, read_header
 
 ROOT = Path(__file__).parent.parent
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def run_python(*arguments, **environment):
@@ -70,3 +72,17 @@ def edit_manifest(path, change):
     data = path.read_bytes()[header.size :]
     path.unlink()
     path.write_bytes(encode_header(header.entries, seal) + data)
+
+
+def torchrun(ranks, *arguments, **environment):
+    """Start real ranks that meet over loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"]
+    return subprocess.run(
+        [sys.executable, *launch, "--master-addr=127.0.0.1", *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": LOOPBACK} | environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )

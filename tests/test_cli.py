@@ -1,4 +1,12 @@
 import json
+import os
+import pty
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import termios
 
 import pytest
 import safetensors.torch
@@ -6,6 +14,7 @@ import torch
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
+from quantkeep.cli.arguments import build_parser
 from quantkeep.cli.main import main
 from tests.architectures import LLAMA
 from tests.support import run_python
@@ -70,3 +79,51 @@ def test_exit_statuses(capsys):
     with pytest.raises(SystemExit) as caught:
         main(["verify"])
     assert caught.value.code == 2
+
+
+def test_inspect_folds_repeated_layers(model, capsys):
+    main(["inspect", "saved"])
+    assert "model.layers.*.mlp.up_proj.weight (x2)" in capsys.readouterr().out
+    main(["inspect", "saved", "--all"])
+    assert "model.layers.1.mlp.up_proj.weight " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["inspect", "verify", "diff", "quantize", "dequantize", "convert"])
+def test_help_has_examples_that_parse(name, capsys):
+    with pytest.raises(SystemExit):
+        main([name, "--help"])
+    examples = re.findall(r"^  quantkeep (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert {build_parser().parse_args(shlex.split(line)).command for line in examples} == {name}
+
+
+def test_quiet_leaves_only_what_was_asked_for(model, capsys):
+    assert (
+        main(["-q", "verify", "saved"]) == main(["dequantize", "saved", "floats", "--quiet"]) == 0
+    )
+    assert capsys.readouterr() == ("", "")
+
+
+def test_progress_is_drawn_only_on_a_terminal(model):
+    command = [sys.executable, "-m", "quantkeep", "verify", "saved"]
+    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    subprocess.run(command, stderr=terminal, stdout=subprocess.DEVNULL, check=True)
+    assert re.search(rb"Verifying.*/\d+k \[00:00<.*B/s", os.read(screen, 4096))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing_half_written(model, number):
+    code = f"""
+import os, signal, sys
+from quantkeep.cli.main import run
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def on_writing(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("config.json.quantkeep-new"):
+        signal.raise_signal({int(number)})
+sys.addaudithook(on_writing)
+sys.argv[1:] = ["dequantize", "saved", "floats"]
+print(run())
+"""
+    assert run_python("-c", code) == "130\n"
+    assert os.listdir() == ["saved"]

@@ -5,23 +5,28 @@ Run as a program, this writes the checkpoints that the current format version st
 
 import inspect
 import json
+import os
+import tempfile
 from dataclasses import replace
 
 import pytest
+import torch
 
 import quantkeep as qk
-from quantkeep import adapters
+from quantkeep import adapters, distributed
+from quantkeep.cli.arguments import build_parser
 from quantkeep.cli.main import main
 from quantkeep.container.header import FORMAT_VERSION
 from tests.architectures import CONVNET, MLP
 from tests.cases import all_cases
+from tests.ranks.models import build
 from tests.support import ROOT, digest, fingerprint
 
 FROZEN = ROOT / "tests" / "frozen"
 STATES = {
     "plain-channels_last": CONVNET,
     "torchao_tensors-int8": CONVNET,
-    "torchao_tensors-int4_cpu": MLP,
+    "torchao_tensors-int4_cpu": MLP.to(torch.bfloat16),
     "torchao_qat-static": CONVNET,
     "quanto-w8a8_convnet": CONVNET,
     "modelopt-int8_convnet": CONVNET,
@@ -32,6 +37,8 @@ STATES = {
     "bitsandbytes-nf4": CONVNET,
     "hqq-4bit": CONVNET,
     "compressed_tensors-w4a16_compressed": CONVNET,
+    "builtin-w8a8": CONVNET,
+    "builtin-fake_training": CONVNET,
     "peft-dora_injected_convnet": CONVNET,
 }
 
@@ -62,9 +69,9 @@ def test_the_current_version_is_frozen():
 
 
 def surface():
-    """Each public name, with its parameters where it has its own."""
+    """Each public name, with its parameters and its members, and each command with its flags."""
     found = {}
-    for module in (qk, adapters):
+    for module in (qk, adapters, distributed):
         for name in module.__all__:
             item = getattr(module, name)
             plain = isinstance(item, type) and issubclass(item, BaseException)
@@ -73,6 +80,16 @@ def surface():
                 f"{p.kind.name.lower()} {p.name}" + "?" * (p.default is not p.empty)
                 for p in parameters
             ]
+            if inspect.isclass(item):
+                own = {k for c in item.__mro__ if "quantkeep" in c.__module__ for k in vars(c)}
+                found[f"{module.__name__}.{name}."] = sorted(k for k in own if k[0] != "_")
+    parsers = {"": (root := build_parser())} | root._subparsers._group_actions[0].choices
+    for name, parser in parsers.items():
+        found[f"quantkeep {name}"] = [
+            word + "?" * (not action.required)
+            for action in parser._actions
+            for word in action.option_strings or [action.metavar]
+        ]
     return found
 
 
@@ -80,10 +97,18 @@ def test_the_public_surface_only_grows():
     current = surface()
     for name, promised in json.loads((FROZEN / "surface.json").read_text()).items():
         assert [item for item in current[name] if item in promised] == promised, name
+        added = [item for item in current[name] if item not in promised]
+        assert name.endswith(".") or all(item.endswith("?") for item in added), name
+
+
+def test_a_checkpoint_that_two_ranks_wrote_opens_whole():
+    model = qk.load(FROZEN / "v1" / "ranks", build("float", seed=1))
+    assert fingerprint(model) == json.loads((FROZEN / "v1" / "ranks.json").read_text())
 
 
 if __name__ == "__main__":
     cases = all_cases()
+    os.chdir(tempfile.mkdtemp())
     for name, architecture in STATES.items():
         path = FROZEN / f"v{FORMAT_VERSION}" / f"{name}.safetensors"
         if not path.exists():

@@ -6,11 +6,13 @@ The names in ``__all__`` are public. The modules of this package are not.
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, module_class
 from quantkeep.adapters.registry import register_adapter
 from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.types import Flat, TensorType, ValueType, enum_type, record_type
 
 __all__ = [
     "Adapter",
     "Claim",
+    "Cut",
     "Flat",
     "Layer",
     "ModuleType",

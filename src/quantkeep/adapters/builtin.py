@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters.libraries import own_class
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
 from quantkeep.errors import ModelMismatchError
 from quantkeep.quant import fake
@@ -22,9 +23,10 @@ from quantkeep.quant.quantizer import (
     unmoved,
 )
 from quantkeep.quant.recipe import parse
-from quantkeep.quant.schemes import grids_for
+from quantkeep.quant.schemes import SCHEMES, grids_for
 from quantkeep.quant.weights import check
 from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.types import Flat, TensorType, require_known
 
 TENSOR_TAG = "quantkeep.tensor"
@@ -50,6 +52,18 @@ def _describe(tensor: QuantizedTensor) -> Layer:
     if window:
         return replace(layer, dequantize=tensor.dequantize)
     return replace(layer, encoding=recipe.encoding, attributes=recipe.attributes)
+
+
+def _cut(tensor: QuantizedTensor, shape: tuple[int, ...]) -> Cut | None:
+    recipe, window = recipe_of(tensor)
+    by_column = tensor.shape[1:] != shape[1:]
+    if window or not recipe.splits_by_row or (by_column and tensor.ndim != 2):
+        return None
+    found = recipe.uncast.attributes
+    grid = None if "per-tensor" in recipe.scheme else (1, found["group_size"])
+    blocks = {"codes": (1, 8 // SCHEMES[found["scheme"]].bits), "scale": grid, "zero": grid}
+    whole = recipe.reshaped(shape)
+    return Cut(blocks, [whole.text, None], attributes=whole.attributes)
 
 
 def _capture_quantizer(module: nn.Module) -> Claim | None:
@@ -116,9 +130,11 @@ def _with_input(layer: Layer, quantizer: TensorQuantizer) -> Layer:
 
 
 def _layers(module: Any) -> dict[str, Layer]:
-    layer = None
-    if isinstance(module.weight, QuantizedTensor):
-        layer = _describe(module.weight)
+    layer, weight = None, module.weight
+    if isinstance(local := getattr(weight, "_local_tensor", weight), QuantizedTensor):
+        layer = _describe(local)
+        if local is not weight and (cut := _cut(local, tuple(weight.shape))):
+            layer = replace(layer, shape=weight.shape, attributes=cut.attributes or {})
     elif isinstance(module, FakeQuantized):
         layer = _fake_layer(module)
     if layer and fake.input_hooks(module) and module.input_quantizer.enabled:
@@ -129,14 +145,15 @@ def _layers(module: Any) -> dict[str, Layer]:
 def _capture_fake(module: nn.Module) -> Claim | None:
     if not isinstance(module, FakeQuantized):
         return None
-    return Claim(module.float_class.__name__, layers=_layers(module), in_place=True)
+    return Claim(own_class(module.float_class).__name__, layers=_layers(module), in_place=True)
 
 
 def _rebuild_fake(name: str, skeleton: nn.Module | None) -> nn.Module:
     cls: Any = skeleton.float_class if isinstance(skeleton, FakeQuantized) else type(skeleton)
-    if skeleton is None or cls.__name__ != name:
+    if skeleton is None or own_class(cls).__name__ != name:
         raise ModelMismatchError(f"is a {cls.__name__} where a {name} was saved")
-    fake.set_class(skeleton, fake.fake_class(cls))
+    if not isinstance(skeleton, FakeQuantized):
+        fake.set_class(skeleton, fake.fake_class(cls))
     return skeleton
 
 
@@ -152,7 +169,12 @@ ADAPTER = Adapter(
     "quantkeep",
     [
         TensorType(
-            TENSOR_TAG, QuantizedTensor, describe=_describe, flatten=_flatten, unflatten=_unflatten
+            TENSOR_TAG,
+            QuantizedTensor,
+            describe=_describe,
+            flatten=_flatten,
+            unflatten=_unflatten,
+            cut=_cut,
         ),
         ModuleType(
             "quantkeep.quantizer",

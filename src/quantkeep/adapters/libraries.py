@@ -94,6 +94,12 @@ def class_libraries(cls: type) -> frozenset[str]:
     return frozenset(filter(None, (library_of(base.__module__) for base in cls.__mro__)))
 
 
+def own_class(cls: type) -> type:
+    """FSDP2 gives each module that it shards a subclass, which is no part of the architecture."""
+    sharded = len(cls.__bases__) == 2 and cls.__bases__[0].__name__ == "FSDPModule"
+    return cls.__bases__[1] if sharded else cls
+
+
 @cache
 def installed_version(package: str) -> str | None:
     try:

@@ -34,6 +34,7 @@ from quantkeep.errors import UnsupportedError
 from quantkeep.tensors import int4_layout
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import dtype_name
+from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.storage import inner_tensors
 from quantkeep.tensors.types import (
     Flat,
@@ -156,6 +157,39 @@ def _unflatten_nf4(flat: Flat) -> torch.Tensor:
     return NF4Tensor.__tensor_unflatten__(flat.parts, context, flat.shape, flat.strides)
 
 
+# One rank's shard of a tensor.
+
+
+def _cut_affine(tensor: Any, shape: tuple[int, ...], grouped: bool = False) -> Cut | None:
+    """A block as large as the shard spans the whole tensor, unless the type has groups."""
+    if getattr(tensor, "act_pre_scale", None) is not None and tensor.shape[-1] != shape[-1]:
+        return None
+    steps = [
+        None if step == size > 1 and not grouped else step
+        for step, size in zip(tensor.block_size or tensor.shape, tensor.shape, strict=True)
+    ]
+    block = [step or size for step, size in zip(steps, shape, strict=True)]
+    context = tensor.__tensor_flatten__()[1] | {"block_size": type(tensor.block_size)(block)}
+    grid = tuple(steps) if any(steps) else None
+    blocks = {"qdata": (1,) * len(shape), "scale": grid, "zero_point": grid}
+    return Cut(blocks, context, attributes={"block": block})
+
+
+def _cut_nf4(tensor: Any, shape: tuple[int, ...]) -> Cut:
+    block, run = tensor.block_size, tensor.block_size * tensor.scaler_block_size
+    blocks = {"quantized_data": 2, "quantized_scalers": block, "quantization_factor": run}
+    return Cut(blocks, _flatten_nf4(tensor)[1] | {"n_blocks": math.prod(shape) // block})
+
+
+def _cut_optimizer_state(tensor: Any, shape: tuple[int, ...]) -> Cut:
+    codes = (1,) * len(shape) if tensor.codes.shape == tensor.shape else 2
+    context = [
+        type(item)(shape) if isinstance(item, tuple) else item
+        for item in tensor.__tensor_flatten__()[1]
+    ]
+    return Cut({"codes": codes, "scale": tensor.block_size}, context)
+
+
 # Schemes.
 
 
@@ -262,6 +296,11 @@ def _weight(
     return TensorType(f"torchao.{name}", cls, checked, describe, **conversions)
 
 
+def _optimizer_state(name: str, cls: type, per_byte: int) -> TensorType:
+    check = partial(_check_optimizer_state, per_byte=per_byte)
+    return TensorType(f"torchao.optim_{name}", cls, check, cut=_cut_optimizer_state)
+
+
 # quantize_ binds an extra_repr that shows the weight's type. It has no other effect.
 
 
@@ -291,6 +330,7 @@ ADAPTER = Adapter(
             lambda flat: _check_affine(flat, torch.int8),
             lambda t: f"int8 {_blocks(t)}",
             _int8_encoding,
+            cut=_cut_affine,
         ),
         _weight(
             "float8",
@@ -298,6 +338,7 @@ ADAPTER = Adapter(
             lambda flat: _check_affine(flat, *_FLOAT8),
             lambda t: f"{dtype_name(t.qdata.dtype)} {_blocks(t)}",
             _float8_encoding,
+            cut=_cut_affine,
         ),
         _weight(
             "intx",
@@ -305,6 +346,7 @@ ADAPTER = Adapter(
             lambda flat: _check_affine(flat, torch.int8),
             lambda t: f"{dtype_name(t.target_dtype)} {_blocks(t)}",
             _int8_encoding,
+            cut=partial(_cut_affine, grouped=True),
         ),
         # torchao cannot dequantize these two GPU layouts, so nothing could check a decoder.
         _weight("int4", workflows.Int4Tensor, _check_int4, lambda t: f"int4 {_blocks(t)}"),
@@ -331,16 +373,13 @@ ADAPTER = Adapter(
             _nf4_encoding,
             flatten=_flatten_nf4,
             unflatten=_unflatten_nf4,
+            cut=_cut_nf4,
         ),
         _weight("mx", MXTensor, _check_microscaled, _mx_scheme, _mx_encoding),
         _weight("nvfp4", NVFP4Tensor, _check_microscaled, lambda t: "nvfp4", _microscaled_encoding),
-        TensorType(
-            "torchao.optim_8bit", OptimState8bit, partial(_check_optimizer_state, per_byte=1)
-        ),
-        TensorType(
-            "torchao.optim_4bit", OptimState4bit, partial(_check_optimizer_state, per_byte=2)
-        ),
-        TensorType("torchao.optim_fp8", OptimStateFp8, partial(_check_optimizer_state, per_byte=1)),
+        _optimizer_state("8bit", OptimState8bit, 1),
+        _optimizer_state("4bit", OptimState4bit, 2),
+        _optimizer_state("fp8", OptimStateFp8, 1),
         record_type("torchao.int8_activations", workflows.QuantizeTensorToInt8Kwargs),
         record_type("torchao.float8_activations", workflows.QuantizeTensorToFloat8Kwargs),
         record_type("torchao.mx_activations", QuantizeTensorToMXKwargs),

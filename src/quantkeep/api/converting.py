@@ -2,32 +2,28 @@
 
 import fnmatch
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
-import msgspec
 import torch
 
-from quantkeep.adapters.registry import Registry
 from quantkeep.api.compressing import plan_compressed_tensors
+from quantkeep.api.copying import plan_copy
 from quantkeep.api.exporting import plan_export, require_float_dtype
 from quantkeep.api.file_quantizing import plan_quantized
 from quantkeep.api.opening import Opened, open_source
-from quantkeep.api.plans import Plan, guard, write_plan
+from quantkeep.api.plans import Plan, write_plan
 from quantkeep.api.saving import plan_save
 from quantkeep.api.selection import Patterns
 from quantkeep.api.sources import Source
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.commit import is_single_file
-from quantkeep.container.layout import parse_size
-from quantkeep.container.manifest import Manifest
+from quantkeep.container.layout import as_path, parse_size
+from quantkeep.container.manifest import Manifest, model_state
 from quantkeep.container.reader import StrPath
+from quantkeep.container.remote import is_remote
 from quantkeep.container.system import collector_paused
-from quantkeep.container.writer import Blob, slices
 from quantkeep.errors import UsageError, listing
-from quantkeep.models.blueprint import config_files
 from quantkeep.progress import Progress
 from quantkeep.quant.schemes import find_scheme
 
@@ -101,7 +97,7 @@ def convert(
     if dtype is not None and to == "quantkeep":
         raise UsageError("Converting to quantkeep keeps every tensor as it is. Leave dtype out.")
     require_float_dtype(dtype)
-    limit, dst = parse_size(max_shard_size), Path(dst)
+    limit, dst = parse_size(max_shard_size), as_path(dst)
     with collector_paused():
         opened = _open(src, dst, revision)
         if to == "quantkeep":
@@ -125,9 +121,9 @@ def export_checkpoint(
 ) -> ConvertReport:
     """Convert to floats as ``dequantize`` does: lost activation scales are a warning by default."""
     with collector_paused():
-        opened = _open(src, Path(dst), revision)
+        opened = _open(src, as_path(dst), revision)
         plan, report = _to_float(opened.source(), dtype, strict)
-        _write(plan, opened, Path(dst), parse_size("5GB"), progress)
+        _write(plan, opened, as_path(dst), parse_size("5GB"), progress)
     return report
 
 
@@ -145,18 +141,24 @@ def quantize_checkpoint(
     """Do what ``quantize`` does from file to file, a few rows at a time."""
     found = find_scheme(scheme, group_size)
     with collector_paused():
-        opened = _open(src, Path(dst), revision)
+        opened = _open(src, as_path(dst), revision)
         plan = plan_quantized(opened.source(), found, exclude, include_head)
-        _write(plan, opened, Path(dst), parse_size("5GB"), progress)
+        _write(plan, opened, as_path(dst), parse_size("5GB"), progress)
     return ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
 
 
 def _open(src: StrPath, dst: Path, revision: str | None) -> Opened:
     opened = open_source(src, revision, everything=True)
     used = [opened.path, *opened.files, opened.files[-1].parent]
-    if dst.exists() and any(os.path.samefile(dst, path) for path in used):
+    if dst.exists() and any(_is_same(dst, path) for path in used):
         raise UsageError(f"{dst} is where the source is. Choose another destination.")
     return opened
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    if is_remote(first) or is_remote(second):
+        return str(first).rstrip("/") == str(second).rstrip("/")
+    return os.path.samefile(first, second)
 
 
 def _write(
@@ -212,33 +214,10 @@ def _to_quantkeep(opened: Opened) -> tuple[Plan, ConvertReport]:
         plan = plan_save(opened.legacy.state)
         plan.manifest.blueprint = opened.legacy.blueprint
         return plan, ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
-    checkpoint, manifest = opened.checkpoint, opened.checkpoint.manifest
-
-    def copy(key: str) -> Iterator[memoryview]:
-        for piece in slices(checkpoint.homes[key].data(checkpoint.entry(key))):
-            yield memoryview(bytes(piece))
-            checkpoint.release()
-
-    blobs = [
-        Blob(key, entry.dtype, entry.shape, entry.nbytes, partial(copy, key))
-        for shard in checkpoint.shards
-        for key, entry in shard.header.entries.items()
-    ]
-    # The config of a safetensors folder is copied, so that the tool that wrote it still opens it.
-    configs: dict[str, bytes | Path] = {}
-    if opened.path.suffix.lower() == ".gguf":
-        decoys = [key for key in manifest.floats or () if key not in checkpoint.homes]
-        blobs += map(guard, decoys)
-        manifest = msgspec.structs.replace(manifest, decoys=decoys)
-        configs |= config_files(manifest.blueprint, quantized=True)
-    manifest = msgspec.structs.replace(
-        manifest, libraries=manifest.libraries or Registry().versions()
-    )
-    return Plan(manifest, blobs, configs), ConvertReport(
-        tuple(manifest.layers), _plain_keys(manifest), ()
-    )
+    plan = plan_copy(opened.checkpoint)
+    return plan, ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
 
 
 def _plain_keys(manifest: Manifest) -> tuple[str, ...]:
-    keys = manifest.floats or (manifest.state.keys if manifest.state else ())
+    keys = manifest.floats or (manifest.state or model_state(manifest)).keys
     return tuple(key for key in keys if key not in manifest.layers)

@@ -1,5 +1,6 @@
 """Reading ``.pt`` and ``.bin`` state dicts, and only ever through ``weights_only``."""
 
+import io
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import torch
 
 from quantkeep.container.layout import known_heads, read_index
 from quantkeep.container.manifest import Blueprint
+from quantkeep.container.remote import is_remote
 from quantkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -65,7 +67,9 @@ def _load(file: Path) -> Mapping[str, Any]:
     if not file.is_file():
         raise CheckpointNotFoundError(f"{file} is missing. Check the path.")
     try:
-        state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        source = io.BytesIO(file.read_bytes()) if is_remote(file) else file
+        mapped = source is file and zipfile.is_zipfile(file)
+        state = torch.load(source, "cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         found = [line.strip() for line in str(error).splitlines() if "Unsupported" in line]
         raise UntrustedError(

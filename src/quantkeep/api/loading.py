@@ -3,15 +3,16 @@
 import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from quantkeep.adapters.registry import Registry
 from quantkeep.api.portable import as_portable
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.hub import locate
-from quantkeep.container.manifest import Blueprint, StateRecord, join, persistent_tensors, places
+from quantkeep.container.manifest import Blueprint, model_state
 from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
 from quantkeep.container.references import Reach
 from quantkeep.container.system import collector_paused
@@ -28,10 +29,15 @@ from quantkeep.formats.store import Store
 from quantkeep.models import blueprint
 from quantkeep.models.assign import records_for
 from quantkeep.models.attachments import unwrap
+from quantkeep.models.parallel import is_sharded, spans_ranks
 from quantkeep.models.placement import Device, as_device, skeleton_placement
 from quantkeep.models.restore import restore
 from quantkeep.progress import Progress
 from quantkeep.tensors.decoder import CPU, Decoder
+
+Provided = Mapping[str, Tensor]
+"""By name, the sharded tensors that stand for saved ones. They are filled in another step."""
+_NONE: Provided = MappingProxyType({})
 
 
 def load(
@@ -54,9 +60,10 @@ def load(
     is unchanged. Weights are mapped copy-on-write, so training them leaves the files alone.
 
     Args:
-        path: A folder, a ``.safetensors`` file or a hub id.
+        path: A folder, a ``.safetensors`` file, a URL or a hub id.
         model: The float architecture, with any weights or on the meta device. Without it, the
-            model is built from the saved transformers or diffusers config.
+            model is built from the saved transformers or diffusers config. If it is sharded, every
+            rank makes this call, and reads only its own part.
         device: Where to put the tensors. By default, where ``model`` has its own, or on the CPU.
         device_map: ``"auto"`` or a map from modules to devices, as in accelerate. Modules on
             ``"disk"`` are read from the checkpoint's own files at each forward.
@@ -88,6 +95,11 @@ def load(
         )
     if device is not None and device_map is not None:
         raise UsageError("Give device or device_map, not both.")
+    if model is not None and is_sharded(model):
+        if device is not None or device_map is not None or portable:
+            raise UsageError("A sharded model takes no device, device_map or portable.")
+        options = {"strict": strict, "verify": verify, "progress": progress}
+        return _sharded().load_model(path, revision, model, trusted, **options)
     checkpoint = open_any(locate(path, revision), spare=device_map is not None)
     return restore_model(
         checkpoint,
@@ -109,13 +121,14 @@ def load_state_dict(
     device: Device | None = None,
     verify: bool = True,
     trusted: Iterable[type] = (),
+    into: Mapping[str, Any] | None = None,
     revision: str | None = None,
     progress: Progress = False,
 ) -> dict[str, Any]:
     """Return a saved state dict, or a saved model's parameters and persistent buffers.
 
     Tensor subclasses are rebuilt, and memory is shared as it was. Any safetensors file opens. The
-    arguments are those of ``load``.
+    arguments are those of ``load``, and ``into`` is as in ``load_extra``.
 
     >>> import torch
     >>> from quantkeep import save
@@ -123,19 +136,63 @@ def load_state_dict(
     >>> dict(load_state_dict("state.safetensors"))
     {'bias': tensor([1., 1.]), 'step': 3}
     """
-    target = CPU if device is None else as_device(device)
+    options: dict[str, Any] = {"device": device, "verify": verify, "progress": progress}
+    if spans_ranks(into):
+        return _sharded().load_state(path, revision, into, trusted, **options)
     with collector_paused():
-        checkpoint = open_checkpoint(locate(path, revision))
-        state = checkpoint.manifest.state or _model_state(checkpoint)
-        reach = Reach(checkpoint).add_values([*state.values.values(), state.metadata])
-        reach.add_tensors(key for key in state.keys if key not in state.values)
-        decoder = _decoder(reach, trusted, verify, progress)
-        loaded = {
-            key: decoder.value(state.values[key], repr(key), target)
-            if key in state.values
-            else decoder.tensor(key, target)
-            for key in state.keys
-        }
+        return decode_state(open_checkpoint(locate(path, revision)), trusted=trusted, **options)
+
+
+def load_extra(
+    path: StrPath,
+    *,
+    trusted: Iterable[type] = (),
+    into: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    progress: Progress = False,
+) -> dict[str, Any]:
+    """Return what ``save`` got as ``extra``, verified and on the CPU, or ``{}`` if it got none.
+
+    Tensors come whole. For sharded state, every rank passes ``into``, a dict of the same structure.
+    Each ``DTensor`` in it is filled with this rank's part, and takes that place in the result.
+
+    >>> from quantkeep import save
+    >>> save(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
+    >>> load_extra("checkpoint")
+    {'step': 100}
+    """
+    with collector_paused():
+        if spans_ranks(into):
+            return _sharded().load_extra(path, revision, into, trusted, progress=progress)
+        return decode_extra(open_checkpoint(locate(path, revision)), trusted, progress)
+
+
+def _sharded() -> Any:
+    from quantkeep.api.ranks import loading
+
+    return loading
+
+
+def decode_state(
+    checkpoint: Checkpoint,
+    device: Device | None,
+    verify: bool,
+    trusted: Iterable[type],
+    progress: Progress,
+    provided: Provided = _NONE,
+) -> dict[str, Any]:
+    target = CPU if device is None else as_device(device)
+    state = checkpoint.manifest.state or model_state(checkpoint.manifest)
+    reach = Reach(checkpoint, provided).add_values([*state.values.values(), state.metadata])
+    reach.add_tensors(key for key in state.keys if key not in state.values)
+    decoder = _decoder(reach, trusted, verify, progress)
+    decoder.provide(provided)
+    loaded = {
+        key: decoder.value(state.values[key], repr(key), target)
+        if key in state.values
+        else decoder.tensor(key, target)
+        for key in state.keys
+    }
     if checkpoint.manifest.modules:
         # As Module.state_dict does. Wrapper subclasses need not support detach, so they stay.
         return {k: v.detach() if type(v) is nn.Parameter else v for k, v in loaded.items()}
@@ -146,25 +203,15 @@ def load_state_dict(
     return ordered
 
 
-def load_extra(
-    path: StrPath,
-    *,
-    trusted: Iterable[type] = (),
-    revision: str | None = None,
-    progress: Progress = False,
+def decode_extra(
+    checkpoint: Checkpoint, trusted: Iterable[type], progress: Progress, provided: Provided = _NONE
 ) -> dict[str, Any]:
-    """Return what ``save`` got as ``extra``, verified and on the CPU, or ``{}`` if it got none.
-
-    >>> from quantkeep import save
-    >>> save(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
-    >>> load_extra("checkpoint")
-    {'step': 100}
-    """
-    with collector_paused():
-        checkpoint = open_checkpoint(locate(path, revision))
-        extra = checkpoint.manifest.extra
-        decoder = _decoder(Reach(checkpoint).add_values([extra]), trusted, True, progress, True)
-        return decoder.value(extra, "extra") or {}
+    extra = checkpoint.manifest.extra
+    decoder = _decoder(
+        Reach(checkpoint, provided).add_values([extra]), trusted, True, progress, True
+    )
+    decoder.provide(provided)
+    return decoder.value(extra, "extra") or {}
 
 
 @collector_paused()
@@ -180,6 +227,7 @@ def restore_model(
     trusted: Iterable[type] = (),
     portable: bool = False,
     progress: Progress = False,
+    provided: Provided = _NONE,
 ) -> nn.Module:
     """Do the work of ``load``. With a device map, the checkpoint must have spare mappings."""
     if max_memory is not None and not isinstance(device_map, str):
@@ -195,7 +243,7 @@ def restore_model(
             "load it with that tool."
         )
     manifest = checkpoint.manifest
-    reach = Reach(checkpoint).add_model().add_tensors(hidden.values())
+    reach = Reach(checkpoint, provided).add_model().add_tensors(hidden.values())
     registry = _audit(reach, trusted, {tag for r in manifest.modules for tag in r.adapters})
     if model is None:
         model = _build_model(checkpoint)
@@ -208,6 +256,7 @@ def restore_model(
         verify_checksums(checkpoint, reach.keys, keep=plan is None, progress=progress)
 
     decoder = Decoder(checkpoint, registry, for_model=True, drift=registry.drift())
+    decoder.provide(provided)
     placement = plan.placement if plan else skeleton_placement(model, device)
     records = manifest.modules
     if manifest.state is not None:
@@ -268,15 +317,3 @@ def _decoder(
     if verify:
         verify_checksums(reach.checkpoint, reach.keys, keep=True, progress=progress)
     return Decoder(reach.checkpoint, registry, for_model=for_model, drift=registry.drift())
-
-
-def _model_state(checkpoint: Checkpoint) -> StateRecord:
-    values = {}
-    for place in places(checkpoint.manifest.modules):
-        for local, name in persistent_tensors(place.record).items():
-            values[join(place.path, local)] = {"tensor": name}
-        match place.record.custom_state:
-            case {"dict": list(items)}:
-                for local, value in zip(items[::2], items[1::2], strict=False):
-                    values[join(place.path, str(local))] = value
-    return StateRecord(list(values), values)

@@ -21,9 +21,11 @@ from quantkeep.models import blueprint
 from quantkeep.models.capture import capture, own_tensors, state_keys
 from quantkeep.models.floats import FloatView, float_view
 from quantkeep.models.offloaded import find_absent
+from quantkeep.models.parallel import spans_ranks
 from quantkeep.models.survey import Node, float_root, survey
 from quantkeep.progress import Progress
 from quantkeep.tensors.encoder import Absent, Encoder
+from quantkeep.tensors.pieces import Piece
 
 
 def save(
@@ -36,6 +38,7 @@ def save(
     dequantize: bool = False,
     dtype: torch.dtype | None = None,
     strict: bool = False,
+    collective: bool | None = None,
     progress: Progress = False,
 ) -> None:
     """Save a model or a state dict exactly, without pickle, replacing any checkpoint at ``path``.
@@ -45,7 +48,7 @@ def save(
 
     Args:
         model_or_state_dict: A module, quantized or not, or a mapping with string keys.
-        path: A folder, or one file if it ends in ``.safetensors``.
+        path: A folder, or one file if it ends in ``.safetensors``. Either may be a URL.
         max_shard_size: The most tensor bytes in each of a folder's files.
         extra: More state to commit with the weights, such as an optimizer's. See ``load_extra``.
         durable: Wait until the disk has the data. Without that, a save still survives a killed
@@ -53,6 +56,8 @@ def save(
         dequantize: Write the float model instead, as an ordinary checkpoint that any tool opens.
         dtype: With ``dequantize``, the dtype of all float tensors.
         strict: With ``dequantize``, raise where calibrated activation scales would be lost.
+        collective: Whether every rank makes this call, and each writes its own part to one file.
+            That is the default for DDP and for anything that holds a ``DTensor``.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
     Raises:
@@ -67,6 +72,14 @@ def save(
         raise UsageError("dtype needs dequantize=True, since an exact save casts nothing.")
     if dequantize and extra is not None:
         raise UsageError("A float export holds only the model's weights. Save extra separately.")
+    if collective is None:
+        collective = spans_ranks(model_or_state_dict, extra) and not dequantize
+    if collective:
+        if dequantize:
+            raise UsageError("Ranks cannot export floats together. Save, then convert the result.")
+        from quantkeep.api.ranks.saving import save_together
+
+        return save_together(model_or_state_dict, extra, path, durable, progress)
     with collector_paused():
         if not dequantize:
             plan = plan_save(model_or_state_dict, extra)
@@ -75,6 +88,7 @@ def save(
         else:
             plan = plan_export(sources.from_state(model_or_state_dict).admit(strict), dtype)
         write_plan(plan, as_path(path), limit, durable=durable, progress=progress)
+    return None
 
 
 def plan_save(source: object, extra: Mapping[str, Any] | None = None) -> Plan:
@@ -91,7 +105,10 @@ def plan_save(source: object, extra: Mapping[str, Any] | None = None) -> Plan:
 
 
 def plan_state(
-    source: Mapping[str, Any], extra: dict[str, Any] | None, absent: Absent | None = None
+    source: Mapping[str, Any],
+    extra: dict[str, Any] | None,
+    absent: Absent | None = None,
+    pieces: Mapping[int, Piece] | None = None,
 ) -> Plan:
     state = dict(source)
     for key in state:
@@ -99,6 +116,7 @@ def plan_state(
             raise UsageError(f"A state dict's keys must be strings, but one is {key!r}.")
     registry = Registry()
     encoder = Encoder(registry, state, absent)
+    encoder.pieces.update(pieces or {})
     values, layers = {}, {}
     calibrated: list[str] = []
     for key, value in state.items():
@@ -119,7 +137,7 @@ def plan_state(
     )
     blobs = _finish(manifest, encoder, registry, extra)
     packed = [key for key in state if key in layers or _is_wrapper(manifest, key)]
-    return Plan(manifest, _with_decoys(manifest, blobs, list(map(guard, packed))))
+    return _plan(manifest, list(map(guard, packed)), blobs, encoder, {})
 
 
 def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
@@ -138,10 +156,10 @@ def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
     guarded = captured.quantized | {key for key in keys if _is_wrapper(manifest, key)}
     decoys = list(map(guard, sorted(guarded)))
     manifest.quantized = quantized = bool(guarded) or any(node.rebuilt for node in nodes)
-    if manifest.blueprint and not quantized:
+    if manifest.blueprint and not quantized and not encoder.pieces:
         decoys += _copies(nodes, root, encoder)
     side_files = blueprint.config_files(manifest.blueprint, quantized)
-    return Plan(manifest, _with_decoys(manifest, blobs, decoys), dict(side_files))
+    return _plan(manifest, decoys, blobs, encoder, side_files)
 
 
 def _record_floats(manifest: Manifest, view: FloatView, encoder: Encoder) -> None:
@@ -183,6 +201,14 @@ def _copies(nodes: list[Node], root: nn.Module, encoder: Encoder) -> list[Blob]:
     ]
 
 
-def _with_decoys(manifest: Manifest, blobs: list[Blob], decoys: list[Blob]) -> list[Blob]:
+def _plan(
+    manifest: Manifest,
+    decoys: list[Blob],
+    blobs: list[Blob],
+    encoder: Encoder,
+    files: Mapping[str, bytes],
+) -> Plan:
     manifest.decoys = [blob.key for blob in decoys]
-    return decoys + blobs
+    shared = {key: piece.spare for key, piece in encoder.chunks.items() if piece.shared}
+    own = frozenset(encoder.chunks.keys() - shared.keys())
+    return Plan(manifest, decoys + blobs, dict(files), shared, own)

@@ -36,6 +36,7 @@ def verify_checksums(
 
     With ``keep`` the pages stay mapped for use. Without it memory stays flat at any size.
     """
+    checkpoint.fetch(checkpoint.homes if keys is None else keys)
     runs = [run for shard in checkpoint.shards for run in _runs(shard, keys)]
     total = sum(run.nbytes for run in runs)
     with track(progress, "Verifying", total) as advance:

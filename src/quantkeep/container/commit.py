@@ -7,6 +7,7 @@ or unlink then changes the head. A journal names all that may need removing afte
 
 import itertools
 import os
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,12 +16,12 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from quantkeep.container import system
+from quantkeep.container import remote, system
 from quantkeep.container.layout import SUFFIX, Names, encode_index, is_inside, read_index
 from quantkeep.container.limits import MAX_TENSORS
-from quantkeep.container.writer import Blob, ShardPlan, plan_shards, write_file, write_shards
+from quantkeep.container.writer import Blob, plan_shards, write_file, write_shards
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError, UsageError
-from quantkeep.progress import Advance, Progress, track
+from quantkeep.progress import Progress, track
 
 _STAGED = ".quantkeep-new"
 
@@ -44,6 +45,13 @@ class _Target:
             system.sync_folder(self.folder)
 
 
+@dataclass
+class Draft:
+    paths: list[Path]
+    index: bytes | None = None
+    """The writer of several shards sets this."""
+
+
 def is_single_file(path: Path) -> bool:
     return path.suffix == SUFFIX and not path.is_dir()
 
@@ -63,37 +71,87 @@ def commit_checkpoint(
     Side files are written before the commit and renamed just after it, so a full disk cannot part
     them from the weights. A single file gets none.
     """
-    if sum(map(len, groups)) > MAX_TENSORS:
-        raise UnsupportedError(f"A checkpoint holds at most {MAX_TENSORS:,} tensors.")
+    require_few_enough(sum(map(len, groups)))
     if is_single_file(path):
-        target = _Target(path.parent, Names(path.stem), False, durable)
-        groups, side_files = [list(itertools.chain.from_iterable(groups))], {}
-    elif path.exists() and not path.is_dir():
-        raise UsageError(f"{path} is a file. Save to a folder, or to a path ending in {SUFFIX}.")
-    else:
-        target = _Target(path, names, True, durable)
+        groups = [list(itertools.chain.from_iterable(groups))]
     plans = plan_shards(groups, manifest)
     total = sum(blob.nbytes for group in groups for blob in group)
     with (
-        system.reporting(f"save {path}"),
-        _created(target),
-        _locked(target),
+        replacing(path, names, len(plans), side_files, durable) as draft,
         track(progress, "Saving", total) as advance,
     ):
-        _recover(target)
-        _replace(target, plans, side_files, advance)
+        stamp = write_shards(plans, draft.paths, durable=durable, advance=advance).stamp
+        if len(plans) > 1:
+            draft.index = index_of([plan.entries for plan in plans], draft.paths, total, stamp)
+
+
+def require_few_enough(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise UnsupportedError(f"A checkpoint holds at most {MAX_TENSORS:,} tensors or chunks.")
+
+
+def index_of(keys: Sequence[Iterable[str]], paths: list[Path], total: int, stamp: str) -> bytes:
+    names = [path.name for path in paths]
+    files = {key: name for own, name in zip(keys, names, strict=True) for key in own}
+    return encode_index(dict(sorted(files.items())), total, stamp)
+
+
+@contextmanager
+def replacing(
+    path: Path, names: Names, count: int, side_files: Mapping[str, bytes | Path], durable: bool
+) -> Iterator[Draft]:
+    """Yield where to write ``count`` shards, and commit them if the block ends without an error."""
+    with remote.reporting("save", path):
+        if is_single_file(path):
+            target, side_files = _Target(path.parent, Names(path.stem), False, durable), {}
+        elif path.is_file():
+            raise UsageError(
+                f"{path} is a file. Save to a folder, or to a path ending in {SUFFIX}."
+            )
+        else:
+            target = _Target(path, names, True, durable)
+        if remote.is_remote(path):
+            yield from _replace_objects(target, count, side_files)
+        else:
+            with _created(target), _locked(target):
+                _recover(target)
+                yield from _replace(target, count, side_files)
+
+
+def _replace_objects(
+    target: _Target, count: int, side_files: Mapping[str, bytes | Path]
+) -> Iterator[Draft]:
+    """A store has no lock and no rename, but each object appears whole. So no names are reused."""
+    folder, names, old = target.folder, target.names, _indexed_files(target)
+    shards = names.shards(count, secrets.token_hex(4)) if count > 1 else [names.single]
+    draft = Draft([folder / name for name in shards])
+    try:
+        yield draft
+    except BaseException:
+        with suppress(Exception):
+            _remove_objects(folder, shards if count > 1 else [])
+        raise
+    if draft.index is not None:
+        write_file(folder / names.index, draft.index, durable=True)
+        _remove_objects(folder, [names.single])
+        old = [name for name in old if name != names.index]
+    for name, content in side_files.items():
+        write_file(folder / name, content, durable=True)
+    _remove_objects(folder, [n for n in old if n not in shards and _is_removable(target, n)])
+
+
+def _remove_objects(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _replace(
-    target: _Target,
-    plans: list[ShardPlan],
-    side_files: Mapping[str, bytes | Path],
-    advance: Advance,
-) -> None:
+    target: _Target, count: int, side_files: Mapping[str, bytes | Path]
+) -> Iterator[Draft]:
     folder, names = target.folder, target.names
-    sharded = len(plans) > 1
+    sharded = count > 1
     head = names.index if sharded else names.single
-    shards = _unused_names(target, len(plans)) if sharded else [target.staged(head)]
+    shards = _unused_names(target, count) if sharded else [target.staged(head)]
     new = list(dict.fromkeys([*shards, *map(target.staged, [head, *side_files])]))
     old = _indexed_files(target)
     committing = False
@@ -101,11 +159,8 @@ def _replace(
         journal = msgspec.json.encode([*new, *old, *([head] if sharded else [])])
         write_file(target.own("journal"), journal, durable=target.durable)
         target.sync()
-        paths = [folder / name for name in shards]
-        stamp = write_shards(plans, paths, durable=target.durable, advance=advance)
-        staged = dict(side_files)
-        if sharded:
-            staged[head] = _index(plans, shards, stamp)
+        yield (draft := Draft([folder / name for name in shards]))
+        staged = dict(side_files) | ({head: draft.index} if draft.index else {})
         for name, content in staged.items():
             write_file(folder / target.staged(name), content, durable=target.durable)
         target.sync()
@@ -137,12 +192,6 @@ def _place_side_files(target: _Target, names: Iterable[str]) -> None:
     for name in names:
         with suppress(FileNotFoundError):  # It was placed before an interruption.
             os.replace(target.folder / target.staged(name), target.folder / name)
-
-
-def _index(plans: list[ShardPlan], shards: list[str], stamp: str) -> bytes:
-    files = {key: name for plan, name in zip(plans, shards, strict=True) for key in plan.entries}
-    total = sum(blob.nbytes for plan in plans for blob in plan.blobs)
-    return encode_index(dict(sorted(files.items())), total, stamp)
 
 
 def _unused_names(target: _Target, count: int) -> list[str]:
@@ -178,13 +227,17 @@ def _sweep(target: _Target, listed: Iterable[str]) -> None:
     single, whole = target.names.single, replace(target, indexed=True)
     live = {single} if (target.folder / single).exists() else set(_indexed_files(whole))
     for name in listed:
-        # An index or a journal may come from a stranger, so it can name nothing but weights.
-        removable = name == target.names.index or name.endswith((SUFFIX, _STAGED))
-        if removable and name not in live and is_inside(name) and Path(name).name == name:
+        if name not in live and _is_removable(target, name):
             with suppress(FileNotFoundError):
                 os.unlink(target.folder / name)
     with suppress(FileNotFoundError):
         os.unlink(target.own("journal"))
+
+
+def _is_removable(target: _Target, name: str) -> bool:
+    """An index or a journal may come from a stranger, so it can name nothing but weights."""
+    ours = name == target.names.index or name.endswith((SUFFIX, _STAGED))
+    return ours and is_inside(name) and Path(name).name == name
 
 
 @contextmanager
@@ -207,7 +260,7 @@ def _created(target: _Target) -> Iterator[None]:
 @contextmanager
 def _locked(target: _Target) -> Iterator[None]:
     path = target.own("lock")
-    with FileLock(path):
+    with FileLock(path, thread_local=False):
         try:
             yield
         finally:

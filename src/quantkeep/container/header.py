@@ -66,6 +66,14 @@ class Header:
     seal: Seal | None
     """``None`` in a file that another tool wrote."""
 
+    @property
+    def checksum(self) -> str | None:
+        return self.metadata.get("quantkeep.checksum")
+
+
+def checksum_of(encoded: bytes) -> str:
+    return encoded[_LENGTH_BYTES + len(_OPENING) : _LENGTH_BYTES + _SEALED_FROM].decode()
+
 
 def encode_header(entries: Mapping[str, Entry], seal: Seal) -> bytes:
     """Return the bytes that open a file. Their length does not depend on any digest's value."""

@@ -43,7 +43,7 @@ def locate(
     if not is_hub_id(path):
         if revision is not None:
             raise UsageError(f"{path} is not a hub id, so it has no revision {revision!r}.")
-        return as_path(path) / (subfolder or "")
+        return as_path(path) / subfolder if subfolder else as_path(path)
     where = {"subfolder": subfolder, **options}
     for name in known_heads(variant):
         if head := fetch(str(path), name, revision, **where):

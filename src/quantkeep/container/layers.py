@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.manifest import (
+    Chunked,
     Dense,
     Manifest,
     View,
@@ -67,7 +68,9 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
             scheme, shape, names = layer.scheme, layer.shape, list(layer.parts.values())
         else:
             (scheme, shape), names = _describe(checkpoint, name), [name]
-        if len(names) == 1 and not isinstance(manifest.tensors.get(names[0]), Wrapper | View):
+        if len(names) == 1 and not isinstance(
+            manifest.tensors.get(names[0]), Wrapper | View | Chunked
+        ):
             stored = [name for name in names if name in checkpoint.homes]
         else:
             stored = sorted(Reach(checkpoint).add_tensors(names).keys)

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
+from quantkeep.container import remote
 from quantkeep.container.header import DAMAGE_REMEDY
 from quantkeep.container.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from quantkeep.errors import CorruptCheckpointError, UsageError
@@ -39,8 +40,8 @@ class Names:
     def index(self) -> str:
         return f"{self.stem}{SUFFIX}.index{self._tag}.json"
 
-    def shards(self, count: int, generation: int = 0) -> list[str]:
-        """Generation 0 gives the usual names, and later ones give names that differ."""
+    def shards(self, count: int, generation: int | str = 0) -> list[str]:
+        """Generation 0 gives the usual names, and any other gives names that differ."""
         stem = self.stem + self._tag + (f"-r{generation}" if generation else "")
         return [f"{stem}-{number:05d}-of-{count:05d}{SUFFIX}" for number in range(1, count + 1)]
 
@@ -85,6 +86,10 @@ def read_index(path: Path) -> Index:
 
 
 def as_path(path: object) -> Path:
+    if remote.is_remote(path):
+        return cast(Path, path)
+    if remote.is_url(path):
+        return remote.from_url(str(path))
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"Expected a path, but got a {type(path).__name__}.")
     return Path(path)

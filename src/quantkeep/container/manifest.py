@@ -62,7 +62,14 @@ class Wrapper(_TensorRecord, tag="wrapper"):
     context: Value = None
 
 
-TensorRecord = Dense | Inline | View | Wrapper
+class Chunked(_TensorRecord, tag="chunked"):
+    """A tensor that ranks wrote in pieces. Each is stored as ``name@`` and its offsets."""
+
+    dtype: str
+    shape: Shape
+
+
+TensorRecord = Dense | Inline | View | Wrapper | Chunked
 
 
 class ModuleRecord(_Record):
@@ -140,6 +147,8 @@ class Manifest(_Record):
     blueprint: Blueprint | None = None
     quantized: bool = False
     """Whether this is a model that other tools cannot load as it is."""
+    shards: list[str] = []
+    """Where ranks wrote them, the header checksum of each shard after the first."""
 
 
 class Place(NamedTuple):
@@ -225,3 +234,16 @@ def persistent_tensors(record: ModuleRecord) -> dict[str, str]:
         for key, name in (record.parameters | record.buffers).items()
         if name is not None and key not in record.non_persistent
     }
+
+
+def model_state(manifest: Manifest) -> StateRecord:
+    """Return what ``state_dict`` gave for the saved model."""
+    values = {}
+    for place in places(manifest.modules):
+        for local, name in persistent_tensors(place.record).items():
+            values[join(place.path, local)] = {"tensor": name}
+        match place.record.custom_state:
+            case {"dict": list(items)}:
+                for local, value in zip(items[::2], items[1::2], strict=False):
+                    values[join(place.path, str(local))] = value
+    return StateRecord(list(values), values)

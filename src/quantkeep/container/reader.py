@@ -3,12 +3,15 @@
 import mmap
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from quantkeep.container import system
+from quantkeep.container import remote, system
+from quantkeep.container.chunks import Chunk, find_chunks
 from quantkeep.container.header import DAMAGE_REMEDY, Entry, Header, Seal, read_header
-from quantkeep.container.layout import SUFFIX, Index, Names, known_heads, read_index
+from quantkeep.container.layout import SUFFIX, Index, Names, as_path, known_heads, read_index
 from quantkeep.container.limits import MAX_TENSORS
 from quantkeep.container.manifest import Manifest, StateRecord, decode_manifest
 from quantkeep.errors import (
@@ -31,8 +34,16 @@ class Shard:
     memory: mmap.mmap
     spare: mmap.mmap | None
     """A second mapping, whose pages can be released without losing changes made to the first."""
+    mirror: remote.Mirror | None = None
+
+    def fetch(self, entries: Iterable[Entry]) -> None:
+        """Bring these tensors into ``memory``, if the file is on an object store."""
+        if self.mirror:
+            size = self.header.size
+            self.mirror.fetch((size + e.data_offsets[0], size + e.data_offsets[1]) for e in entries)
 
     def data(self, entry: Entry) -> memoryview:
+        self.fetch([entry])
         start, end = entry.data_offsets
         return memoryview(self.memory)[self.header.size + start : self.header.size + end]
 
@@ -58,6 +69,21 @@ class Checkpoint:
             raise self.corrupt(f"the manifest needs the tensor {key!r}, which no shard holds")
         return self.homes[key].header.entries[key]
 
+    @cached_property
+    def chunks(self) -> dict[str, list[Chunk]]:
+        """The stored pieces of each tensor that ranks wrote, which are checked to fill it."""
+        try:
+            return find_chunks(self.manifest, self.homes, self.entry)
+        except ValueError as error:
+            raise self.corrupt(str(error)) from None
+
+    def fetch(self, keys: Iterable[str]) -> None:
+        """Ask for many tensors at once, which takes fewer requests than asking as each is used."""
+        if self.shards[0].mirror:
+            wanted = set(keys)
+            for shard in self.shards:
+                shard.fetch(entry for key, entry in shard.header.entries.items() if key in wanted)
+
     def release(self) -> None:
         """Give back all mapped pages, and with them any changes made to the tensors over them."""
         for shard in self.shards:
@@ -81,8 +107,8 @@ def open_checkpoint(
 
     Readers take no lock. If a save commits while the files are being opened, this starts again.
     """
-    path = Path(path)
-    with system.reporting(f"read {path}"):
+    path = as_path(path)
+    with remote.reporting("read", path):
         for _ in range(_ATTEMPTS - 1):
             before = _heads(path, variant)
             try:
@@ -98,15 +124,16 @@ def _candidates(path: Path, variant: str | None) -> list[Path]:
     return [path / name for name in known_heads(variant)] if path.is_dir() else [path]
 
 
-def _heads(path: Path, variant: str | None) -> list[tuple[Path, int, int]]:
+def _heads(path: Path, variant: str | None) -> list[object]:
     """What a commit changes."""
-    found = []
+    found: list[object] = []
     for head in _candidates(path, variant):
         try:
             status = head.stat()
         except (FileNotFoundError, NotADirectoryError):
             continue
-        found.append((head, status.st_ino, status.st_ctime_ns))
+        changed = status.st_mtime if remote.is_remote(head) else status.st_ctime_ns
+        found.append((head, status.st_ino, status.st_size, changed))
     return found
 
 
@@ -138,7 +165,9 @@ def _open(path: Path, variant: str | None, spare: bool) -> Checkpoint:
         files = sorted(set(index.weight_map.values())) if index else [head.name]
         shards = [_open_shard(head.parent / name, spare) for name in files]
     except FileNotFoundError as error:
-        raise CheckpointNotFoundError(f"{error.filename} is missing. {DAMAGE_REMEDY}.") from None
+        raise CheckpointNotFoundError(
+            f"{error.filename or error} is missing. {DAMAGE_REMEDY}."
+        ) from None
     seals = _check_seals(head, shards, index)
     homes: dict[str, Shard] = {}
     for shard in shards:
@@ -154,10 +183,19 @@ def _open(path: Path, variant: str | None, spare: bool) -> Checkpoint:
     if not seals:
         return Checkpoint(path, shards, homes, Manifest(state=StateRecord(list(homes))))
     first = min(seals, key=lambda seal: seal.number)
-    return Checkpoint(path, shards, homes, decode_manifest(first.manifest or "", str(path)))
+    manifest = decode_manifest(first.manifest or "", str(path))
+    _check_listed(head, shards, manifest.shards)
+    return Checkpoint(path, shards, homes, manifest)
 
 
 def _open_shard(path: Path, spare: bool) -> Shard:
+    if remote.is_remote(path):
+        with remote.open_to_read(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            header = read_header(file, size, str(path))
+        mirror = remote.Mirror(path, size)
+        return Shard(path, header, mirror.map(size), mirror.map(size) if spare else None, mirror)
     if path.exists() and not path.is_file():
         raise CorruptCheckpointError(f"{path} is not a regular file.")
     with path.open("rb") as file:
@@ -187,6 +225,16 @@ def _check_seals(head: Path, shards: list[Shard], index: Index | None) -> list[S
             f"{head} gives {len(seals)} of the {count} shards of its save. {remedy}."
         )
     return seals
+
+
+def _check_listed(head: Path, shards: list[Shard], checksums: list[str]) -> None:
+    """Ranks choose their stamp before they know its contents, so the first shard lists theirs."""
+    for shard in shards if checksums else ():
+        number = shard.header.seal.number if shard.header.seal else 0
+        if number > 1 and checksums[number - 2 : number - 1] != [shard.header.checksum]:
+            raise CorruptCheckpointError(
+                f"{shard.path} is from another save than {head.name}. {DAMAGE_REMEDY}."
+            )
 
 
 def _check_index(head: Path, index: Index, shards: dict[str, Shard]) -> None:

@@ -1,11 +1,11 @@
 """Following a manifest's references without building anything."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from quantkeep.container.limits import MAX_NESTING
-from quantkeep.container.manifest import Inline, Manifest, Value, View, Wrapper
+from quantkeep.container.manifest import Chunked, Inline, Manifest, Value, View, Wrapper
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import CorruptCheckpointError, listing
 
@@ -15,6 +15,8 @@ class Reach:
     """All that some values and tensors depend on."""
 
     checkpoint: Checkpoint
+    skipped: Container[str] = ()
+    """The tensors that are not followed."""
     keys: set[str] = field(default_factory=set)
     """Stored tensors."""
     records: set[str] = field(default_factory=set)
@@ -23,7 +25,7 @@ class Reach:
     _heights: dict[str, int] = field(default_factory=dict)
 
     def add_tensors(self, names: Iterable[str | None]) -> "Reach":
-        wanted = {name for name in names if name is not None}
+        wanted = {name for name in names if name is not None and name not in self.skipped}
         # Most tensors have no record, and sets deal with thousands of those at once.
         plain = (wanted - self.checkpoint.manifest.tensors.keys()) & self.checkpoint.homes.keys()
         self.keys |= plain
@@ -56,6 +58,8 @@ class Reach:
     def _tensor(self, name: str, depth: int) -> int:
         """Return the depth of nesting below a tensor. A cycle runs into the limit."""
         self._limit(depth + self._heights.get(name, 0))
+        if name in self.skipped:
+            return 0
         if name in self._heights:
             return self._heights[name]
         record = self.checkpoint.manifest.tensors.get(name)
@@ -66,6 +70,8 @@ class Reach:
             below.append(self._value(record.context, depth + 1))
         elif isinstance(record, View):
             below = [self._tensor(record.base, depth + 1)]
+        elif isinstance(record, Chunked):
+            self.keys.update(chunk.key for chunk in self.checkpoint.chunks[name])
         elif not isinstance(record, Inline):
             self.checkpoint.entry(name)
             self.keys.add(name)

@@ -3,16 +3,25 @@
 import io
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from quantkeep.container import system
-from quantkeep.container.header import ALIGNMENT, DIGEST_CHARS, Entry, Seal, encode_header
+from quantkeep.container import remote, system
+from quantkeep.container.header import (
+    ALIGNMENT,
+    DIGEST_CHARS,
+    Entry,
+    Seal,
+    checksum_of,
+    encode_header,
+)
 from quantkeep.errors import UnsupportedError
 from quantkeep.progress import Advance
 
@@ -45,52 +54,96 @@ class ShardPlan(NamedTuple):
 
 def plan_shards(groups: Sequence[Sequence[Blob]], manifest: str) -> list[ShardPlan]:
     """Lay out one file for each group of blobs. The first holds the manifest."""
-    plans: list[ShardPlan] = []
-    for number, group in enumerate(groups, start=1):
-        # Safetensors allows no padding, so the sizes that keep the best alignment go first.
-        blobs = sorted(group, key=lambda blob: -min(blob.nbytes & -blob.nbytes, ALIGNMENT))
-        entries, offset = {}, 0
-        for key, dtype, shape, nbytes, _ in blobs:
-            entries[key] = Entry(dtype, shape, (offset, offset + nbytes))
-            offset += nbytes
-        blank = "0" * DIGEST_CHARS
-        seal = Seal(blank, number, len(groups), blank * len(blobs), None if plans else manifest)
-        plans.append(ShardPlan(blobs, entries, seal, encode_header(entries, seal)))
-    return plans
+    return [
+        plan_shard(group, number, len(groups), manifest if number == 1 else None)
+        for number, group in enumerate(groups, start=1)
+    ]
+
+
+def plan_shard(group: Sequence[Blob], number: int, count: int, manifest: str | None) -> ShardPlan:
+    # Safetensors allows no padding, so the sizes that keep the best alignment go first.
+    blobs = sorted(group, key=lambda blob: -min(blob.nbytes & -blob.nbytes, ALIGNMENT))
+    entries, offset = {}, 0
+    for key, dtype, shape, nbytes, _ in blobs:
+        entries[key] = Entry(dtype, shape, (offset, offset + nbytes))
+        offset += nbytes
+    blank = "0" * DIGEST_CHARS
+    seal = Seal(blank, number, count, blank * len(blobs), manifest)
+    return ShardPlan(blobs, entries, seal, encode_header(entries, seal))
+
+
+class Written(NamedTuple):
+    stamp: str
+    checksums: list[str]
+    """Of each file's header."""
 
 
 def write_shards(
-    plans: Sequence[ShardPlan], paths: Sequence[Path], *, durable: bool, advance: Advance
-) -> str:
-    """Write new files, and return the stamp that they share.
+    plans: Sequence[ShardPlan],
+    paths: Sequence[Path],
+    *,
+    durable: bool,
+    advance: Advance = lambda count: None,
+    stamp: str | None = None,
+) -> Written:
+    """Write new files. Their stamp is by default a digest of all their contents.
 
-    The stamp is a digest of all their contents, so the headers are written last.
+    So on a disk the headers are written last. An object is sent in order, and is read twice.
     """
     stamper, checksums = xxh3_64(), []
     for plan, path in zip(plans, paths, strict=True):
-        with path.open("xb", buffering=0) as file:
-            size = len(plan.draft) + sum(blob.nbytes for blob in plan.blobs)
-            system.reserve(file.fileno(), size)
-            checksums.append(_write_data(file.fileno(), plan, durable, advance))
+        if remote.is_remote(path):
+            checksums.append("".join(map(digest_of, plan.blobs)))
+        else:
+            with path.open("xb", buffering=0) as file:
+                size = len(plan.draft) + sum(blob.nbytes for blob in plan.blobs)
+                system.reserve(file.fileno(), size)
+                checksums.append(_write_data(file.fileno(), plan, durable, advance))
         stamper.update(plan.draft + checksums[-1].encode())
-    stamp = stamper.hexdigest()
+    written = Written(stamp or stamper.hexdigest(), [])
     for plan, path, digests in zip(plans, paths, checksums, strict=True):
-        header = encode_header(plan.entries, replace(plan.seal, stamp=stamp, checksums=digests))
-        with path.open("r+b", buffering=0) as file:
-            system.write_at(file.fileno(), [memoryview(header)], 0)
-            if durable:
-                system.sync_file(file.fileno())
-    return stamp
+        seal = replace(plan.seal, stamp=written.stamp, checksums=digests)
+        header = encode_header(plan.entries, seal)
+        written.checksums.append(checksum_of(header))
+        if remote.is_remote(path):
+            remote.upload(path, _in_order(header, plan, digests, advance))
+        else:
+            with path.open("r+b", buffering=0) as file:
+                system.write_at(file.fileno(), [memoryview(header)], 0)
+                if durable:
+                    system.sync_file(file.fileno())
+    return written
+
+
+def digest_of(blob: Blob) -> str:
+    digests: list[str] = []
+    deque(_batches([blob], digests), maxlen=0)
+    return digests[0]
+
+
+def _in_order(
+    header: bytes, plan: ShardPlan, expected: str, advance: Advance
+) -> Iterator[bytes | memoryview]:
+    yield header
+    digests: list[str] = []
+    for batch in _batches(plan.blobs, digests):
+        yield from batch
+        advance(sum(map(len, batch)))
+    if "".join(digests) != expected:
+        raise UnsupportedError("A tensor changed while it was being saved. Save it again.")
 
 
 def write_file(path: Path, content: bytes | Path, *, durable: bool) -> None:
     """Make a file with these bytes, or with those of another file."""
-    with path.open("xb") as file:
-        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as source:
+    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:
+        if remote.is_remote(path):
+            return remote.upload(path, iter(partial(source.read, BATCH_BYTES), b""))
+        with path.open("xb") as file:
             shutil.copyfileobj(source, file)
-        file.flush()
-        if durable:
-            os.fsync(file.fileno())
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+    return None
 
 
 def _write_data(fd: int, plan: ShardPlan, durable: bool, advance: Advance) -> str:

@@ -6,7 +6,6 @@ type added, as in ``lm_head.weight.q6_k``, so that no loader can take it for the
 
 import math
 import mmap
-import os
 import re
 import struct
 import warnings
@@ -16,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantkeep.container import system
+from quantkeep.container import remote, system
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.header import Entry, Header
 from quantkeep.container.limits import MAX_TENSORS
@@ -34,10 +33,15 @@ def open_gguf(path: Path) -> Checkpoint:
     """Map a GGUF file and describe its weights. Tensor bytes are not read yet."""
     if _SPLIT.search(path.stem):
         raise _split(path)
-    with system.reporting(f"read {path}"), path.open("rb") as file:
-        if not (size := os.fstat(file.fileno()).st_size):
+    with remote.reporting("read", path):
+        if not (size := path.stat().st_size):
             raise damaged(path, "it is empty")
-        memory = system.map_private(file.fileno(), size)
+        if remote.is_remote(path):  # A GGUF header does not say how long it is.
+            (mirror := remote.Mirror(path, size)).fetch([(0, size)])
+            memory = mirror.map(size)
+        else:
+            with path.open("rb") as file:
+                memory = system.map_private(file.fileno(), size)
     contents = read_contents(memory, path)
     if contents.metadata.get("split.count", 0) not in (0, 1):
         raise _split(path)

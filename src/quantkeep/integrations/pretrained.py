@@ -18,11 +18,12 @@ from quantkeep.api.loading import restore_model
 from quantkeep.api.plans import write_plan
 from quantkeep.api.saving import plan_save
 from quantkeep.container import hub
-from quantkeep.container.layout import parse_size
+from quantkeep.container.layout import as_path, parse_size
 from quantkeep.container.manifest import Blueprint
 from quantkeep.container.reader import open_checkpoint
 from quantkeep.container.references import check_references
 from quantkeep.errors import ModelMismatchError, QuantkeepError, UnsupportedError
+from quantkeep.formats.store import read_json
 from quantkeep.integrations.call import Call, holds_model, is_quantized, refuse_options
 from quantkeep.models import blueprint
 from quantkeep.tensors.memory import dtype_name
@@ -45,7 +46,7 @@ def save(call: Call) -> Any:
     if not is_quantized(model):
         return _save_floats(call)
     options = call.options()
-    folder = Path(options.pop("save_directory"))
+    folder = as_path(options.pop("save_directory"))
     limit = parse_size(options.pop("max_shard_size", None) or "5GB")
     variant, writes = options.pop("variant", None), options.pop("is_main_process", True)
     require_own_state(model, options.pop("state_dict", None))
@@ -163,7 +164,7 @@ def load(call: Call) -> Any:
 def _is_ours(source: Any, options: dict[str, Any]) -> bool:
     subfolder = options.get("subfolder") or None
     if not hub.is_hub_id(source):
-        folder = Path(source, subfolder or "")
+        folder = hub.locate(source, subfolder=subfolder)
         if not folder.is_dir():
             return False
         try:
@@ -224,7 +225,7 @@ def _skeleton(
             "without random weights. Load it as it was saved, and then change its head."
         )
     if generation is None and model.can_generate() and (folder / "generation_config.json").exists():
-        generation = GenerationConfig.from_pretrained(folder)
+        generation = GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
     if generation is not None:
         model.generation_config = generation
     return model

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from quantkeep.adapters.libraries import own_class
 from quantkeep.container.manifest import ModuleRecord, StateRecord, Value, join
 from quantkeep.errors import ModelMismatchError
-from quantkeep.models.attachments import unwrap
 from quantkeep.models.capture import own_tensors
 from quantkeep.models.restore import Placement
-from quantkeep.models.survey import children
+from quantkeep.models.survey import children, walk
 from quantkeep.models.traces import describe, find_traces
 from quantkeep.tensors.decoder import Decoder
 from quantkeep.tensors.storage import leaves, storage_id
@@ -29,7 +29,7 @@ def records_for(
     ``hidden`` names the tensors for non-persistent buffers.
     """
     entries: dict[str, Value] = {key: state.values.get(key, {"tensor": key}) for key in state.keys}
-    modules = list(_walk(unwrap(model), ""))
+    modules = list(walk(model))
     # The state dict of a wrapped model has the wrappers' names in front of every key.
     prefix = next(path for path, module in model.named_modules() if module is modules[0][1]) + "."
     if all(key.startswith(prefix) for key in entries):
@@ -90,7 +90,7 @@ def records_for(
         extra = entries.pop(join(path, "_extra_state"), None)
         records.append(
             ModuleRecord(
-                type(module).__name__,
+                own_class(type(module)).__name__,
                 module.training,
                 parameters={k: name for k, name in names.items() if k in module._parameters},
                 buffers={k: name for k, name in names.items() if k in module._buffers},
@@ -103,14 +103,6 @@ def records_for(
         )
     obsolete = getattr(modules[0][1], "_keys_to_ignore_on_load_unexpected", None) or ()
     return records, [key for key in entries if not any(re.search(old, key) for old in obsolete)]
-
-
-def _walk(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:
-    found = [(path, module)]
-    for name, child in children(module).items():
-        if child is not None:
-            found += _walk(child, join(path, name))
-    return found
 
 
 def _is_float(tensor: torch.Tensor) -> bool:

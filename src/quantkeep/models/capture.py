@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters.libraries import own_class
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import LayerRecord, ModuleRecord, join
 from quantkeep.models.attachments import all_tensors, tensor_tables, user_hooks
@@ -104,7 +105,7 @@ def _record(node: Node, positions: dict[int, int], encoder: Encoder) -> ModuleRe
     from_skeleton = not node.rebuilt or any(claim.in_place for claim in node.claims.values())
     custom_state = _custom_state(module) if from_skeleton else None
     return ModuleRecord(
-        class_name=type(module).__name__,
+        class_name=own_class(type(module)).__name__,
         training=module.training,
         parameters=names(parameters),
         buffers=names(buffers),

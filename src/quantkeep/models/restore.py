@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.adapters.libraries import class_libraries
+from quantkeep.adapters.libraries import class_libraries, own_class
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import LayerRecord, ModuleRecord, Place, join, places
 from quantkeep.errors import (
@@ -318,7 +318,7 @@ def _as_parameter(tensor: torch.Tensor, old: torch.Tensor | None) -> torch.Tenso
 
 
 def _class_name(module: nn.Module) -> str:
-    return type(module).__name__.removeprefix("Lazy")
+    return own_class(type(module)).__name__.removeprefix("Lazy")
 
 
 def _detached_hook(module: nn.Module) -> Any:

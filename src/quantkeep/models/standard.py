@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from quantkeep.adapters.libraries import by_class
+from quantkeep.adapters.libraries import by_class, own_class
 from quantkeep.adapters.protocol import blank
 from quantkeep.tensors.types import require_known
 
@@ -49,7 +49,7 @@ def _setting_names(cls: type) -> tuple[str, ...]:
 
 def settings_of(module: nn.Module) -> dict[str, Any] | None:
     """Return what a standard module's constructor was given, or ``None`` for other classes."""
-    cls, attributes = type(module), vars(module)
+    cls, attributes = own_class(type(module)), vars(module)
     if _KNOWN.get(cls.__name__) is not cls:
         return None
     return {name: _plain(attributes[name]) for name in _setting_names(cls) if name in attributes}

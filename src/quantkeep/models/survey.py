@@ -32,6 +32,14 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return {k: None if child is None else unwrap(child) for k, child in module._modules.items()}
 
 
+def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield every appearance of a module, under its path without runtime wrappers."""
+    yield path, (module := unwrap(module))
+    for name, child in children(module).items():
+        if child is not None:
+            yield from walk(child, join(path, name))
+
+
 def float_root(nodes: list[Node]) -> nn.Module:
     """Return the float model itself, from inside whatever a library wrapped it in."""
     return [node.module for node in nodes if not node.float_path][-1]

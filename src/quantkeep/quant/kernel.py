@@ -47,7 +47,9 @@ def _decode_in_c(affine: Affine, codes: Codes, out: torch.Tensor) -> None:
     if codes.pairs and count != 16:
         raise ValueError("pairs of codes need a table of 16 values")
 
-    grids = [_float_grid(item, affine.compute) for item in (affine.scale, affine.zero, affine.offset)]
+    grids = [
+        _float_grid(item, affine.compute) for item in (affine.scale, affine.zero, affine.offset)
+    ]
     if all(grid is None or grid.shape[0] == 1 for grid in grids):
         tall = max(tall, rows)
     shape = (-(-rows // tall), -(-columns // wide))

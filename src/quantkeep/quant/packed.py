@@ -86,6 +86,35 @@ class QuantizedTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return _rebuild(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
 
+    def fsdp_pre_all_gather(
+        self, mesh: Any, whole: torch.Size, strides: object, module: object, policy: Any
+    ) -> tuple[list[torch.Tensor], int | None]:
+        """FSDP2 gathers the packed rows. From uneven shards or one rank, it takes only floats."""
+        rows = -(-whole[0] // mesh.size())
+        if rows * mesh.size() == whole[0] and mesh.size() > 1:
+            return [part.view(torch.uint8) for part in _row_parts(self)], whole[0]
+        padded = torch.zeros(
+            rows, *whole[1:], dtype=policy.param_dtype or self.dtype, device=self.device
+        )
+        padded[: len(self)] = _values(self)
+        return [padded], None
+
+    def fsdp_post_all_gather(
+        self,
+        gathered: Sequence[torch.Tensor],
+        rows: int | None,
+        dtype: torch.dtype,
+        *,
+        out: Any = None,
+    ) -> tuple[torch.Tensor, list[torch.Tensor]] | None:
+        if out is not None:
+            return None  # It is made of the same memory, which FSDP2 has filled again.
+        if rows is None:
+            return gathered[0], []
+        found = iter(gathered)
+        whole = with_rows(self, lambda part: next(found).view(part.dtype), rows)
+        return QuantizedTensor(parts_of(whole), parse(whole._text).composed(dtype).text), []
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Any = (), kwargs: Any = None
@@ -190,8 +219,9 @@ def _view(func: Any, tensor: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(torch.Tensor, wrap, views)
 
 
-def is_by_row(part: torch.Tensor, rows: int) -> bool:
-    return part.ndim == 2 and len(part) == rows
+def _row_parts(tensor: QuantizedTensor) -> list[torch.Tensor]:
+    parts, per_tensor = parts_of(tensor), "per-tensor" in tensor.scheme
+    return parts[:1] if per_tensor else [part for part in parts if part.ndim == 2]
 
 
 def with_rows(
@@ -199,7 +229,8 @@ def with_rows(
 ) -> QuantizedTensor:
     """Apply one change of rows to each part that has them."""
     recipe = parse(tensor._text)
-    parts = [change(p) if is_by_row(p, recipe.shape[0]) else p for p in parts_of(tensor)]
+    changed = {id(part): change(part) for part in _row_parts(tensor)}
+    parts = [changed.get(id(part), part) for part in parts_of(tensor)]
     return QuantizedTensor(parts, recipe.reshaped((count, *recipe.shape[1:])).text)
 
 
@@ -245,6 +276,32 @@ def _copy_into(target: Any, source: Any, non_blocking: bool = False) -> Quantize
     return target
 
 
+def _new_zeros(
+    tensor: QuantizedTensor, shape: Sequence[int], **options: Any
+) -> QuantizedTensor | None:
+    """FSDP2 makes room for a shard so. Anyone else gets floats, which can be written to."""
+    recipe, like = parse(tensor._text), tuple(shape[1:]) == tensor.shape[1:]
+    if not like or tensor._window or options.get("dtype") not in (None, tensor.dtype):
+        return None
+    if not recipe.splits_by_row or not _is_sharding():
+        return None
+    return with_rows(tensor, lambda part: part.new_zeros(shape[0], part.shape[1]), shape[0])
+
+
+def _is_sharding() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _empty_like(
+    tensor: QuantizedTensor, dtype: Any = None, device: Any = None, **options: Any
+) -> QuantizedTensor | None:
+    """Only ``Module.to_empty`` wants a packed one, and it starts from the meta device."""
+    if not tensor.is_meta or dtype not in (None, tensor.dtype):
+        return None
+    parts = [torch.empty_like(part, device=device) for part in parts_of(tensor)]
+    return QuantizedTensor(parts, tensor._text, tensor._window)
+
+
 def _embedding(table: Any, indices: torch.Tensor, *options: Any) -> torch.Tensor | None:
     if (
         not isinstance(table, QuantizedTensor)
@@ -265,6 +322,8 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,
     aten.copy_.default: _copy_into,
+    aten.new_zeros.default: _new_zeros,
+    aten.empty_like.default: _empty_like,
     aten.dequantize.self: _values,
     aten.embedding.default: _embedding,
 }

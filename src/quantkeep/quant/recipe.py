@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import torch
 
+from quantkeep.quant.description import Codes
 from quantkeep.quant.encodings import Encoded
 from quantkeep.quant.encodings.quantkeep import COMPOSED, ROWS
-from quantkeep.quant.description import Codes
 from quantkeep.quant.kernel import decode_into
 from quantkeep.quant.schemes import SCHEMES, Grids, Scheme, affine_of
 from quantkeep.quant.weights import Weight, materialize
@@ -108,7 +108,9 @@ def _direct_scheme(text: str) -> Scheme | None:
     if recipe.encoding != ROWS or not recipe.splits_by_row or len(recipe.shape) != 2:
         return None
     rows, columns = recipe.shape
-    scheme = replace(SCHEMES[recipe.attributes["scheme"]], group_size=recipe.attributes["group_size"])
+    scheme = replace(
+        SCHEMES[recipe.attributes["scheme"]], group_size=recipe.attributes["group_size"]
+    )
     return scheme if columns % 2 == 0 and 0 < rows * columns <= _DIRECT_VALUES else None
 
 

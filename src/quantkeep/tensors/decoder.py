@@ -1,7 +1,7 @@
 """Building tensors and values from a checkpoint's records, over its mapped files."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from quantkeep.container.header import ALIGNMENT
-from quantkeep.container.manifest import Inline, TensorRecord, Value, View, Wrapper
+from quantkeep.container.manifest import Chunked, Inline, TensorRecord, Value, View, Wrapper
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import (
     CorruptCheckpointError,
@@ -19,6 +19,7 @@ from quantkeep.errors import (
     UntrustedError,
 )
 from quantkeep.tensors.memory import DTYPE_BY_CODE, DTYPE_BY_NAME, as_integers, is_dense, span
+from quantkeep.tensors.pieces import window
 from quantkeep.tensors.types import Flat, Types
 from quantkeep.tensors.values import decode_value
 
@@ -71,7 +72,7 @@ class Decoder:
         if tensor is None:
             record = self.checkpoint.manifest.tensors.get(name)
             if record is None:
-                tensor = self._stored(name, device)
+                tensor = self.stored(name, device)
             else:
                 with self.blame(f"tensor {name!r}"):
                     tensor = _with_flags(self._build(name, record, device), record)
@@ -92,7 +93,9 @@ class Decoder:
             return _view(self.tensor(record.base, device), record)
         if isinstance(record, Inline):
             return _inline(record).to(device)
-        stored = self._stored(name, device)
+        if isinstance(record, Chunked):
+            return self._assembled(name, record, device)
+        stored = self.stored(name, device)
         if record.strides is None:
             return stored
         if not is_dense(stored.shape, record.strides):
@@ -101,7 +104,18 @@ class Decoder:
         as_integers(tensor).copy_(as_integers(stored))
         return tensor
 
-    def _stored(self, key: str, device: torch.device) -> torch.Tensor:
+    def _assembled(self, name: str, record: Chunked, device: torch.device) -> torch.Tensor:
+        chunks = self.checkpoint.chunks[name]
+        whole = torch.empty(record.shape, dtype=_plain_dtype(record.dtype), device=device)
+        for key, offsets, shape in [] if whole.is_meta else chunks:
+            window(as_integers(whole), offsets, shape).copy_(as_integers(self.stored(key)))
+        return whole
+
+    def provide(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Let these stand for their names. The caller fills them."""
+        self._built.update(tensors)
+
+    def stored(self, key: str, device: torch.device = CPU) -> torch.Tensor:
         shard = self.checkpoint.homes[key]
         entry = shard.header.entries[key]
         dtype, shape = DTYPE_BY_CODE.get(entry.dtype), entry.shape
@@ -116,6 +130,8 @@ class Decoder:
         if start == end or device.type == "meta":
             with self.blame(f"tensor {key!r}"):
                 return torch.empty(shape, dtype=dtype, device=device)
+        if shard.mirror:
+            shard.fetch([entry])
         offset, size = shard.header.size + start, end - start
         if offset % dtype.itemsize or (
             self._for_model and (offset % ALIGNMENT or size < _SMALL_BYTES)

@@ -1,16 +1,18 @@
 """Turning tensors into manifest records and blobs to store."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from quantkeep.container.chunks import chunk_key
 from quantkeep.container.header import METADATA_KEY
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import (
+    Chunked,
     Dense,
     Inline,
     LayerRecord,
@@ -25,6 +27,7 @@ from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import CODE_BY_DTYPE, borrow, dtype_name, is_dense, pieces
 from quantkeep.tensors.native import QUANTIZED, QUANTIZED_DTYPES
 from quantkeep.tensors.overlap import find_overlaps
+from quantkeep.tensors.pieces import Cut, Piece, is_distributed, part_piece, piece_of
 from quantkeep.tensors.types import TensorType, Types
 from quantkeep.tensors.values import encode_value
 
@@ -68,6 +71,11 @@ class Encoder:
         # Holding each tensor keeps its id from passing to another.
         self._seen: dict[int, tuple[str, torch.Tensor]] = {}
         self._small: list[str] = []
+        self._held: list[torch.Tensor] = []
+        self.pieces: dict[int, Piece] = {}
+        """By ``id``, the tensors that are one rank's box of a larger one."""
+        self.chunks: dict[str, Piece] = {}
+        """By key, the plain boxes that this rank holds."""
 
     def value(self, value: Any, name: str) -> Value:
         return encode_value(value, name, self)
@@ -82,7 +90,9 @@ class Encoder:
         tensor = self.real(tensor)
         if seen := self._seen.get(id(tensor)):
             return seen[0]
-        if type(tensor) in PLAIN and tensor.dtype not in QUANTIZED_DTYPES:
+        if piece := self._piece(tensor, name):
+            self._add_piece(piece, name, _flags(tensor), depth)
+        elif type(tensor) in PLAIN and tensor.dtype not in QUANTIZED_DTYPES:
             if id(tensor) not in self._absent.readers:
                 _check_storable(tensor, name)
             self.dense[name] = tensor
@@ -90,6 +100,45 @@ class Encoder:
             self.records[name] = self._wrapper(tensor, name, depth)
         self._seen[id(tensor)] = name, tensor
         return name
+
+    def _piece(self, tensor: torch.Tensor, name: str) -> Piece | None:
+        if type(tensor) not in PLAIN and id(tensor) not in self.pieces and is_distributed(tensor):
+            self.pieces[id(tensor)] = piece_of(tensor, name)
+            self._held.append(tensor)
+        return self.pieces.get(id(tensor))
+
+    def _add_piece(self, piece: Piece, name: str, flags: dict[str, Any], depth: int) -> None:
+        local, dtype = piece.local, dtype_name(piece.local.dtype)
+        if type(local) in PLAIN:
+            _check_storable(local, name)
+            whole = local.shape == piece.shape
+            if local.numel() or whole:
+                self.chunks[name if whole else chunk_key(name, piece.offsets)] = piece
+            self.records[name] = Dense(**flags) if whole else Chunked(dtype, piece.shape, **flags)
+            return
+        tensor_type, cut = self._cut(piece, name)
+        parts = {}
+        for key, part in tensor_type.take_apart(local)[0].items():
+            self.pieces[id(part)] = part_piece(piece, part, cut.blocks.get(key), name)
+            parts[key] = self.add(part, f"{name}.{key}", depth + 1)
+        context = encode_value(cut.context, f"{name}.context", self, depth + 1)
+        strides = torch.empty(piece.shape, device="meta").stride()
+        self.records[name] = Wrapper(
+            tensor_type.tag, dtype, piece.shape, strides, parts, context, **flags
+        )
+
+    def _cut(self, piece: Piece, name: str) -> tuple[TensorType, Cut]:
+        tensor_type = self.tensor_type(piece.local)
+        if tensor_type and piece.local.shape == piece.shape:
+            return tensor_type, Cut({}, tensor_type.take_apart(piece.local)[1])
+        if not (
+            tensor_type and tensor_type.cut and (cut := tensor_type.cut(piece.local, piece.shape))
+        ):
+            raise UnsupportedError(
+                f"{name!r} is a sharded {type(piece.local).__name__}, whose parts cannot be placed "
+                "in the whole tensor. Gather it, or shard it along its first dimension."
+            )
+        return tensor_type, cut
 
     def add_unlisted(self, tensor: torch.Tensor, name: str) -> str:
         """Add a tensor that other tools should not see, where it is small enough to hide."""
@@ -126,14 +175,34 @@ class Encoder:
     def tensor_type(self, tensor: torch.Tensor) -> TensorType | None:
         if type(tensor) in PLAIN:
             return QUANTIZED if tensor.dtype in QUANTIZED_DTYPES else None
+        if is_distributed(tensor):
+            return self.tensor_type(tensor._local_tensor)  # type: ignore[attr-defined]
         return self.types.for_tensor(type(tensor))
 
     def describe(self, tensor: torch.Tensor) -> Layer | None:
+        if piece := self._piece(tensor, "a weight"):
+            return self._describe_piece(piece, tensor)
         tensor_type = self.tensor_type(tensor)
         return (
             tensor_type.describe(self.real(tensor))
             if tensor_type and tensor_type.describe
             else None
+        )
+
+    def _describe_piece(self, piece: Piece, tensor: torch.Tensor) -> Layer | None:
+        tensor_type = self.tensor_type(piece.local)
+        layer = tensor_type.describe(piece.local) if tensor_type and tensor_type.describe else None
+        if layer is None:
+            return None
+        cut = (
+            tensor_type and tensor_type.cut and tensor_type.cut(piece.local, piece.shape)
+        ) or Cut({}, None)
+        return replace(
+            layer,
+            shape=piece.shape,
+            parts={k: tensor if part is piece.local else part for k, part in layer.parts.items()},
+            attributes={**layer.attributes, **(cut.attributes or {})},
+            dequantize=None,
         )
 
     def layer(self, layer: Layer, key: str) -> LayerRecord:
@@ -161,7 +230,8 @@ class Encoder:
             strides = _notable_strides(tensor)
             if strides or tensor.requires_grad or type(tensor) is nn.Parameter:
                 self.records[name] = Dense(strides, **_flags(tensor))
-        return [self.blob(name, tensor) for name, tensor in self.dense.items()]
+        blobs = [self.blob(name, tensor) for name, tensor in self.dense.items()]
+        return blobs + [to_blob(key, piece.local) for key, piece in self.chunks.items()]
 
     def _inline_small(self) -> None:
         budget = _INLINE_BUDGET

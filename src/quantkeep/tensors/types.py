@@ -10,6 +10,7 @@ import torch
 
 from quantkeep.errors import UntrustedError, listing
 from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.storage import inner_tensors
 
 
@@ -36,6 +37,8 @@ class TensorType:
     flatten: Callable[[Any], tuple[Mapping[str, torch.Tensor], Any]] | None = None
     """Returns the inner tensors by name, and a context of plain data."""
     unflatten: Callable[[Flat], torch.Tensor] | None = None
+    cut: Callable[[Any, tuple[int, ...]], Cut | None] | None = None
+    """Receives one rank's shard and the whole shape. Without it, the type cannot be sharded."""
 
     def take_apart(self, tensor: Any) -> tuple[Mapping[str, torch.Tensor], Any]:
         if self.flatten:

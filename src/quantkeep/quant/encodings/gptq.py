@@ -13,7 +13,7 @@ from quantkeep.quant.bits import bit_stream
 from quantkeep.quant.description import Affine, Codes, Description, integers
 from quantkeep.quant.encodings import Encoded, Encoding, require_part
 
-_BAND_BYTES = 16 << 20
+_BAND_BYTES = 4 << 20
 
 Rows = Callable[[int, int], torch.Tensor]
 

@@ -1,0 +1,121 @@
+"""Two ranks beside stock DCP, and the planning of 1,024 simulated ones."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+import quantkeep as qk
+from benchmarks.measure import extra_memory, medians, report
+from quantkeep.api.plans import Plan
+from quantkeep.api.ranks.writer import Share
+from quantkeep.container.manifest import Chunked, Manifest, StateRecord
+from quantkeep.container.writer import Blob
+from quantkeep.distributed import StorageReader, StorageWriter
+
+
+def sharded(count, rows, columns):
+    mesh, local = init_device_mesh("cpu", (2,)), torch.randn(rows // 2, columns).bfloat16()
+    return {
+        f"layers.{at}.weight": DTensor.from_local(local + at, mesh, [Shard(0)])
+        for at in range(count)
+    }
+
+
+def compare(label, state, root):
+    def emptied(name):
+        if dist.get_rank() == 0:
+            shutil.rmtree(root / name, ignore_errors=True)
+            os.sync()
+        dist.barrier()
+
+    savers = {
+        "quantkeep": lambda: qk.save(state, root / "quantkeep"),
+        "DCP with our storage": lambda: dcp.save(
+            state, storage_writer=StorageWriter(root / "DCP with our storage")
+        ),
+        "stock DCP": lambda: dcp.save(state, checkpoint_id=root / "stock DCP"),
+    }
+    loaders = {
+        "quantkeep": lambda: qk.load_state_dict(root / "quantkeep", into=state),
+        "DCP with our storage": lambda: dcp.load(
+            state, storage_reader=StorageReader(root / "quantkeep")
+        ),
+        "stock DCP": lambda: dcp.load(state, checkpoint_id=root / "stock DCP"),
+    }
+    report(f"{label}, save", medians(savers, 3, emptied))
+    report(f"{label}, load", medians(loaders, 3, lambda name: dist.barrier()))
+
+
+def memory(gigabytes, root):
+    state = sharded(round(60 * gigabytes), 2048, 4096)
+    saving = extra_memory(lambda: qk.save(state, root / "memory", durable=False))
+    loading = extra_memory(lambda: qk.load_state_dict(root / "memory", into=state))
+    print(f"{gigabytes} GB, extra memory of a rank: save {saving:.0f} MiB, load {loading:.0f} MiB")
+
+
+def on_each_rank(root):
+    dist.init_process_group("gloo")
+    if dist.get_rank():
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
+    qk.save(warm := sharded(1, 2, 2), root / "memory")
+    qk.load_state_dict(root / "memory", into=warm)
+    for gigabytes in (0.4, 4):
+        memory(gigabytes, root)
+    compare("1 GB on 2 ranks", sharded(60, 2048, 4096), root)
+    compare("20,000 tensors on 2 ranks", sharded(20_000, 16, 64), root)
+    dist.destroy_process_group()
+
+
+class Simulated(StorageWriter):
+    """Writes each rank's share in turn: one row of every tensor, as many as Llama 3 8B has."""
+
+    def _share(self, plan, planner):
+        names, rank = (
+            [f"model.layers.{at}.weight" for at in range(291)],
+            plan.storage_data.number - 2,
+        )
+        records = dict.fromkeys(names, Chunked("uint8", (1024, 8)))
+        blobs = [Blob(f"{name}@{rank},0", "U8", (1, 8), 8, memoryview(bytes(8))) for name in names]
+        return Share(Plan(Manifest(tensors=records, state=StateRecord(names)), blobs), {})
+
+
+def simulate(folder):
+    writer, clock = Simulated(folder, durable=False), [time.perf_counter()]
+    plans = writer.prepare_global_plan([dcp.SavePlan([])] * 1024)
+    clock.append(time.perf_counter())
+    results = [writer.write_data(plan, None).value() for plan in plans]
+    clock.append(time.perf_counter())
+    writer.finish(None, results)
+    clock.append(time.perf_counter())
+    qk.inspect(folder)
+    clock.append(time.perf_counter())
+    with sorted(folder.glob("*.safetensors"))[0].open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    manifest = len(header["__metadata__"]["quantkeep.manifest"])
+    index = (folder / "model.safetensors.index.json").stat().st_size
+    print(
+        f"1,024 ranks of 291 tensors: planning {clock[1] - clock[0]:.3f} s, checking and commit "
+        f"{clock[3] - clock[2]:.1f} s, opening {clock[4] - clock[3]:.1f} s; "
+        f"manifest {manifest / 1e3:.0f} kB, index {index / 1e6:.0f} MB"
+    )
+
+
+def main(root):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, *launch, "-m", __name__, root], env=environment, check=True)
+    simulate(root / "simulated")
+
+
+if __name__ == "__main__":
+    on_each_rank(Path(sys.argv[1]))

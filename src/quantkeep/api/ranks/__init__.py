@@ -1,0 +1,1 @@
+"""Checkpoints that several ranks write and read, through ``torch.distributed.checkpoint``."""

@@ -1,0 +1,21 @@
+"""Turning what DCP raises on every rank back into the error that caused it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.distributed.checkpoint import CheckpointException
+
+from quantkeep.errors import QuantkeepError, StorageError
+
+
+@contextmanager
+def first_cause(action: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointException as failure:
+        rank, (cause, _) = min(failure.failures.items())
+        if isinstance(cause, QuantkeepError | KeyboardInterrupt):
+            raise cause from None
+        raise StorageError(f"Could not {action}: rank {rank} raised {cause!r}.") from failure
+    except RuntimeError as error:  # A process group has no error of its own for a lost peer.
+        raise StorageError(f"Could not {action}, as a rank was lost ({error}).") from error
