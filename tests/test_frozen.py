@@ -47,12 +47,16 @@ def contents(path):
     """Describe the restored model by names and flags, and its values through the float export."""
     model = qk.load(path, STATES[path.stem].build(device="meta"))
     assert main(["dequantize", str(path), "float.safetensors"]) == 0
+    floats = qk.load_state_dict("float.safetensors")
+    if path.stem.startswith(
+        "peft"
+    ):  # The bits of a merge depend on the processor's matrix product.
+        torch.testing.assert_close(floats, dict(qk.dequantized_state_dict(model)), rtol=0, atol=0)
+        floats = model.state_dict()
     return {
         # Some libraries repack for the processor, so the bits of their tensors are left out.
         "model": [line.partition(" torch.")[0] for line in fingerprint(model)],
-        "floats": {
-            key: digest(value) for key, value in qk.load_state_dict("float.safetensors").items()
-        },
+        "floats": {key: digest(value) for key, value in floats.items()},
         "extra": repr(qk.load_extra(path)),
     }
 

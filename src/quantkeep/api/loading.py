@@ -211,7 +211,10 @@ def decode_extra(
         Reach(checkpoint, provided).add_values([extra]), trusted, True, progress, True
     )
     decoder.provide(provided)
-    return decoder.value(extra, "extra") or {}
+    found = {} if extra is None else decoder.value(extra, "extra")
+    if not isinstance(found, dict):
+        raise checkpoint.corrupt("its extra is not a dict")
+    return found
 
 
 @collector_paused()
