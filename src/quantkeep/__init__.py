@@ -1,7 +1,7 @@
 """Save and restore any quantized PyTorch model: exactly, without pickle, never half-written.
 
-The names in ``__all__``, here and in ``quantkeep.adapters``, are the public surface. Those that
-need torch import it on first use.
+The names in ``__all__``, here and in ``adapters`` and ``distributed``, are the public surface.
+Those that need torch import it on first use.
 """
 
 import importlib

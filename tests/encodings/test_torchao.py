@@ -207,12 +207,10 @@ def save_int4(folder):
         torch.save((tuple(int4_layout.native_layout()), int4_weights(model)), f"{folder}/floats.pt")
 
 
-@pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs two CPU int4 layouts"
-)
 def test_int4_is_read_in_the_layout_that_saved_it(tmp_path):
     script = f"import sys, {__name__} as tests; tests.save_int4(sys.argv[1])"
-    run_python("-c", script, tmp_path, ATEN_CPU_CAPABILITY="avx2")
+    narrower = "avx2" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "default"
+    run_python("-c", script, tmp_path, ATEN_CPU_CAPABILITY=narrower)
     layout, expected = torch.load(tmp_path / "floats.pt")
     assert layout != int4_layout.native_layout()
     model = qk.load(tmp_path / "saved", int4_skeleton())

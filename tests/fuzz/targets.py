@@ -1,9 +1,6 @@
 """Each target turns bytes into one changed file, and lets only a ``QuantkeepError`` out of it.
 
-The tests feed them from hypothesis. For a longer run, guided by coverage:
-
-    pip install atheris
-    python -m tests.fuzz manifest -max_total_time=600
+The tests feed them from hypothesis, and ``python -m tests.fuzz`` from atheris.
 """
 
 import copy
