@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# Compiling only the modules that get imported takes a fraction of what pip would spend on all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench
 
 demo: $(READY)
@@ -25,5 +28,5 @@ bench: $(READY)
 
 $(READY): pyproject.toml constraints.txt $(wildcard src/quantkeep/quant/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -119,20 +119,18 @@ def attempt(function, *arguments):
         return {"error": traceback.format_exc(-6)}
 
 
-def _forbid_unpickling(event, arguments):
-    if event == "pickle.find_class":
-        raise AssertionError(f"unpickled {arguments}")
-
-
-def _restore(route, case, folder):
-    return observe(case, ROUTES[route](case, folder))
+def _restore(route, case, folder, events):
+    model = ROUTES[route](case, folder)
+    assert events.pop("pickle.find_class", None) is None, "something was unpickled"
+    return observe(case, model)
 
 
 if __name__ == "__main__":
     root, cases = Path(sys.argv[1]), all_cases()
-    sys.addaudithook(_forbid_unpickling)
+    # Every call of id() is an event, so a hook written in Python would slow all of this down.
+    sys.addaudithook((events := {}).setdefault)
     results = {
-        name: {route: attempt(_restore, route, case, root / name) for route in ROUTES}
+        name: {route: attempt(_restore, route, case, root / name, events) for route in ROUTES}
         for name, case in cases.items()
     }
     (root / "restored.json").write_text(json.dumps(results))

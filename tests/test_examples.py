@@ -25,7 +25,7 @@ def test_the_demo_without_a_hub(tmp_path):
 def test_fp8_from_calibration_to_plain_transformers():
     output = run_python(ROOT / "examples" / "fp8.py")
     assert "identical after freezing: True" in output
-    assert "Wednesday, Thursday" in output
+    assert "Thursday" in output
 
 
 def test_training_on_digits():

@@ -1,9 +1,14 @@
+import json
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import quantkeep as qk
+from tests.formats.gptq_support import FIXTURES
 from tests.fuzz.targets import TARGETS
 from tests.support import run_python
 
@@ -53,3 +58,11 @@ def test_input_past_a_limit_is_refused_by_name_under_a_memory_cap():
     expected = ["100,000,000", "1,000,000 tensors", "truncated", "of 64", "of 64", "1,000,000"]
     for line, limit in zip(run_python("-c", LIMITS).splitlines(), expected, strict=True):
         assert limit in line
+
+
+def test_a_config_of_endless_layers_is_not_built():
+    folder = Path(shutil.copytree(FIXTURES / "gptq" / "llama", "endless"))
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 10_001}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(qk.UnsupportedError, match=r"num_hidden_layers of 10,001 is past the limit"):
+        qk.load(folder, portable=True)

@@ -24,6 +24,7 @@ from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module
 from quantkeep.errors import UnsupportedError
 from quantkeep.quant.encodings.torchao_qat import DTYPES
 from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
 
 _QPARAMS = ("scale", "zero_point")
@@ -156,8 +157,8 @@ def _intx_attributes(config: Any, weight: torch.Tensor, fixed: bool) -> dict[str
         return attributes
     bits = _DTYPE_TO_BIT_WIDTH[config.dtype]
     precisions = {
-        "scale_dtype": str(config.scale_precision or weight.dtype).removeprefix("torch."),
-        "zero_point_dtype": str(config.zero_point_precision).removeprefix("torch."),
+        "scale_dtype": dtype_name(config.scale_precision or weight.dtype),
+        "zero_point_dtype": dtype_name(config.zero_point_precision),
     }
     if config.range_learning or bits > 8 or not set(precisions.values()) <= DTYPES.keys():
         return None

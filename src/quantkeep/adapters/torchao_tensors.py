@@ -31,6 +31,8 @@ from quantkeep.adapters import torchao_activations
 from quantkeep.adapters.libraries import library_of
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.torchao import block_label
+from quantkeep.quant.encodings.torchao import FLOAT8, FLOATS
 from quantkeep.tensors import int4_layout
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import dtype_name
@@ -45,8 +47,6 @@ from quantkeep.tensors.types import (
     require_tensor,
 )
 
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MX_ELEMENTS = {
     torch.float4_e2m1fn_x2: "e2m1",
     DTYPE_FP6_E2M3: "e2m3",
@@ -72,7 +72,7 @@ def _block_count(shape: Sequence[int], block: Sequence[int]) -> int:
 def _check_affine(flat: Flat, *codes: torch.dtype) -> None:
     require_tensor(flat.parts.get("qdata"), "qdata", flat.shape, *codes)
     blocks = _block_count(flat.shape, flat.context["block_size"] or flat.shape)
-    _require_count(flat, "scale", blocks, *_FLOATS)
+    _require_count(flat, "scale", blocks, *FLOATS)
     if "zero_point" in flat.parts:
         _require_count(flat, "zero_point", blocks)
 
@@ -90,7 +90,7 @@ def _check_microscaled(flat: Flat) -> None:
 def _check_int4(flat: Flat) -> None:
     _require_count(flat, "qdata", flat.shape.numel() // 2, torch.uint8, torch.int8)
     for name in ("scale", "zero_point"):
-        _require_count(flat, name, _block_count(flat.shape, flat.context["block_size"]), *_FLOATS)
+        _require_count(flat, name, _block_count(flat.shape, flat.context["block_size"]), *FLOATS)
 
 
 def _check_int4_tiled(flat: Flat) -> None:
@@ -105,7 +105,7 @@ def _check_int4_cpu(flat: Flat) -> None:
     rows, columns = flat.shape
     require_tensor(flat.parts.get("qdata"), "qdata", [rows, columns // 2], torch.uint8)
     groups = columns // flat.context["block_size"][1]
-    require_tensor(flat.parts.get("scale_and_zero"), "scale_and_zero", [groups, rows, 2], *_FLOATS)
+    require_tensor(flat.parts.get("scale_and_zero"), "scale_and_zero", [groups, rows, 2], *FLOATS)
 
 
 def _check_nf4(flat: Flat) -> None:
@@ -194,12 +194,7 @@ def _cut_optimizer_state(tensor: Any, shape: tuple[int, ...]) -> Cut:
 
 
 def _blocks(tensor: Any) -> str:
-    block = list(tensor.block_size or tensor.shape)
-    if block == list(tensor.shape):
-        return "per-tensor"
-    if math.prod(block) == block[-1]:
-        return "per-row" if block[-1] == tensor.shape[-1] else f"g{block[-1]}"
-    return "block " + "x".join(map(str, block))
+    return block_label(list(tensor.block_size or tensor.shape), tuple(tensor.shape))
 
 
 def _mx_scheme(tensor: Any) -> str:
@@ -335,7 +330,7 @@ ADAPTER = Adapter(
         _weight(
             "float8",
             workflows.Float8Tensor,
-            lambda flat: _check_affine(flat, *_FLOAT8),
+            lambda flat: _check_affine(flat, *FLOAT8),
             lambda t: f"{dtype_name(t.qdata.dtype)} {_blocks(t)}",
             _float8_encoding,
             cut=_cut_affine,

@@ -187,6 +187,8 @@ def _inputs(weight: Weight) -> tuple[dict[str, Any], dict[str, Part]] | None:
         args = {key: found[key] for key in ("type", "symmetric", "dynamic", "strategy")}
         args |= {"num_bits": found["bits"], "group_size": found.get("group_size")}
         kind = (found["type"], found["bits"])
+        if found["bits"] not in range(1, 33):
+            raise ValueError(f"its inputs cannot have {found['bits']!r} bits")
         largest = {("float", 8): 448, ("float", 4): 6}.get(kind, 2 ** (found["bits"] - 1) - 1)
         if found.get("exponents"):
             return args | {"scale_dtype": "torch.uint8"}, {}

@@ -18,7 +18,7 @@ from quantkeep.quant import packing
 from quantkeep.quant.schemes import Scheme
 from quantkeep.quant.weights import Weight, float_runs, materialize, stream
 from quantkeep.tensors.encoder import Absent
-from quantkeep.tensors.memory import bytes_of
+from quantkeep.tensors.memory import bytes_of, is_wide_float
 
 
 def plan_quantized(source: Source, scheme: Scheme, exclude: Patterns, include_head: bool) -> Plan:
@@ -50,7 +50,7 @@ def plan_quantized(source: Source, scheme: Scheme, exclude: Patterns, include_he
 def _is_layer(weight: Weight, source: Source) -> bool:
     """A file records no classes, so any matrix or filter bank but an embedding counts."""
     path = weight.key.removesuffix(".weight")
-    is_float = weight.dtype.is_floating_point and weight.dtype.itemsize > 1
+    is_float = is_wide_float(weight.dtype)
     shaped = len(weight.shape) > 1 and 0 not in weight.shape and path != weight.key
     return is_float and shaped and not (is_embedding(path) or path in source.embeddings)
 

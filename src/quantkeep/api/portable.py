@@ -22,7 +22,7 @@ from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepWarning, listing
 from quantkeep.quant.recipe import Recipe
 from quantkeep.quant.weights import Weight, check
-from quantkeep.tensors.memory import dtype_name
+from quantkeep.tensors.memory import dtype_name, is_wide_float
 
 
 def as_portable(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
@@ -54,7 +54,7 @@ def as_portable(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
 
 def _shared_dtype(manifest: Manifest, weights: dict[str, Weight]) -> torch.dtype | None:
     """Other tools leave it to their kernels to meet the dtype of the model's own tensors."""
-    floats = [w for w in weights.values() if w.dtype.is_floating_point and w.dtype.itemsize > 1]
+    floats = [w for w in weights.values() if is_wide_float(w.dtype)]
     plain = [weight for weight in floats if callable(weight.base)]
     if manifest.modules or not plain:
         return None

@@ -19,6 +19,7 @@ from quantkeep.quant.fake import FakeQuantized
 from quantkeep.quant.packing import largest_magnitude, pack, require_finite
 from quantkeep.quant.quantizer import TensorQuantizer, next_grids, scheme_of
 from quantkeep.quant.schemes import Scheme, find_scheme
+from quantkeep.tensors.memory import is_wide_float
 
 Calibrate = Callable[[Any], object]
 
@@ -164,7 +165,7 @@ def _layers(model: nn.Module, exclude: Patterns, include_head: bool) -> dict[str
 
 def _is_float(layer: nn.Module) -> bool:
     weight = layer._parameters.get("weight")
-    plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
+    plain = type(weight) is nn.Parameter and is_wide_float(weight.dtype)
     return plain and not class_libraries(type(layer))
 
 

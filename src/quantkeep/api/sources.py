@@ -247,8 +247,8 @@ def float_names(checkpoint: Checkpoint) -> Mapping[str, str | None]:
     names: dict[str, str | None] = {}
     for place in places(manifest.modules):
         names |= {join(place.path, k): name for k, name in persistent_tensors(place.record).items()}
-    for key in manifest.state.keys if manifest.state else ():
-        match manifest.state and manifest.state.values.get(key, {"tensor": key}):
+    for key, value in manifest.state.entries().items() if manifest.state else ():
+        match value:
             case {"tensor": str(name)}:
                 names[key] = None if key in manifest.layers else name
             case _:

@@ -42,8 +42,8 @@ def _named_tensors(manifest: Manifest) -> Iterator[tuple[str, str | None]]:
     if manifest.state and manifest.floats is not None:  # Another tool's weights, described.
         yield from manifest.floats.items()
     elif state := manifest.state:
-        for key in state.keys:
-            match state.values.get(key, {"tensor": key}):
+        for key, value in state.entries().items():
+            match value:
                 case {"tensor": str(name)}:
                     yield key, None if key in manifest.layers else name
     parts = {name for layer in manifest.layers.values() for name in layer.parts.values()}

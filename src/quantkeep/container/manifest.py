@@ -112,6 +112,9 @@ class StateRecord(_Record):
     values: dict[str, Value] = {}
     metadata: Value = None
 
+    def entries(self) -> dict[str, Value]:
+        return {key: self.values.get(key, {"tensor": key}) for key in self.keys}
+
 
 class Blueprint(_Record):
     """What builds the float model when the caller brings none."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOAT_CODES, is_count, unsupported, usual_dtype
+from quantkeep.formats.traits import FLOATS, float_dtype, is_count, unsupported
 
 METHODS = ("bitsandbytes", "bitsandbytes-4bit", "bitsandbytes-8bit")
 
@@ -29,7 +29,7 @@ def read(store: Store) -> Found:
             found.layers[key] = _four_bits(store, key, kind)
             found.used.add(stored)
     if prefixes := store.ending("SCB"):
-        dtype = store.dtype or usual_dtype(store)
+        dtype = float_dtype(store, "float32")
         for prefix in prefixes:
             found.layers[f"{prefix}weight"] = _eight_bits(store, prefix, dtype)
             if f"{prefix}weight_format" in store:
@@ -60,7 +60,7 @@ def _four_bits(store: Store, key: str, kind: str) -> LayerRecord:
             "is still transposed for bitsandbytes' AVX-512 kernel, which that library cannot "
             "load either. Save the model before its first forward",
         )
-    sizes = {"quant_map": (16, FLOAT_CODES), "absmax": (blocks, FLOAT_CODES)}
+    sizes = {"quant_map": (16, FLOATS), "absmax": (blocks, FLOATS)}
     scheme, attributes = f"{kind} g{size}", {"block_size": size}
     if "nested_blocksize" in state:
         scheme += ", double"
@@ -125,7 +125,7 @@ def _eight_bits(store: Store, prefix: str, dtype: str) -> LayerRecord:
         )
     if len(shape) != 2:
         raise store.error(key, f"has shape {list(shape)}, but LLM.int8 holds only matrices")
-    store.entry(scales, shape[:1], *FLOAT_CODES)
+    store.entry(scales, shape[:1], *FLOATS)
     parts = {"weight.data": key, "SCB": scales}
     return LayerRecord("int8 per-row", dtype, shape, parts, "bitsandbytes.int8")
 

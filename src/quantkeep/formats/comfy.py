@@ -11,15 +11,15 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError, listing
-from quantkeep.formats.fp8 import FLOAT8, FLOATS, float8_input, float_dtype
+from quantkeep.formats.fp8 import float8_input
 from quantkeep.formats.store import Found, Store
+from quantkeep.formats.traits import FLOAT8, FLOATS, float_dtype, is_one
 
 METHODS: tuple[str, ...] = ()
 
 _FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 _ROOTS = ("", "model.diffusion_model.", "model.", "net.")
 """ComfyUI may strip one of these from the keys before it looks up a name from the header."""
-_ONES = {"F32": b"\0\0\x80\x3f", "BF16": b"\x80\x3f", "F16": b"\0\x3c"}
 
 
 def read(store: Store) -> Found:
@@ -27,15 +27,18 @@ def read(store: Store) -> Found:
     new = _tensor_settings(store) | _header_settings(store)
     if not (markers or old or new):
         return Found()
-    found, dtype = Found(used={f"{root}scaled_fp8" for root in markers}), float_dtype(store)
+    found, dtype = (
+        Found(used={f"{root}scaled_fp8" for root in markers}),
+        float_dtype(store, "bfloat16"),
+    )
     # A marker of two values asks for float matmuls, which leave the input as it is.
     exact = tuple(root for root in markers if store.entry(f"{root}scaled_fp8").shape == (2,))
     for module in old:
         scale, inputs = f"{module}scale_weight", f"{module}scale_input"
         # Writers fill in ones for what they did not quantize or calibrate.
-        if inputs in store and _is_one(store, inputs):
+        if inputs in store and is_one(store, _scalar(store, inputs)):
             found.used.add(inputs)
-        if store.entry(f"{module}weight").dtype in FLOATS and _is_one(store, scale):
+        if store.entry(f"{module}weight").dtype in FLOATS and is_one(store, _scalar(store, scale)):
             found.used.add(scale)
         else:
             _add(store, found, module, scale, inputs, dtype, module.startswith(exact))
@@ -71,10 +74,6 @@ def _scalar(store: Store, key: str) -> str:
     if math.prod(shape := store.entry(key, None, *FLOATS).shape) != 1:
         raise store.error(key, f"has shape {list(shape)} where ComfyUI's FP8 has one scale")
     return key
-
-
-def _is_one(store: Store, key: str) -> bool:
-    return store.data(_scalar(store, key)) == _ONES[store.entry(key).dtype]
 
 
 def _require_fp8(store: Store, module: str, settings: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.store import is_embedding
+from quantkeep.formats.traits import layer_pattern, positive
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
@@ -42,12 +43,6 @@ class Args:
         return f"{self.type}{self.bits} {grouping}"
 
 
-def _positive(value: Any, name: str) -> int:
-    if type(value) is not int or value < 1:
-        raise ValueError(f"{name} is {value!r}, not a positive integer")
-    return value
-
-
 def parse_args(fields: Mapping[str, Any] | None) -> Args | None:
     """Fill in the library's defaults."""
     if fields is None:
@@ -58,13 +53,13 @@ def parse_args(fields: Mapping[str, Any] | None) -> Args | None:
     if strategy == "block":
         sides: Any = fields.get("block_structure")
         tall, wide = map(int, sides.lower().split("x")) if isinstance(sides, str) else sides
-        block = _positive(tall, "a block's height"), _positive(wide, "a block's width")
+        block = positive(tall, "a block's height"), positive(wide, "a block's width")
     return Args(
         word(fields.get("type", "int")),
-        _positive(fields.get("num_bits", 8), "num_bits"),
+        positive(fields.get("num_bits", 8), "num_bits"),
         word(fields.get("symmetric", True)) == "true",
         strategy,
-        _positive(size, "group_size") if strategy in ("group", "tensor_group") else None,
+        positive(size, "group_size") if strategy in ("group", "tensor_group") else None,
         block,
         word(fields.get("dynamic")) in ("true", "local"),
         word(fields.get("scale_dtype")).removeprefix("torch.") == "uint8",
@@ -153,10 +148,7 @@ def _strings(values: Any) -> list[str]:
 
 
 def _compile(target: str) -> re.Pattern[str]:
-    try:
-        return re.compile(target.removeprefix("re:"))
-    except (re.error, RecursionError) as error:
-        raise ValueError(f"{target!r} is not a pattern: {error}") from None
+    return layer_pattern(target.removeprefix("re:"))
 
 
 def _group(name: str, fields: Any, config: Mapping[str, Any], where: object) -> Group:

@@ -14,6 +14,7 @@ from quantkeep.container.reader import Checkpoint, open_checkpoint
 from quantkeep.container.references import check_references
 from quantkeep.errors import CorruptCheckpointError, QuantkeepError, UnsupportedError, listing
 from quantkeep.formats.store import Found, Shapes, Store, without_quantization
+from quantkeep.formats.traits import FLOAT8
 
 # Each module has METHODS, the values of quant_method that it answers to, and read(store). Files
 # often have no config, so all are asked, and each takes only the tensors that it recognizes.
@@ -37,7 +38,6 @@ _SCALES = re.compile(
 )
 _CODES = re.compile(r"(^|\.)(qweight|weight_packed|W_q|weight\._data(\._data)?|_weight_qdata)$")
 _CODE_DTYPES = ("I8", "U8", "I32", "U32", "F4")
-_FLOAT8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 
 
 def open_any(located: Path, spare: bool = False) -> Checkpoint:
@@ -70,7 +70,7 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
         if key in owners:
             floats[owners[key]] = None
         elif key not in taken:
-            floats[found.renamed.get(key, key)] = key
+            floats[key] = key
     manifest = msgspec.structs.replace(
         manifest,
         layers=found.layers,
@@ -111,7 +111,7 @@ def _refuse_leftovers(store: Store, keys: list[str]) -> None:
     for key in keys:
         entry = store.entry(key)
         # Without a method, 8-bit floats are a storage dtype, as in many diffusion checkpoints.
-        packed = _CODE_DTYPES + (_FLOAT8 if store.method else ())
+        packed = _CODE_DTYPES + (tuple(FLOAT8) if store.method else ())
         matrix = f".{key}".endswith(".weight") and len(entry.shape) > 1
         if _CODES.search(key) or (matrix and entry.dtype in packed):
             raise store.error(

@@ -1,19 +1,15 @@
 """FP8 with a scale for each block, row or tensor: DeepSeek, Qwen, Mistral, AutoFP8 and FBGEMM."""
 
 import math
-from collections import Counter
 from typing import Any
 
-from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
 from quantkeep.formats.store import Found, Store
+from quantkeep.formats.traits import FLOAT8, FLOATS, float_dtype
 
 METHODS: tuple[str, ...] = ("fp8", "fbgemm-fp8", "mxfp8")
 
-FLOAT8 = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
-FLOAT8 |= {"F8_E4M3FNUZ": "e4m3fnuz", "F8_E5M2FNUZ": "e5m2fnuz"}
-FLOATS = ("F32", "BF16", "F16")
 SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")
 
 # What follows the weight's key, and what follows its module's. Despite its name, scale_inv
@@ -29,7 +25,7 @@ def read(store: Store) -> Found:
     # Other formats have a weight_scale too, so without a config only this name tells.
     if store.method not in METHODS and not any(key.endswith("_scale_inv") for key in keys):
         return Found()
-    found, dtype, scheme = Found(), float_dtype(store), _activation_scheme(store)
+    found, dtype, scheme = Found(), float_dtype(store, "bfloat16"), _activation_scheme(store)
     for key in keys:
         code, scale = store.entry(key).dtype, _companion(store, key, _SCALES)
         if code in FLOAT8 and scale:
@@ -57,17 +53,6 @@ def read(store: Store) -> Found:
             found.used.add(key)
     found.calibrated[:] = dict.fromkeys(found.calibrated)
     return found
-
-
-def float_dtype(store: Store) -> str:
-    """The model's dtype: its config's, or else the one that most of its float values have."""
-    if store.dtype:
-        return store.dtype
-    counts: Counter[str] = Counter()
-    for key in store.checkpoint.homes:
-        if (entry := store.entry(key)).dtype in FLOATS and "scale" not in key.rpartition(".")[2]:
-            counts[entry.dtype] += math.prod(entry.shape)
-    return DTYPES[counts.most_common(1)[0][0]].name if counts else "bfloat16"
 
 
 def float8_input(strategy: str, *, dynamic: bool) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
 from quantkeep.formats.store import Store
+from quantkeep.formats.traits import layer_pattern
 
 _FILES = ("quantization_config.json", "quant_config.json", "quantize_config.json")
 _SYNONYMS = {
@@ -29,7 +30,6 @@ _AUTO_ROUND = {
 """The family and the layout that each ``packing_format`` stands for."""
 _ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
 _LITERAL = re.compile(r"(\.\*|\^?)((?:\w|\\[.-])+)(\.\*|\$)")
-_NESTED_REPETITION = re.compile(r"[*+?|}][^()]*\)+[*+{]")
 _EXCLUDED = {"bits": 16}
 
 REMEDY = "Restore the config that was saved with the weights"
@@ -54,7 +54,7 @@ class _Overrides:
             elif literal and literal[3] == "$" and literal[1] == "^":
                 self._exact.setdefault(literal[2].replace("\\", ""), index)
             else:
-                compiled = _compile(pattern)
+                compiled = layer_pattern(pattern)
                 self._tried.append((index, compiled.search if anywhere else compiled.match))
         self._lengths = {len(text) for text in self._inside}
 
@@ -66,15 +66,6 @@ class _Overrides:
                 first = min(first, self._inside.get(module[start : start + length], none))
         first = next((i for i, match in self._tried if i < first and match(module)), first)
         return self._settings[first] if first < none else {}
-
-
-def _compile(pattern: str) -> re.Pattern[str]:
-    if _NESTED_REPETITION.search(pattern):
-        raise ValueError(f"the layer pattern {pattern!r} nests repetitions, and may never finish")
-    try:
-        return re.compile(pattern)
-    except (re.error, RecursionError) as error:
-        raise ValueError(f"the layer pattern {pattern!r} is no regular expression") from error
 
 
 @dataclass(frozen=True)

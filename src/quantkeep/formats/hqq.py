@@ -5,7 +5,7 @@ from typing import Any
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOAT_CODES, is_count, unsupported
+from quantkeep.formats.traits import FLOATS, is_count, unsupported
 
 METHODS = ("hqq",)
 
@@ -67,7 +67,7 @@ def _layer(store: Store, prefix: str) -> LayerRecord:
     whole = f"{prefix}channel_wise" in store and not _number(store, f"{prefix}channel_wise")
     _require_codes(store, parts["W_q"], shape if whole else view, bits)
 
-    code = store.entry(parts["scale"], () if whole else grid, *FLOAT_CODES).dtype
+    code = store.entry(parts["scale"], () if whole else grid, *FLOATS).dtype
     store.entry(parts["zero"], () if whole else grid, code)
     dtype = DTYPES[code].name
     if (key := f"{prefix}compute_dtype") in store and _text(store, key) != f"torch.{dtype}":
@@ -92,7 +92,7 @@ def _widths(store: Store, prefix: str) -> tuple[float, int]:
 def _require_codes(store: Store, key: str, view: tuple[int, ...], bits: int) -> None:
     """With ``view_as_float``, each row's bytes are typed as floats."""
     word = "I32" if bits == 3 else "U8"
-    stored = store.entry(key, None, word, *FLOAT_CODES).dtype
+    stored = store.entry(key, None, word, *FLOATS).dtype
     rows = -(-view[0] // _CODES_PER_WORD[bits])
     store.entry(key, (rows, view[1] * DTYPES[word].bits // DTYPES[stored].bits))
 

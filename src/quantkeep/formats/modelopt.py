@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.formats.store import Found, Store
+from quantkeep.formats.traits import FLOATS, float_dtype, is_count, squeezed
 
 METHODS = ("modelopt", "modelopt-fp8", "modelopt-fp4", "modelopt-mixed")
 
-_FLOATS = ("F32", "BF16", "F16")
 _CACHE = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_bias", "v_bias")
 
 _FP8 = {"type": "float", "bits": 8, "symmetric": True, "dynamic": False, "strategy": "tensor"}
@@ -64,9 +64,9 @@ class _Packing(NamedTuple):
 
 _OWN = ("weight.data", "scale")
 _PACKINGS = {
-    "fp8": _Packing("modelopt.fp8", _OWN, "F8_E4M3", _FLOATS),
-    "int8": _Packing("modelopt.int8", _OWN, "I8", _FLOATS),
-    "int4": _Packing("modelopt.int4_rows", _OWN, "U8", _FLOATS, (2, 1)),
+    "fp8": _Packing("modelopt.fp8", _OWN, "F8_E4M3", FLOATS),
+    "int8": _Packing("modelopt.int8", _OWN, "I8", FLOATS),
+    "int4": _Packing("modelopt.int4_rows", _OWN, "U8", FLOATS, (2, 1)),
     "nvfp4": _Packing("modelopt.nvfp4", _OWN, "U8", ("F8_E4M3",), (1, 2)),
     "mxfp8": _Packing(
         "compressed_tensors.unpacked", ("weight", "weight_scale"), "F8_E4M3", ("U8",)
@@ -83,7 +83,7 @@ def read(store: Store) -> Found:
         return found
     if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
         _algorithm(store, settings, "its weights")
-    dtype = _float_dtype(store)
+    dtype = float_dtype(store, "float32")
     for key in store.checkpoint.homes:
         if key.endswith("weight_scale"):
             # A module's own weight has "m.weight_scale", and fused experts "m.name_weight_scale".
@@ -109,13 +109,6 @@ def _settings(store: Store) -> dict[str, Any]:
     size = (groups[0].get("weights") or {}).get("group_size") if len(groups) == 1 else None
     nested = config.get("quantization") or {}
     return ({"group_size": size} if size else {}) | config | nested | side.get("quantization", side)
-
-
-def _float_dtype(store: Store) -> str:
-    """diffusers' configs name no dtype, so the tensors that stayed floats tell it."""
-    plain = (k for k in store.checkpoint.homes if k.endswith(("weight", ".bias")))
-    dtypes = (store.dtype_of(key) for key in plain if store.entry(key).dtype in _FLOATS)
-    return store.dtype or next(dtypes, "float32")
 
 
 def _algorithm(store: Store, settings: dict[str, Any], what: str) -> _Algorithm:
@@ -158,7 +151,7 @@ def _layer(
     shape = (*stored[:-2], stored[-2] * packing.per_byte[0], stored[-1] * packing.per_byte[1])
     rows, columns = math.prod(shape[:-1]), shape[-1]
     size = settings.get("group_size") or algorithm.size
-    if algorithm.grouping in ("group", "block") and (type(size) is not int or size < 1):
+    if algorithm.grouping in ("group", "block") and not is_count(size):
         raise store.error(weight, f"needs a group_size in the config, which has {size!r}")
     label, tall, wide = {
         "tensor": ("per-tensor", rows, columns),
@@ -179,12 +172,12 @@ def _layer(
         # Kernels pass through FP8 with this scale, and take it out again.
         found.used.add(f"{scale}_2")
     if packing.roles == _OWN and (key := f"{prefix}pre_quant_scale") in store:
-        parts["input_scale"] = _require(store, key, (columns,), *_FLOATS)
+        parts["input_scale"] = _require(store, key, (columns,), *FLOATS)
 
     if (inputs := algorithm.inputs) is not None:
         static = not inputs["dynamic"] or inputs is _NVFP4
         if static and (key := f"{prefix}input_scale") in store:
-            parts["activation_scale"] = _require(store, key, (), *_FLOATS)
+            parts["activation_scale"] = _require(store, key, (), *FLOATS)
         # The algorithm follows from the weights, so it does not promise that inputs had a range.
         attributes["activation"] = "other" if static and "activation_scale" not in parts else inputs
     return LayerRecord(
@@ -193,9 +186,7 @@ def _layer(
 
 
 def _require(store: Store, key: str, shape: tuple[int, ...], *codes: str) -> str:
-    """The exporter squeezes some scales and leaves others with dimensions of one."""
-    found = store.entry(key, None, *codes).shape
-    if [n for n in found if n != 1] != [n for n in shape if n != 1]:
+    if squeezed(store.entry(key, None, *codes).shape) != squeezed(shape):
         store.entry(key, shape)
     return key
 
@@ -205,7 +196,7 @@ def _turn_conv1d(store: Store, found: Found) -> None:
     for key in store.checkpoint.homes:
         if key.endswith(".weight") and store.is_conv1d(key):
             found.turned.append(key)
-            if key not in found.layers and (entry := store.entry(key)).dtype in _FLOATS:
+            if key not in found.layers and (entry := store.entry(key)).dtype in FLOATS:
                 how = ({"weight": key}, "modelopt.fake", {"stages": [], "slabs": 1})
                 dtype = store.dtype_of(key)
                 found.layers[key] = LayerRecord("float, transposed", dtype, entry.shape, *how)

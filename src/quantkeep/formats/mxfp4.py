@@ -1,8 +1,8 @@
 """gpt-oss: experts in MXFP4, as ``[experts, outputs, inputs / 32, 16]`` bytes with their scales."""
 
 from quantkeep.container.manifest import LayerRecord
-from quantkeep.formats.fp8 import float_dtype
 from quantkeep.formats.store import Found, Store
+from quantkeep.formats.traits import float_dtype
 
 METHODS: tuple[str, ...] = ("mxfp4",)
 
@@ -18,7 +18,7 @@ def read(store: Store) -> Found:
     ]
     if not stems:
         return Found()
-    dtype = float_dtype(store)
+    dtype = float_dtype(store, "bfloat16")
     return Found({stem[:-1]: _layer(store, stem, dtype) for stem in dict.fromkeys(stems)})
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOAT_CODES, unsupported
+from quantkeep.formats.traits import FLOATS, is_one, unsupported
 
 METHODS = ("quanto",)
 
@@ -23,7 +23,7 @@ _BYTES = {
     "qfloat8_e5m2": "F8_E5M2",
 }
 _BITS = {"qint4": 4, "qint2": 2}
-_FLOATS = (*FLOAT_CODES, "F64")
+_ANY_FLOAT = (*FLOATS, "F64")
 _GROUP_SIZES = (128, 96, 64, 32)
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 _READS_HIDDEN = re.compile(r"(\.(q|k|v|qkv|gate|up|gate_up)_proj|^lm_head)\.weight$")
@@ -65,7 +65,8 @@ def read(store: Store) -> Found:
         if settings and scales:
             calibrated = str(settings.get("activations")).lower() != "none"
         else:
-            calibrated = not all(_is_one(store, name) for name in scales)
+            # Every module saves its two scales, which stay at one unless they are calibrated.
+            calibrated = not all(is_one(store, name) for name in scales)
         if calibrated:
             found.calibrated.append(module)
     return found
@@ -79,13 +80,6 @@ def _qtype(store: Store, key: str, name: Any) -> str | None:
     return None if name == "none" else name
 
 
-def _is_one(store: Store, key: str) -> bool:
-    """Every module saves its two scales, which stay at one unless they are calibrated."""
-    if store.entry(key).dtype == "BF16":
-        return store.data(key) == b"\x80\x3f"
-    return store.numbers(key) == [1]
-
-
 def _bytes(store: Store, key: str) -> LayerRecord:
     parts = {f"weight.{name}": f"{key}.{name}" for name in ("_data", "_scale")}
     data = store.entry(parts["weight._data"], None, *_BYTES.values())
@@ -97,7 +91,7 @@ def _bytes(store: Store, key: str) -> LayerRecord:
 
 def _require_scales(store: Store, key: str, codes: tuple[int, ...]) -> None:
     """There is a scale for each row. A lone row has one for each value of its last dimension."""
-    shape, ones = store.entry(key, None, *_FLOATS).shape, (1,) * (len(codes) - 1)
+    shape, ones = store.entry(key, None, *_ANY_FLOAT).shape, (1,) * (len(codes) - 1)
     lone = [(), (*ones, *codes[-1:])] if codes[:1] == (1,) else []
     if len(codes) < 2 or shape not in ((codes[0], *ones), *lone):
         raise store.error(key, f"has shape {list(shape)}, which does not fit {list(codes)} codes")
@@ -180,7 +174,7 @@ def _llama_shape(store: Store, key: str, count: int) -> tuple[int, ...] | None:
 
 def _unfrozen(store: Store, key: str, qtype: str) -> LayerRecord:
     """A float weight that quanto rounds on each forward. Its loader takes the default optimizer."""
-    shape, dtype = store.entry(key, None, *_FLOATS).shape, store.dtype_of(key)
+    shape, dtype = store.entry(key, None, *_ANY_FLOAT).shape, store.dtype_of(key)
     attributes: dict[str, Any]
     if qtype in _BYTES:
         size, encoding, attributes = None, "quanto.fake_absmax", {"code_type": qtype[1:]}

@@ -38,8 +38,6 @@ class Found:
     """Stored keys that are no layer's part and mean nothing in a float model, such as settings."""
     calibrated: list[str] = field(default_factory=list)
     """The modules with calibrated activation scales."""
-    renamed: dict[str, str] = field(default_factory=dict)
-    """The float model's key for each plain tensor that is stored under another."""
     turned: list[str] = field(default_factory=list)
     """The layers that are transposed from how the float model holds them."""
 

@@ -13,13 +13,12 @@ from typing import Any
 from quantkeep.container.header import Entry
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOAT_CODES, is_count, unsupported
+from quantkeep.formats.traits import FLOAT8, FLOATS, is_count, squeezed, unsupported
 
 METHODS = ("torchao",)
 
-_FLOATS = (*FLOAT_CODES, "F64")
+_ANY_FLOAT = (*FLOATS, "F64")
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
-_FLOAT8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 _INTX = {f"int{bits}": bits for bits in range(1, 9)}
 _ELEMENTS = {
     "float4_e2m1fn_x2": ("e2m1", 4, "U8"),
@@ -52,9 +51,7 @@ class _Flat:
         return self.store.entry(self.parts[name], shape, *codes)
 
     def require_grid(self, name: str, grid: tuple[int, ...], *codes: str) -> None:
-        """Versions differ in whether they keep dimensions of one."""
-        shape = self.entry(name, None, *codes).shape
-        if [size for size in shape if size != 1] != [size for size in grid if size != 1]:
+        if squeezed(self.entry(name, None, *codes).shape) != squeezed(grid):
             self.entry(name, grid)
 
     def invalid(self, name: str) -> Exception:
@@ -145,7 +142,7 @@ def _plain(item: dict[str, Any]) -> Any:
 # Weights.
 
 
-def _blocks(block: list[int], shape: tuple[int, ...]) -> str:
+def block_label(block: list[int], shape: tuple[int, ...]) -> str:
     if tuple(block) == shape:
         return "per-tensor"
     if math.prod(block) == block[-1]:
@@ -156,7 +153,7 @@ def _blocks(block: list[int], shape: tuple[int, ...]) -> str:
 def _integers(flat: _Flat) -> LayerRecord:
     shape, dtype = flat.entry("qdata", None, "I8").shape, flat.dtype("dtype")
     block, grid = flat.block(shape)
-    flat.require_grid("scale", grid, *_FLOATS)
+    flat.require_grid("scale", grid, *_ANY_FLOAT)
     if "zero_point" in flat.parts:
         # torchao subtracts in the weight's dtype, which wider scales match for int8 alone.
         alike = flat.store.dtype_of(flat.parts["scale"]) == dtype or dtype == "float32"
@@ -171,15 +168,15 @@ def _integers(flat: _Flat) -> LayerRecord:
     if (target := flat.settings.get("target_dtype", "int8")) not in _INTX:
         raise flat.invalid("target_dtype")
     narrow = {} if target == "int8" else {"bits": _INTX[target]}
-    scheme = f"{target} {_blocks(block, shape)}"
+    scheme = f"{target} {block_label(block, shape)}"
     return flat.layer(scheme, dtype, shape, "int8", block=block, **narrow)
 
 
 def _float8(flat: _Flat) -> LayerRecord:
-    shape = flat.entry("qdata", None, *_FLOAT8).shape
+    shape = flat.entry("qdata", None, *FLOAT8).shape
     block, grid = flat.block(shape)
-    flat.require_grid("scale", grid, *_FLOATS)
-    scheme = f"{flat.store.dtype_of(flat.parts['qdata'])} {_blocks(block, shape)}"
+    flat.require_grid("scale", grid, *_ANY_FLOAT)
+    scheme = f"{flat.store.dtype_of(flat.parts['qdata'])} {block_label(block, shape)}"
     return flat.layer(scheme, flat.dtype("dtype"), shape, "float8", block=block)
 
 
@@ -192,9 +189,9 @@ def _int4(flat: _Flat) -> LayerRecord:
             grid = (*shape[:-2], -(-shape[-1] // group), shape[-2])
         case _:
             raise flat.invalid("block_size")
-    flat.entry("scale", grid, *_FLOATS)
-    flat.entry("zero_point", grid, *_FLOATS)
-    dtype, scheme = flat.store.dtype_of(flat.parts["scale"]), _blocks([*ones, group], shape)
+    flat.entry("scale", grid, *_ANY_FLOAT)
+    flat.entry("zero_point", grid, *_ANY_FLOAT)
+    dtype, scheme = flat.store.dtype_of(flat.parts["scale"]), block_label([*ones, group], shape)
     return flat.layer(f"int4 {scheme}", dtype, shape, "int4", group_size=group)
 
 
@@ -232,7 +229,7 @@ def _mx(flat: _Flat) -> LayerRecord:
 
 def _nvfp4(flat: _Flat) -> LayerRecord:
     shape = _unpacked_shape(flat, 2, "U8")
-    if "per_tensor_scale" in flat.parts and flat.entry("per_tensor_scale", None, *_FLOATS).shape:
+    if "per_tensor_scale" in flat.parts and flat.entry("per_tensor_scale", None, *_ANY_FLOAT).shape:
         flat.require_grid("per_tensor_scale", shape[:-2])
     layout = _microscaled(flat, shape, "F8_E4M3")
     return flat.layer("nvfp4", flat.dtype("orig_dtype"), shape, "nvfp4", **layout)

@@ -1,12 +1,17 @@
-"""Small questions that readers of self-describing tensors ask alike."""
+"""Small questions that several readers ask alike."""
 
+import math
+import re
 from collections import Counter
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.store import Store
 
-FLOAT_CODES: tuple[str, ...] = ("F32", "BF16", "F16")
+FLOATS: tuple[str, ...] = ("F32", "BF16", "F16")
+FLOAT8 = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
+FLOAT8 |= {"F8_E4M3FNUZ": "e4m3fnuz", "F8_E5M2FNUZ": "e5m2fnuz"}
+_NESTED_REPETITION = re.compile(r"[*+?|}][^()]*\)+[*+{]")
 
 
 def is_count(value: object) -> TypeGuard[int]:
@@ -14,11 +19,42 @@ def is_count(value: object) -> TypeGuard[int]:
     return type(value) is int and value > 0
 
 
-def usual_dtype(store: Store) -> str:
-    """The dtype of most plain weights and biases, or float32 if there are none."""
-    keys = (key for key in store.checkpoint.homes if key.endswith(("weight", "bias")))
-    counts = Counter(store.dtype_of(key) for key in keys if store.entry(key).dtype in FLOAT_CODES)
-    return max(counts, key=counts.__getitem__, default="float32")
+def positive(value: Any, what: str) -> int:
+    if not is_count(value):
+        raise ValueError(f"{what} is {value!r}, not a positive integer")
+    return value
+
+
+def layer_pattern(pattern: str) -> re.Pattern[str]:
+    if _NESTED_REPETITION.search(pattern):
+        raise ValueError(f"the layer pattern {pattern!r} nests repetitions, and may never finish")
+    try:
+        return re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"the layer pattern {pattern!r} is no regular expression") from error
+
+
+def float_dtype(store: Store, otherwise: str) -> str:
+    """The model's dtype: its config's, or else the one that most of its float values have."""
+    if store.dtype:
+        return store.dtype
+    counts: Counter[str] = Counter()
+    for key in store.checkpoint.homes:
+        is_plain = key.endswith(("weight", "bias")) and "scale" not in key.rpartition(".")[2]
+        if is_plain and (entry := store.entry(key)).dtype in FLOATS:
+            counts[store.dtype_of(key)] += math.prod(entry.shape)
+    return max(counts, key=counts.__getitem__, default=otherwise)
+
+
+def is_one(store: Store, key: str) -> bool:
+    if store.entry(key).dtype == "BF16":
+        return store.data(key) == b"\x80\x3f"
+    return store.numbers(key) == [1]
+
+
+def squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Writers differ in whether a grid of scales keeps its dimensions of one."""
+    return [size for size in shape if size != 1]
 
 
 def unsupported(store: Store, key: str, cause: str) -> UnsupportedError:

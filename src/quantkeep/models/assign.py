@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from quantkeep.adapters.libraries import own_class
-from quantkeep.container.manifest import ModuleRecord, StateRecord, Value, join
+from quantkeep.container.manifest import ModuleRecord, StateRecord, join
 from quantkeep.errors import ModelMismatchError
 from quantkeep.models.capture import own_tensors
 from quantkeep.models.restore import Placement
 from quantkeep.models.survey import children, walk
 from quantkeep.models.traces import describe, find_traces
 from quantkeep.tensors.decoder import Decoder
+from quantkeep.tensors.memory import is_wide_float
 from quantkeep.tensors.storage import leaves, storage_id
 
 
@@ -28,7 +29,7 @@ def records_for(
 
     ``hidden`` names the tensors for non-persistent buffers.
     """
-    entries: dict[str, Value] = {key: state.values.get(key, {"tensor": key}) for key in state.keys}
+    entries = state.entries()
     modules = list(walk(model))
     # The state dict of a wrapped model has the wrappers' names in front of every key.
     prefix = next(path for path, module in model.named_modules() if module is modules[0][1]) + "."
@@ -58,7 +59,7 @@ def records_for(
                 case {"tensor": str(name)}:
                     del entries[key]
                     new = decoder.tensor(name, placement(path))
-                    if _is_float(old) != _is_float(new):
+                    if is_wide_float(old.dtype) != is_wide_float(new.dtype):
                         raise ModelMismatchError(
                             f"{where}: {key!r} holds {new.dtype} where the model has {old.dtype}. "
                             "Quantized codes cannot stand in for a float weight."
@@ -103,10 +104,6 @@ def records_for(
         )
     obsolete = getattr(modules[0][1], "_keys_to_ignore_on_load_unexpected", None) or ()
     return records, [key for key in entries if not any(re.search(old, key) for old in obsolete)]
-
-
-def _is_float(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -151,6 +151,10 @@ def accelerate_hooks(module: nn.Module) -> list[Any]:
     return found
 
 
+def offloading_hooks(module: nn.Module) -> list[Any]:
+    return [hook for hook in accelerate_hooks(module) if getattr(hook, "offload", False)]
+
+
 def copy_user_hooks(old: nn.Module, new: nn.Module) -> None:
     for table, key, hook in hooks(old):
         if not libraries_in(hook):

@@ -13,16 +13,21 @@ from torch import nn
 
 from quantkeep.adapters.libraries import class_libraries
 from quantkeep.container.layout import Names
+from quantkeep.container.limits import MAX_LAYERS, MAX_TENSORS
 from quantkeep.container.manifest import Blueprint
 from quantkeep.errors import LibraryError, ModelMismatchError, UnsupportedError, listing
 from quantkeep.formats.foreign import blueprint_of
-from quantkeep.tensors.memory import dtype_name
+from quantkeep.tensors.memory import dtype_name, is_wide_float
 
 QUANT_METHOD = "quantkeep"
 
 _LOCAL_KEYS = {"_name_or_path", "quantization_config", "_pre_quantization_dtype"}
 _CODE_KEYS = ("auto_map", "trust_remote_code", "_implementation", "_implementation_internal")
 """Config keys that can make a library fetch and run code."""
+_COUNTS = {
+    ("layer", "layers", "depths", "blocks"): MAX_LAYERS,
+    ("experts", "labels"): MAX_TENSORS,
+}
 _BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _DECISIVE_KEYS = (
@@ -49,12 +54,26 @@ def file_names(library: str | None, variant: str | None = None) -> Names:
 
 def float_dtype(model: nn.Module) -> torch.dtype | None:
     """Prefer plain parameters, since a packed one may disguise its bytes as floats."""
-    floats = [p for p in model.parameters() if p.is_floating_point() and p.itemsize > 1]
+    floats = [p for p in model.parameters() if is_wide_float(p.dtype)]
     return next((p.dtype for p in sorted(floats, key=lambda p: type(p) is not nn.Parameter)), None)
 
 
 def safe_config(blueprint: Blueprint) -> dict[str, Any]:
+    _require_buildable(blueprint.config)
     return _without(blueprint.config, set(), _CODE_KEYS)
+
+
+def _require_buildable(value: Any, key: str = "") -> None:
+    """Weights cost nothing on the meta device, but each layer and each label is a Python object."""
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
+            _require_buildable(item, name)
+    elif isinstance(value, int):
+        limit = next((most for ends, most in _COUNTS.items() if key.endswith(ends)), value)
+        if value > limit:
+            raise UnsupportedError(
+                f"The config's {key} of {value:,} is past the limit of {limit:,}"
+            )
 
 
 def implementations(blueprint: Blueprint) -> dict[str, str]:

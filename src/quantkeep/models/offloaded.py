@@ -9,7 +9,7 @@ from torch import nn
 from xxhash import xxh3_64
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.models.attachments import accelerate_hooks, all_tensors, tensor_tables
+from quantkeep.models.attachments import all_tensors, offloading_hooks, tensor_tables
 from quantkeep.models.blueprint import declared_ties
 from quantkeep.tensors.encoder import PLAIN, Absent
 from quantkeep.tensors.memory import pieces
@@ -20,8 +20,8 @@ def find_absent(model: nn.Module) -> Absent:
     """Pair each meta tensor with the store that holds its values. Nothing on the model changes."""
     absent = Absent()
     for path, module in model.named_modules():
-        for hook in accelerate_hooks(module):
-            if not getattr(hook, "offload", False) or hook.weights_map is None:
+        for hook in offloading_hooks(module):
+            if hook.weights_map is None:
                 continue
             for below, owner in module.named_modules() if hook.place_submodules else [("", module)]:
                 for local, tensor in all_tensors(owner).items():
@@ -107,7 +107,7 @@ def fetch_weight(layer: nn.Module, absent: Absent, path: str) -> torch.Tensor:
 def bring_back(layer: nn.Module, weight: torch.Tensor, absent: Absent, path: str) -> None:
     """Give a layer a new weight. If it was offloaded it stays in memory, as no store has that."""
     if layer.weight.is_meta:
-        hook = next((h for h in accelerate_hooks(layer) if getattr(h, "offload", False)), None)
+        hook = next(iter(offloading_hooks(layer)), None)
         if hook is None:
             raise UnsupportedError(
                 f"{path!r} is offloaded as part of a larger module. Load the model whole first."

@@ -23,8 +23,9 @@ def spans_ranks(*sources: object) -> bool:
 
 def _spans(item: object, depth: int = MAX_NESTING) -> bool:
     if isinstance(item, nn.Module):
+        several = torch.distributed.get_world_size() > 1
         return any(
-            isinstance(module, nn.parallel.DistributedDataParallel)
+            (isinstance(module, nn.parallel.DistributedDataParallel) and several)
             or _is_fsdp(module)
             or any(map(is_distributed, all_tensors(module).values()))
             for module in item.modules()

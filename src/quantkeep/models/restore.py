@@ -322,7 +322,7 @@ def _class_name(module: nn.Module) -> str:
 
 
 def _detached_hook(module: nn.Module) -> Any:
-    if any(getattr(hook, "offload", False) for hook in attachments.accelerate_hooks(module)):
+    if attachments.offloading_hooks(module):
         raise UnsupportedError(
             "This model is offloaded, so its hooks would put their own weights over the loaded "
             "ones. Load into a model on the meta device, with a device_map."

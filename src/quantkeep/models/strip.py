@@ -16,9 +16,7 @@ from quantkeep.models.traces import describe
 
 def require_strippable(nodes: list[Node], registry: Registry) -> None:
     for node in float_nodes(nodes):
-        if any(
-            getattr(hook, "offload", False) for hook in attachments.accelerate_hooks(node.module)
-        ):
+        if attachments.offloading_hooks(node.module):
             raise UnsupportedError(
                 f"Cannot dequantize {describe(node.path)} in place, because it is offloaded. "
                 "Use save(..., dequantize=True)."

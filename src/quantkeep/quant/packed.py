@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from quantkeep.errors import UnsupportedError
 from quantkeep.quant.recipe import Recipe, decode, parse
 from quantkeep.quant.weights import chunks
-from quantkeep.tensors.memory import DTYPE_BY_NAME, span
+from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float, span
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.linear.default}
@@ -256,7 +256,7 @@ def _copy(
     **options: Any,
 ) -> QuantizedTensor | None:
     dtype = dtype or tensor.dtype
-    if not dtype.is_floating_point or dtype.itemsize == 1:
+    if not is_wide_float(dtype):
         return None
     if tensor._window and memory_format not in (None, torch.preserve_format):
         return None

@@ -15,7 +15,7 @@ from quantkeep.errors import CorruptCheckpointError, QuantkeepError, Unsupported
 from quantkeep.quant.description import Description
 from quantkeep.quant.encodings import Encoded, find_encoding
 from quantkeep.quant.kernel import decode_into
-from quantkeep.tensors.memory import bytes_of, huge_empty
+from quantkeep.tensors.memory import bytes_of, huge_empty, is_wide_float
 
 _PIECE_VALUES = 1 << 20
 """How much is in flight while streaming."""
@@ -40,8 +40,7 @@ class Weight:
 
     def dtype_for(self, dtype: torch.dtype | None) -> torch.dtype:
         """Only floats follow an override. Counters, masks and 8-bit floats keep their type."""
-        follows = self.dtype.is_floating_point and self.dtype.itemsize > 1
-        return dtype if dtype is not None and follows else self.dtype
+        return dtype if dtype is not None and is_wide_float(self.dtype) else self.dtype
 
 
 def describe(weight: Weight) -> Description:

@@ -24,7 +24,15 @@ from quantkeep.container.manifest import (
 from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.layer import Layer
-from quantkeep.tensors.memory import CODE_BY_DTYPE, borrow, dtype_name, is_dense, pieces
+from quantkeep.tensors.memory import (
+    CODE_BY_DTYPE,
+    borrow,
+    dtype_name,
+    is_dense,
+    is_wide_float,
+    lies_in_order,
+    pieces,
+)
 from quantkeep.tensors.native import QUANTIZED, QUANTIZED_DTYPES
 from quantkeep.tensors.overlap import find_overlaps
 from quantkeep.tensors.pieces import Cut, Piece, is_distributed, part_piece, piece_of
@@ -154,7 +162,7 @@ class Encoder:
             tensor
             for tensor in tensors
             if isinstance(tensor, torch.Tensor) and type(tensor) in PLAIN
-            if tensor.is_floating_point() and tensor.itemsize > 1
+            if is_wide_float(tensor.dtype)
         ]
         if floats:
             self.float_dtype = max(floats, key=torch.Tensor.numel).dtype
@@ -271,7 +279,7 @@ def to_blob(
         shape = (*shape[:-1], shape[-1] * 2)
     if reader:
         return Blob(key, code, shape, tensor.nbytes, reader)
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if lies_in_order(tensor):
         return Blob(key, code, shape, tensor.nbytes, borrow(tensor))
     return Blob(key, code, shape, tensor.nbytes, partial(pieces, tensor))
 

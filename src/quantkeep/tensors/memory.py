@@ -27,6 +27,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_wide_float(dtype: torch.dtype) -> bool:
+    """Whether a weight can have it. Floats of one byte are codes."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def lies_in_order(tensor: torch.Tensor) -> bool:
+    """Whether its memory can be written out as it is."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def borrow(tensor: torch.Tensor) -> memoryview:
     """View the bytes of a contiguous CPU tensor. The view keeps the tensor alive."""
     if not (size := tensor.nbytes):
@@ -58,8 +68,7 @@ def pieces(tensor: torch.Tensor) -> Iterator[memoryview]:
 
 def bytes_of(tensor: torch.Tensor) -> Iterator[memoryview]:
     """Like ``pieces``, but in one piece where that needs no copy."""
-    direct = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    yield from [borrow(tensor)] if direct else pieces(tensor)
+    yield from [borrow(tensor)] if lies_in_order(tensor) else pieces(tensor)
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,8 +10,8 @@ from torch.futures import Future
 
 from quantkeep.adapters.registry import Registry
 from quantkeep.api.loading import decode_extra, decode_state, restore_model
-from quantkeep.api.ranks.failures import first_cause
 from quantkeep.api.ranks.filling import Filler
+from quantkeep.api.ranks.outcomes import finished, first_cause
 from quantkeep.api.ranks.reader import StorageReader, identity_of
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.hub import locate
@@ -69,8 +69,7 @@ def load_state(
     **options: Any,
 ) -> dict[str, Any]:
     def find(manifest: Manifest) -> _Targets:
-        state = manifest.state or model_state(manifest)
-        saved = {key: state.values.get(key) or {"tensor": key} for key in state.keys}
+        saved = (manifest.state or model_state(manifest)).entries()
         return {
             name: t
             for key in saved.keys() & into.keys()
@@ -101,8 +100,8 @@ def load_extra(
 
 def _saved_slots(manifest: Manifest) -> Iterator[tuple[set[str], str]]:
     """Yield the keys that each saved tensor may have in the model to load into."""
-    for key in manifest.state.keys if manifest.state else ():
-        match manifest.state and manifest.state.values.get(key, {"tensor": key}):
+    for key, value in manifest.state.entries().items() if manifest.state else ():
+        match value:
             case {"tensor": str(name)}:
                 yield {key}, name
     for place in places(manifest.modules):
@@ -168,6 +167,4 @@ class _Reader(StorageReader):
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         self._filler.run(self._filler.checkpoint.on_spare_mappings())
-        future: Future[None] = Future()
-        future.set_result(None)
-        return future
+        return finished(None)

@@ -12,9 +12,10 @@ from torch.futures import Future
 
 from quantkeep.adapters.registry import Registry
 from quantkeep.api.ranks.filling import Filler, metadata_of
+from quantkeep.api.ranks.outcomes import finished
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.hub import locate
-from quantkeep.container.manifest import Value, Wrapper, model_state
+from quantkeep.container.manifest import Wrapper, model_state
 from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
 from quantkeep.container.references import Reach
 from quantkeep.container.system import collector_paused
@@ -71,7 +72,7 @@ class StorageReader(dcp.StorageReader):
         state = manifest.state or model_state(manifest)
         self._registry = Registry(self._trusted, manifest.libraries)
         self._filler = filler = Filler(checkpoint, self._registry)
-        self._values: dict[str, Value] = {k: state.values.get(k, {"tensor": k}) for k in state.keys}
+        self._values = state.entries()
         found: dict[str, Any] = {}
         for key, value in self._values.items():
             match value:
@@ -135,9 +136,7 @@ class StorageReader(dcp.StorageReader):
                 torch.save(decoder.value(self._values[key], repr(key)), data)
                 data.seek(0)
                 planner.load_bytes(item, data)
-        future: Future[None] = Future()
-        future.set_result(None)
-        return future
+        return finished(None)
 
     def _is_packed(self, name: str) -> bool:
         return isinstance(self._filler.checkpoint.manifest.tensors.get(name), Wrapper)

@@ -8,8 +8,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from quantkeep.api.plans import Plan
-from quantkeep.api.ranks.failures import first_cause
 from quantkeep.api.ranks.merging import Witness
+from quantkeep.api.ranks.outcomes import first_cause
 from quantkeep.api.ranks.writer import Share, StorageWriter
 from quantkeep.api.saving import plan_save
 from quantkeep.container.manifest import Manifest

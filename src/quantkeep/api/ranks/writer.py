@@ -21,6 +21,7 @@ from xxhash import xxh3_64_hexdigest
 
 from quantkeep.api.plans import Plan, guard, head_names
 from quantkeep.api.ranks.merging import Witness, check_replicas, merge_manifests
+from quantkeep.api.ranks.outcomes import finished
 from quantkeep.api.saving import plan_state
 from quantkeep.container import remote
 from quantkeep.container.chunks import find_chunks
@@ -131,9 +132,7 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
                 outcome = self._write(self._share(plan, planner), plan.storage_data)
         except BaseException as error:
             outcome = error  # Raised here, it would keep the coordinator from cleaning up.
-        future: Future[list[WriteResult]] = Future()
-        future.set_result([WriteResult(MetadataIndex(""), 0, outcome)])
-        return future
+        return finished([WriteResult(MetadataIndex(""), 0, outcome)])
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         assert self._open is not None

@@ -12,10 +12,11 @@ import torch
 
 from quantkeep.quant.description import Affine, Codes, Description, byte_codes
 from quantkeep.quant.encodings import Encoded, Encoding
+from quantkeep.tensors.memory import dtype_name
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_FLOAT_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in _FLOATS}
+_FLOAT_BY_NAME = {dtype_name(dtype): dtype for dtype in _FLOATS}
 _ONE_127TH = 0.007874015718698502
 """The float32 nearest to 1/127."""
 

@@ -19,6 +19,7 @@ from functools import partial
 
 import torch
 
+from quantkeep.formats.traits import is_count
 from quantkeep.quant.bits import bit_stream
 from quantkeep.quant.description import E2M1, Affine, Codes, Description, byte_codes
 from quantkeep.quant.encodings import Encoded, Encoding, require_part
@@ -76,7 +77,7 @@ def _grids(
     encoded: Encoded, *, zero_bits: int | None = None, scale_dtype: torch.dtype | None = None
 ) -> _Grids:
     (rows, columns), (tall, wide) = encoded.shape, encoded.attributes["block"]
-    if not all(type(side) is int and side > 0 for side in (tall, wide)):
+    if not (is_count(tall) and is_count(wide)):
         raise ValueError(f"the block is {[tall, wide]}")
     grid = (-(-rows // tall), -(-columns // wide))
     scale = _grid(encoded.parts["weight_scale"], "weight_scale", grid)

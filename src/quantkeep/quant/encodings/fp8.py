@@ -4,15 +4,17 @@ import math
 
 import torch
 
+from quantkeep.formats.traits import is_count
 from quantkeep.quant.description import Affine, Codes, Description, byte_codes, floats
 from quantkeep.quant.encodings import Encoded, Encoding
+from quantkeep.tensors.memory import is_wide_float
 
 
 def scale_values(scale: torch.Tensor) -> torch.Tensor:
     """Some rows of scales. A byte, as E8M0 or as ``uint8``, holds ``e`` for ``2 ** (e - 127)``."""
     if scale.dtype in (torch.uint8, torch.float8_e8m0fnu):
         return Codes(scale.view(torch.uint8), floats(torch.float8_e8m0fnu)).values()
-    if not scale.is_floating_point() or scale.itemsize == 1:
+    if not is_wide_float(scale.dtype):
         raise ValueError(f"the scale cannot be {scale.dtype}")
     return scale
 
@@ -34,7 +36,7 @@ def scaled(encoded: Encoded) -> Description:
     rows, columns = data.shape
     height = weight.shape[-2] if block else rows
     tall, wide = block or (rows, columns)
-    if not all(type(side) is int and side > 0 for side in (tall, wide)):
+    if not (is_count(tall) and is_count(wide)):
         raise ValueError(f"the block is {[tall, wide]}")
     bands = -(-height // tall)
     grid = scale.reshape(rows // height * bands, -(-columns // wide))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from quantkeep.formats.traits import positive
 from quantkeep.quant.bits import bit_stream
 from quantkeep.quant.description import Affine, Codes, Description, integers
 from quantkeep.quant.encodings import Encoded, Encoding, require_part
@@ -74,10 +75,7 @@ def describe(
 
 
 def group_count(encoded: Encoded) -> int:
-    size = encoded.attributes["group_size"]
-    if type(size) is not int or size < 1:
-        raise ValueError(f"the group size is {size!r}")
-    return -(-encoded.shape[1] // size)
+    return -(-encoded.shape[1] // positive(encoded.attributes["group_size"], "the group size"))
 
 
 def _filled(value: int, bits: int, like: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from quantkeep.formats.traits import is_count
 from quantkeep.quant.description import Codes, Description, integers, tiled
 from quantkeep.quant.encodings import Encoded, Encoding
 
@@ -17,7 +18,7 @@ def _grouping(encoded: Encoded) -> tuple[tuple[int, int], tuple[int, int]]:
     size, axis = encoded.attributes["group_size"], encoded.attributes["axis"]
     if size is None:
         return (rows, columns), (rows, columns)
-    if type(size) is not int or size < 1 or rows * columns % size or axis not in (0, 1):
+    if not is_count(size) or rows * columns % size or axis not in (0, 1):
         raise ValueError(f"{rows * columns} values have no groups of {size!r} on axis {axis!r}")
     groups = rows * columns // size
     return ((groups, size), (1, size)) if axis == 1 else ((size, groups), (size, 1))

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from quantkeep.formats.traits import positive
 from quantkeep.quant.description import (
     E2M1,
     Affine,
@@ -35,15 +36,9 @@ _E2M1 = E2M1 + 0.0  # ModelOpt's table has no negative zero.
 _Shape = tuple[int, int]
 
 
-def _positive(value: Any, what: str) -> int:
-    if type(value) is not int or value < 1:
-        raise ValueError(f"{what} is {value!r}, not a positive integer")
-    return value
-
-
 def _block(attributes: Mapping[str, Any]) -> _Shape:
     tall, wide = attributes["block"]
-    return _positive(tall, "a block's height"), _positive(wide, "a block's width")
+    return positive(tall, "a block's height"), positive(wide, "a block's width")
 
 
 def _grid(tensor: torch.Tensor, role: str, shape: _Shape, block: _Shape) -> torch.Tensor:
@@ -94,7 +89,7 @@ def _fake(encoded: Encoded, shape: _Shape) -> Description:
     - ``"e4m3"``: ``k = (1 / amax) * 448`` and ``e4m3(clamp(w * k, -448, 448)) * (1 / k)``.
     """
     weight, stages = _part(encoded, "weight", encoded.dtype), encoded.attributes["stages"]
-    (rows, columns), slabs = shape, _positive(encoded.attributes["slabs"], "slabs")
+    (rows, columns), slabs = shape, positive(encoded.attributes["slabs"], "slabs")
     if weight.numel() != rows * columns or rows % slabs:
         raise ValueError(f"weight is not {slabs} slabs with {rows} rows of {columns} in all")
     weight, height, roles = weight.reshape(shape), rows // slabs, set(encoded.parts)
@@ -151,7 +146,7 @@ def _int8(encoded: Encoded, shape: _Shape) -> Description:
 def _nibbles(encoded: Encoded, shape: _Shape) -> tuple[torch.Tensor, _Shape, _Shape]:
     """Return the bytes, the matrix and the block, for groups that run on across rows."""
     data = _part(encoded, "weight.data", torch.uint8)
-    group = _positive(encoded.attributes["group_size"], "group_size")
+    group = positive(encoded.attributes["group_size"], "group_size")
     if shape[1] % group:
         shape = (-(-math.prod(shape) // group), group)
     if group % 2 or data.numel() * 2 != math.prod(shape):
@@ -180,7 +175,7 @@ def _int4_rows(encoded: Encoded, shape: _Shape) -> Description:
     data, table = _part(encoded, "weight.data", torch.uint8), integers(4, signed=True)
     if shape[0] % 2 or data.shape != (shape[0] // 2, shape[1]):
         raise ValueError(f"weight.data does not hold the rows of {list(shape)} in pairs")
-    block = (1, _positive(encoded.attributes["group_size"], "group_size"))
+    block = (1, positive(encoded.attributes["group_size"], "group_size"))
 
     def codes(start: int, stop: int) -> Codes:
         pairs = data[start // 2 : (stop + 1) // 2]

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from quantkeep.formats.traits import positive
 from quantkeep.quant import schemes
 from quantkeep.quant.description import Affine, Codes, Description
 from quantkeep.quant.encodings import Encoded, Encoding, require_part
@@ -36,9 +37,7 @@ def _geometry(encoded: Encoded) -> tuple[Scheme, int, int, int]:
     """Return the scheme, and the count of rows, columns and groups."""
     found, shape = encoded.attributes, encoded.shape
     scheme = replace(schemes.SCHEMES[found["scheme"]], symmetric=found["symmetric"] is True)
-    size = found["group_size"]
-    if size is not None and (type(size) is not int or size < 1):
-        raise ValueError(f"the group size is {size!r}")
+    size = None if found["group_size"] is None else positive(found["group_size"], "the group size")
     columns, rows = shape if found["transposed"] else (math.prod(shape[1:]), shape[0])
     return replace(scheme, group_size=size), rows, columns, -(-columns // (size or columns))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from quantkeep.formats.traits import is_count
 from quantkeep.quant.description import Affine, Codes, Description, byte_codes, integers
 from quantkeep.quant.encodings import Encoded
 from quantkeep.tensors import int4_layout
@@ -149,7 +150,7 @@ def _bits(encoded: Encoded) -> int:
 
 
 def _groups(columns: int, group: int) -> int:
-    if type(group) is not int or group < 1 or columns % group:
+    if not is_count(group) or columns % group:
         raise ValueError(f"groups of {group!r} do not tile {columns} columns")
     return columns // group
 

@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import torch
 
+from quantkeep.formats.traits import is_count
 from quantkeep.quant.description import (
     E2M1,
     Affine,
@@ -20,8 +21,8 @@ from quantkeep.quant.description import (
 from quantkeep.quant.encodings import Encoded
 from quantkeep.tensors import int4_layout
 
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 _Rows = Callable[[int, int], torch.Tensor]
 
@@ -37,7 +38,7 @@ def int8(encoded: Encoded) -> Description:
     data = _part(encoded, "qdata", encoded.shape, torch.int8)
     block = encoded.attributes["block"]
     count = math.prod(_grid(encoded.shape, block))
-    scale = _part(encoded, "scale", count, *_FLOATS)
+    scale = _part(encoded, "scale", count, *FLOATS)
     zero = _part(encoded, "zero_point", count) if "weight.zero_point" in encoded.parts else None
     compute = torch.promote_types(encoded.dtype, scale.dtype)
     return _smoothed(_blocked(data, block, scale, zero, compute), encoded)
@@ -49,9 +50,9 @@ def float8(encoded: Encoded) -> Description:
     ``qdata`` is an 8-bit float in the weight's shape. ``scale`` has one value for each ``block``,
     in row-major order.
     """
-    data = _part(encoded, "qdata", encoded.shape, *_FLOAT8)
+    data = _part(encoded, "qdata", encoded.shape, *FLOAT8)
     block = encoded.attributes["block"]
-    scale = _part(encoded, "scale", math.prod(_grid(encoded.shape, block)), *_FLOATS)
+    scale = _part(encoded, "scale", math.prod(_grid(encoded.shape, block)), *FLOATS)
     return _blocked(data, block, scale, None, torch.promote_types(torch.float32, scale.dtype))
 
 
@@ -67,7 +68,7 @@ def int4(encoded: Encoded) -> Description:
     grid, split = (*stack, -(-columns // group), rows), len(stack) + 1
     pairs = _rows(data.view(torch.uint8), split)
     scales, offsets = (
-        _rows(_part(encoded, name, grid, *_FLOATS).mT, split) for name in ("scale", "zero_point")
+        _rows(_part(encoded, name, grid, *FLOATS).mT, split) for name in ("scale", "zero_point")
     )
 
     def read(start: int, stop: int) -> Affine:
@@ -91,7 +92,7 @@ def int4_cpu(encoded: Encoded) -> Description:
     layout = int4_layout.recorded(encoded.attributes["block_rows"], encoded.attributes["halves"])
     groups = _grid(encoded.shape, (1, group))[1]
     data = _part(encoded, "qdata", (rows, columns // 2), torch.uint8)
-    pairs = _part(encoded, "scale_and_zero", (groups, rows, 2), *_FLOATS)
+    pairs = _part(encoded, "scale_and_zero", (groups, rows, 2), *FLOATS)
     # The product of a code and a scale must be exact, so that only the sum rounds.
     compute = torch.float32 if pairs.dtype.itemsize == 2 else torch.float64
 
@@ -114,8 +115,8 @@ def nf4(encoded: Encoded) -> Description:
     (blocks,) = _grid([math.prod(encoded.shape)], [block])
     data = _part(encoded, "quantized_data", blocks * block // 2, torch.uint8).reshape(blocks, -1)
     scalers = _part(encoded, "quantized_scalers", (blocks,), torch.int8)
-    factors = _part(encoded, "quantization_factor", _grid([blocks], [run]), *_FLOATS)
-    mean = _part(encoded, "scaler_mean", (), *_FLOATS)
+    factors = _part(encoded, "quantization_factor", _grid([blocks], [run]), *FLOATS)
+    mean = _part(encoded, "scaler_mean", (), *FLOATS)
     values = _part(encoded, "nf4", (16,), torch.float32, torch.bfloat16, torch.float16)
     table, compute = values.float(), torch.promote_types(values.dtype, encoded.dtype)
 
@@ -167,7 +168,7 @@ def _part(
 
 def _grid(shape: Sequence[int], block: Sequence[int]) -> list[int]:
     sizes = list(zip(shape, block, strict=True))
-    if any(type(step) is not int or step < 1 or size % step for size, step in sizes):
+    if any(not is_count(step) or size % step for size, step in sizes):
         raise ValueError(f"blocks of {list(block)} do not tile {list(shape)}")
     return [size // step for size, step in sizes]
 

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
+from quantkeep.formats.traits import is_count
 from quantkeep.quant.description import Affine, Description, byte_codes
 from quantkeep.quant.encodings import Encoded
+from quantkeep.tensors.memory import dtype_name
 
 DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
+    dtype_name(dtype): dtype
     for dtype in (
         *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
         *(torch.int64, torch.int32, torch.int16, torch.int8),
@@ -27,7 +29,7 @@ def _weight(encoded: Encoded, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
     weight, group = encoded.parts["weight"], encoded.attributes["group_size"]
     if weight.dim() != 2 or weight.shape != tuple(encoded.shape) or weight.dtype != dtype:
         raise ValueError(f"weight is not a {dtype} matrix of shape {list(encoded.shape)}")
-    if type(group) is not int or group < 1 or weight.shape[1] % group:
+    if not is_count(group) or weight.shape[1] % group:
         raise ValueError(f"rows of {weight.shape[1]} do not hold whole groups of {group!r}")
     return weight, group
 

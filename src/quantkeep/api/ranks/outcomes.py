@@ -1,11 +1,19 @@
-"""Turning what DCP raises on every rank back into the error that caused it."""
+"""Handing results to DCP, and turning what it raises on every rank back into its cause."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
+from torch.futures import Future
 
 from quantkeep.errors import QuantkeepError, StorageError
+
+
+def finished(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
 
 
 @contextmanager
