@@ -17,7 +17,8 @@ CASES = {
     f"{module.__name__.rpartition('.')[2]}-{case.name}": case
     for module in (torch_ao, fx, torchao_tensors, torchao_qat)
     for case in module.CASES
-    if case.name != "pt2e_llama"  # Exporting it takes long, and it adds nothing here.
+    # Making these takes long, and they are graphs of the same kind as "pt2e".
+    if case.name not in ("pt2e_llama", "pt2e_qat")
 }
 CONVERTERS = {"torch_ao-qat": tq.convert, "fx-prepared_qat": convert_fx}
 
