@@ -2,14 +2,13 @@
 
 import json
 import shutil
-import time
 
 import torch
 from compressed_tensors.entrypoints import convert as ct
 from safetensors.torch import save_file
 
 import quantkeep as qk
-from benchmarks.measure import extra_memory, in_new_process, medians, report
+from benchmarks.measure import cost, in_new_process, medians, report
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
@@ -58,9 +57,9 @@ def compare(label, source, target, converter):
     report(label, medians(contenders, 3, lambda name: shutil.rmtree(root / name, True)))
 
 
-def convert_memory(source, destination, target):
+def convert_cost(source, destination, target):
     convert = qk.convert
-    return extra_memory(lambda: convert(source, destination, to=target))
+    return cost(lambda: convert(source, destination, to=target))
 
 
 def main(root):
@@ -75,12 +74,9 @@ def main(root):
     for count in (4, 40):
         write(awq, AWQ, awq_layer(4096, 14336), count)
         for target in ("compressed-tensors", "float"):
-            used = in_new_process(convert_memory, str(awq), str(root / "out"), target)
-            print(f"memory of converting {count * 30:,} MB of AWQ to {target}: {used:.0f} MiB")
+            used = in_new_process(convert_cost, str(awq), str(root / "out"), target)
+            print(f"converting {count * 30:,} MB of AWQ to {target}: {used}")
     for count in (3_334, 33_334):
         write(awq, AWQ, awq_layer(8, 128), count)
-        start = time.perf_counter()
-        qk.convert(awq, root / "out", to="compressed-tensors")
-        seconds = time.perf_counter() - start
-        used = in_new_process(convert_memory, str(awq), str(root / "out"), "compressed-tensors")
-        print(f"converting {count * 3:,} tensors: {seconds:.1f} s, {used:.0f} MiB")
+        used = in_new_process(convert_cost, str(awq), str(root / "out"), "compressed-tensors")
+        print(f"converting {count * 3:,} tensors: {used}")

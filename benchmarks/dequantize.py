@@ -14,7 +14,7 @@ from torch import nn
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
-from benchmarks.measure import extra_memory, in_new_process, medians, report
+from benchmarks.measure import cost, in_new_process, medians, report
 from quantkeep.api.converting import export_checkpoint
 
 ROWS, COLUMNS = 4096, 14336
@@ -69,8 +69,8 @@ WEIGHTS = {
 }
 
 
-def export_memory(source, destination):
-    return extra_memory(lambda: export_checkpoint(source, destination))
+def export_cost(source, destination):
+    return cost(lambda: export_checkpoint(source, destination))
 
 
 def export(root, count):
@@ -92,8 +92,8 @@ def export(root, count):
     }
     label = f"export of {count * ROWS * COLUMNS * 2 / 1e6:,.0f} MB"
     report(label, medians(contenders, rounds=5, before=emptied))
-    used = in_new_process(export_memory, str(root / "source"), str(root / "export"))
-    print(f"{label}, memory: {used:.0f} MiB")
+    used = in_new_process(export_cost, str(root / "source"), str(root / "export"))
+    print(f"{label}, from file to file: {used}")
 
 
 @torch.no_grad()
@@ -110,5 +110,5 @@ def main(root: Path):
             "memcpy to used memory": lambda: target.copy_(source),
         }
         report(name, medians(contenders))
-    for count in (1, 9):
+    for count in (1, 10):
         export(root, count)

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import quantkeep as qk
-from benchmarks.measure import evict, extra_memory, in_new_process, medians, report
+from benchmarks.measure import cost, evict, in_new_process, medians, report
 
 FILE = "model.safetensors"
 
@@ -72,18 +72,18 @@ def compare(label, state, root, use):
     report(f"{label}, cold load", medians(loaders, before=lambda name: evict(root / name)))
 
 
-def save_memory(folder, gigabytes, transposed):
+def save_cost(folder, gigabytes, transposed):
     state = large(gigabytes)
     if transposed:
         state = {key: tensor.t() for key, tensor in state.items()}
     save = qk.save
-    return extra_memory(lambda: save(state, Path(folder) / "memory", durable=False))
+    return cost(lambda: save(state, Path(folder) / "memory", durable=False))
 
 
 def main(root):
     compare("1 GB", large(1), root, touch)
     compare("20,000 tensors", small(), root, lambda state: state)
     for gigabytes, transposed in ((0.4, False), (4, False), (4, True)):
-        extra = in_new_process(save_memory, str(root), gigabytes, transposed)
+        used = in_new_process(save_cost, str(root), gigabytes, transposed)
         kind = "transposed" if transposed else "contiguous"
-        print(f"{gigabytes} GB {kind}, memory of a save: {extra:.0f} MiB")
+        print(f"{gigabytes} GB {kind}, save with durable=False: {used}")

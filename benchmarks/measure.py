@@ -48,13 +48,13 @@ def _status(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def extra_memory(function):
-    """Return how far resident memory, mapped pages included, rises during a call, in MiB."""
+def cost(function):
+    """Return a call's time, and how far resident memory, mapped pages included, rises during it."""
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before, start = _status("VmRSS"), time.perf_counter()
     function()
-    return (_status("VmHWM") - before) / MIB
+    return f"{time.perf_counter() - start:.2f} s, {(_status('VmHWM') - before) / MIB:.0f} MiB"
 
 
 def in_new_process(function, *arguments):

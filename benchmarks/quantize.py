@@ -14,7 +14,7 @@ from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 
 import quantkeep as qk
 from benchmarks.files import large
-from benchmarks.measure import extra_memory, in_new_process, medians, report
+from benchmarks.measure import cost, in_new_process, medians, report
 from quantkeep.api.converting import quantize_checkpoint
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,8 +90,8 @@ def compare(scheme, peer, floats, batch, expected):
         report(f"{scheme}, forward of {length} tokens", medians(forwards, 5))
 
 
-def file_memory(source, destination):
-    return extra_memory(lambda: quantize_checkpoint(source, destination, "int4"))
+def file_cost(source, destination):
+    return cost(lambda: quantize_checkpoint(source, destination, "int4"))
 
 
 @torch.no_grad()
@@ -104,5 +104,5 @@ def main(root):
     compare("int4", partial(with_torchao, INTX), floats, batch, expected)
     for gigabytes in (0.3, 3):
         qk.save(large(gigabytes), root / "float", durable=False)
-        used = in_new_process(file_memory, str(root / "float"), str(root / "packed"))
-        print(f"memory of quantizing {gigabytes} GB from file to file: {used:.0f} MiB")
+        used = in_new_process(file_cost, str(root / "float"), str(root / "packed"))
+        print(f"quantizing {gigabytes} GB from file to file: {used}")

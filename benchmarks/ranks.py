@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import quantkeep as qk
-from benchmarks.measure import extra_memory, medians, report
+from benchmarks.measure import cost, medians, report
 from quantkeep.api.plans import Plan
 from quantkeep.api.ranks.writer import Share
 from quantkeep.container.manifest import Chunked, Manifest, StateRecord
@@ -58,9 +58,9 @@ def compare(label, state, root):
 
 def memory(gigabytes, root):
     state = sharded(round(60 * gigabytes), 2048, 4096)
-    saving = extra_memory(lambda: qk.save(state, root / "memory", durable=False))
-    loading = extra_memory(lambda: qk.load_state_dict(root / "memory", into=state))
-    print(f"{gigabytes} GB, extra memory of a rank: save {saving:.0f} MiB, load {loading:.0f} MiB")
+    saving = cost(lambda: qk.save(state, root / "memory", durable=False))
+    loading = cost(lambda: qk.load_state_dict(root / "memory", into=state))
+    print(f"{gigabytes} GB, on each rank: save {saving}; load {loading}")
 
 
 def on_each_rank(root):

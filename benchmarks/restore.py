@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 import quantkeep as qk
-from benchmarks.measure import MIB, extra_memory, in_new_process, medians, report
+from benchmarks.measure import MIB, cost, in_new_process, medians, report
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 transformers.logging.disable_progress_bar()
@@ -133,20 +133,20 @@ LIBRARIES = [
 ]
 
 
-def restore_memory(folder):
+def restore_cost(folder):
     load = qk.load
     transformers.LlamaForCausalLM  # noqa: B018 (imports are not part of the figure)
-    return extra_memory(lambda: load(folder))
+    return cost(lambda: load(folder))
 
 
-def offloaded_save_memory(source, folder):
+def offloaded_save_cost(source, folder):
     resident = dict.fromkeys(
         ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
     )
     options = {"device_map": resident | {"model.layers": "disk"}}
     model = qk.load(source, **options) if source != NAME else pretrained(**options)
     sum(parameter.sum() for parameter in model.parameters() if not parameter.is_meta)
-    return extra_memory(lambda: qk.save(model, Path(folder) / "offloaded", durable=False))
+    return cost(lambda: qk.save(model, Path(folder) / "offloaded", durable=False))
 
 
 def main(root):
@@ -158,8 +158,8 @@ def main(root):
         times = medians({"quantkeep": lambda ours=ours: qk.load(ours), name: theirs}, rounds=3)
         report(f"{name}, restore", times)
         allowed = 1.2 * qk.verify(ours).nbytes / MIB + 100
-        used = in_new_process(restore_memory, str(ours))
-        print(f"{name}, memory of a restore: {used:.0f} MiB of {allowed:.0f} MiB allowed")
+        used = in_new_process(restore_cost, str(ours))
+        print(f"{name}, first restore of a process: {used} of {allowed:.0f} MiB allowed")
 
     qk.enable_huggingface_checkpointing()
     loaders = {
@@ -172,5 +172,5 @@ def main(root):
         ("accelerate's store", NAME),
         ("our files", str(root / "torchao" / "ours")),
     ):
-        used = in_new_process(offloaded_save_memory, source, str(root))
-        print(f"memory of saving a model offloaded to {label}: {used:.0f} MiB")
+        used = in_new_process(offloaded_save_cost, source, str(root))
+        print(f"saving a model offloaded to {label}: {used}")
