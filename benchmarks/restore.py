@@ -59,7 +59,10 @@ def with_bitsandbytes(folder):
 
 def with_compressed_tensors(folder):
     model = pretrained()
-    config = ct.QuantizationConfig(config_groups={"W8A16": ["Linear"]}, ignore=["lm_head"])
+    scheme = ct.QuantizationScheme(
+        targets=["Linear"], weights=ct.QuantizationArgs(num_bits=8, strategy="channel")
+    )
+    config = ct.QuantizationConfig(config_groups={"int8": scheme}, ignore=["lm_head"])
     ct.apply_quantization_config(model, config)
     for module in model.modules():
         if hasattr(module, "weight_scale"):
