@@ -13,7 +13,8 @@ enum { F32, BF16, F16 };                /* float types */
 enum { SINGLE, LOW_FIRST, HIGH_FIRST }; /* codes in a byte */
 enum { TABLE, SIGNED, UNSIGNED };       /* what an 8-bit code means */
 
-typedef struct {
+typedef struct Job {
+    const struct Job *shared; /* the original, so that no call takes the address of a copy */
     const uint8_t *data;
     const float *table; /* at least 16 entries */
     const float *scale, *zero, *offset;
@@ -118,7 +119,7 @@ static PyObject *py_widest(PyObject *self, PyObject *unused) { return PyLong_Fro
 
 /* The arguments are addresses and sizes that kernel.py has checked. */
 static PyObject *py_decode(PyObject *self, PyObject *args) {
-    Job job;
+    Job job = {&job};
     int width;
     unsigned long long data, table, scale, zero, offset, out;
     if (!PyArg_ParseTuple(args, "i(KKKKKK)(nnn)(nnn)(iiii)(iippf)", &width, &data, &table, &scale,

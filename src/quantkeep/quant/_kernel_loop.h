@@ -21,7 +21,7 @@ INLINE __m128i NAME(codes)(const Job *job, const uint8_t *row, Py_ssize_t at) {
 INLINE void NAME(run)(const Job *job, const uint8_t *row, char *out, Py_ssize_t at,
                       Py_ssize_t stop, Block block) {
     if (job->pairs && at & 1) {
-        decode_singly(job, row, out, at, at + 1, block);
+        decode_singly(job->shared, row, out, at, at + 1, block);
         at++;
     }
     if (job->mask <= 15) {
@@ -35,13 +35,33 @@ INLINE void NAME(run)(const Job *job, const uint8_t *row, char *out, Py_ssize_t 
             NAME(store)(out, at, NAME(affine)(job, values, block), job->result);
         }
     }
-    if (at < stop) decode_singly(job, row, out, at, stop, block);
+    if (at < stop) decode_singly(job->shared, row, out, at, stop, block);
+}
+
+/* Each of the next three restates what it has tested, as constants in a copy of the job. The
+ * compiler then builds a loop for each usual case, with no choices left inside it. */
+
+INLINE void NAME(walk)(Job job, int pairs, int mask, int meaning) {
+    job.pairs = pairs, job.mask = mask, job.meaning = meaning;
+    FOR_EACH_BLOCK(&job, NAME(run))
+}
+
+INLINE void NAME(walk_plainly)(Job job, int compute, int result) {
+    job.compute = compute, job.result = result;
+    job.offset = NULL, job.divide = job.has_post = 0;
+    if (job.pairs == LOW_FIRST) NAME(walk)(job, LOW_FIRST, 15, TABLE);
+    else if (job.pairs) NAME(walk)(job, HIGH_FIRST, 15, TABLE);
+    else if (job.meaning == SIGNED) NAME(walk)(job, SINGLE, 255, SIGNED);
+    else NAME(walk)(job, SINGLE, job.mask, job.meaning);
 }
 
 __attribute__((target(TARGET))) static void NAME(decode)(const Job *shared) {
-    /* A copy that no store can alias stays in registers. */
-    const Job job = *shared;
-    FOR_EACH_BLOCK(&job, NAME(run))
+    Job job = *shared;
+    int plain = !job.offset && !job.divide && !job.has_post;
+    if (plain && job.compute == BF16 && job.result == BF16) NAME(walk_plainly)(job, BF16, BF16);
+    else if (plain && job.compute == F16 && job.result == F16) NAME(walk_plainly)(job, F16, F16);
+    else if (plain && job.compute == F32) NAME(walk_plainly)(job, F32, job.result);
+    else NAME(walk)(job, job.pairs, job.mask, job.meaning);
 }
 
 #undef TARGET
