@@ -8,7 +8,7 @@ from compressed_tensors.entrypoints import convert as ct
 from safetensors.torch import save_file
 
 import quantkeep as qk
-from benchmarks.measure import cost, in_new_process, medians, report
+from benchmarks.measure import cost, in_new_process, make_room, medians, report
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
@@ -54,7 +54,7 @@ def compare(label, source, target, converter):
             source, root / "compressed-tensors", converter(str(source))
         ),
     }
-    report(label, medians(contenders, 3, lambda name: shutil.rmtree(root / name, True)))
+    report(label, medians(contenders, 3, lambda name: make_room(root / name)))
 
 
 def convert_cost(source, destination, target):

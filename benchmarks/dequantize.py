@@ -1,6 +1,5 @@
 """Dequantizing one large weight beside each library, and exporting a checkpoint."""
 
-import shutil
 from pathlib import Path
 
 import bitsandbytes as bnb
@@ -14,7 +13,7 @@ from torch import nn
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
-from benchmarks.measure import cost, in_new_process, medians, report
+from benchmarks.measure import cost, in_new_process, make_room, medians, report
 from quantkeep.api.converting import export_checkpoint
 
 ROWS, COLUMNS = 4096, 14336
@@ -82,16 +81,12 @@ def export(root, count):
         state = {key: value.dequantize() for key, value in model.state_dict().items()}
         safetensors.torch.save_file(state, root / "by hand" / "model.safetensors")
 
-    def emptied(name):
-        shutil.rmtree(root / name, ignore_errors=True)
-        (root / name).mkdir()
-
     contenders = {
         "quantkeep": lambda: qk.save(model, root / "quantkeep", dequantize=True, durable=False),
         "by hand": by_hand,
     }
     label = f"export of {count * ROWS * COLUMNS * 2 / 1e6:,.0f} MB"
-    report(label, medians(contenders, rounds=5, before=emptied))
+    report(label, medians(contenders, 5, lambda name: make_room(root / name)))
     used = in_new_process(export_cost, str(root / "source"), str(root / "export"))
     print(f"{label}, from file to file: {used}")
 

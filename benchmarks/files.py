@@ -1,7 +1,6 @@
 """Saving and loading state dicts, beside safetensors and huggingface_hub."""
 
 import os
-import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -9,7 +8,7 @@ import safetensors.torch
 import torch
 
 import quantkeep as qk
-from benchmarks.measure import cost, evict, in_new_process, medians, report
+from benchmarks.measure import cost, evict, in_new_process, make_room, medians, report
 
 FILE = "model.safetensors"
 
@@ -52,13 +51,8 @@ def savers(state, root, durable):
 
 
 def compare(label, state, root, use):
-    def emptied(name):
-        shutil.rmtree(root / name, ignore_errors=True)
-        (root / name).mkdir()
-        os.sync()
-
     for durable in (True, False):
-        times = medians(savers(state, root, durable), before=emptied)
+        times = medians(savers(state, root, durable), before=lambda name: make_room(root / name))
         report(f"{label}, save with durable={durable}", times)
     loaders = {
         "quantkeep": lambda: use(qk.load_state_dict(root / "quantkeep")),

@@ -2,8 +2,10 @@
 
 import gc
 import json
+import mmap
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -33,6 +35,20 @@ def report(title, times):
     ours = times["quantkeep"]
     peers = (f"{n} {t:.3f} s ({t / ours:.2f}x)" for n, t in times.items() if n != "quantkeep")
     print(f"{title}: quantkeep {ours:.3f} s; {'; '.join(peers)}", flush=True)
+
+
+def make_room(folder):
+    """Empty a folder, flush the disk, and touch the free memory that the page cache will take.
+
+    A virtual machine may hand free memory back to its host. Whoever touches it next then takes up
+    to ten times as long, which would hide any difference between the contenders.
+    """
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    os.sync()
+    with mmap.mmap(-1, 2048 * MIB, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
 
 
 def evict(folder):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -15,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import quantkeep as qk
-from benchmarks.measure import cost, medians, report
+from benchmarks.measure import cost, make_room, medians, report
 from quantkeep.api.plans import Plan
 from quantkeep.api.ranks.writer import Share
 from quantkeep.container.manifest import Chunked, Manifest, StateRecord
@@ -34,8 +33,7 @@ def sharded(count, rows, columns):
 def compare(label, state, root):
     def emptied(name):
         if dist.get_rank() == 0:
-            shutil.rmtree(root / name, ignore_errors=True)
-            os.sync()
+            make_room(root / name)
         dist.barrier()
 
     savers = {
