@@ -47,6 +47,9 @@ def _unflatten(flat: Flat) -> torch.Tensor:
         tensor = torch._empty_affine_quantized(
             flat.shape, scale=context["scale"], zero_point=context["zero_point"], **options
         )
+    if codes.is_cpu and codes.shape == flat.shape and flat.dtype in _CODE_DTYPES:
+        geometry = codes.storage_offset(), codes.shape, codes.stride()
+        return tensor.set_(codes.untyped_storage(), *geometry)
     # Filling the storage serves the sub-byte dtypes too, which no constructor takes codes for.
     memory = codes.new_empty(0).set_(tensor.untyped_storage())
     memory[: codes.numel()] = codes.reshape(-1)
