@@ -58,12 +58,19 @@ def pieces(tensor: torch.Tensor) -> Iterator[memoryview]:
     """Yield any tensor's bytes in row-major order, copying only a little at a time."""
     tensor = tensor.detach()
     if tensor.nbytes <= BATCH_BYTES:
-        yield borrow(as_integers(tensor.resolve_conj().resolve_neg()).contiguous().cpu())
+        yield borrow(tensor) if lies_in_order(tensor) or not tensor.nbytes else _copied(tensor)
     elif len(tensor) == 1:
         yield from pieces(tensor[0])
     else:
         for rows in tensor.split(max(1, BATCH_BYTES * len(tensor) // tensor.nbytes)):
             yield from pieces(rows)
+
+
+def _copied(tensor: torch.Tensor) -> memoryview:
+    # glibc cannot reuse torch's aligned blocks for others of their size, so the heap would grow.
+    memory, source = bytearray(tensor.nbytes), as_integers(tensor.resolve_conj().resolve_neg())
+    torch.frombuffer(memory, dtype=source.dtype).view(source.shape).copy_(source)
+    return memoryview(memory)
 
 
 def bytes_of(tensor: torch.Tensor) -> Iterator[memoryview]:
