@@ -12,15 +12,17 @@ import torch
 
 from quantkeep.container import system
 from quantkeep.errors import CorruptCheckpointError, QuantkeepError, UnsupportedError
+from quantkeep.quant import kernel
 from quantkeep.quant.description import Description
 from quantkeep.quant.encodings import Encoded, find_encoding
-from quantkeep.quant.kernel import decode_into
 from quantkeep.tensors.memory import bytes_of, huge_empty, is_wide_float
 
 _PIECE_VALUES = 1 << 20
 """How much is in flight while streaming."""
 _TASK_VALUES = 1 << 19
-"""How much one thread decodes at a time."""
+"""How much one thread decodes at a time, so that torch's steps stay in the cache."""
+_KERNEL_TASK_VALUES = 1 << 21
+"""The C kernel needs no cache, and takes less time over a small task than Python does."""
 
 
 @dataclass(frozen=True)
@@ -133,14 +135,16 @@ def _decode(
     description: Description, shape: tuple[int, ...], start: int, stop: int, buffer: torch.Tensor
 ) -> torch.Tensor:
     columns = description.columns
-    count = max(1, _TASK_VALUES // (description.step * max(1, columns))) * description.step
+    share = min((stop - start) * columns // 8, _KERNEL_TASK_VALUES) if kernel.WIDTH else 0
+    count = max(1, max(share, _TASK_VALUES) // (description.step * max(1, columns)))
+    count *= description.step
     cuts = {*range(start, stop, count), stop, *(b for b in description.breaks if start < b < stop)}
     tasks = list(itertools.pairwise(sorted(cuts))) if columns else []
     matrix = buffer[: (stop - start) * columns].view(stop - start, columns)
 
     @torch.no_grad()
     def work(task: tuple[int, int]) -> None:
-        decode_into(description.read(*task), matrix[task[0] - start : task[1] - start])
+        kernel.decode_into(description.read(*task), matrix[task[0] - start : task[1] - start])
 
     if len(tasks) > 2 and buffer.is_cpu:
         with ThreadPoolExecutor(system.worker_count(), "quantkeep-decode") as pool:
