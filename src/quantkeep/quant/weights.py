@@ -19,10 +19,9 @@ from quantkeep.tensors.memory import bytes_of, huge_empty, is_wide_float
 
 _PIECE_VALUES = 1 << 20
 """How much is in flight while streaming."""
-_TASK_VALUES = 1 << 19
-"""How much one thread decodes at a time, so that torch's steps stay in the cache."""
-_KERNEL_TASK_VALUES = 1 << 21
-"""The C kernel needs no cache, and takes less time over a small task than Python does."""
+_TASK_VALUES = 1 << (21 if kernel.WIDTH else 19)
+"""How much one thread decodes at a time. Torch needs its steps to stay in the cache, while the C
+kernel would spend less on so small a task than Python does."""
 
 
 @dataclass(frozen=True)
@@ -135,9 +134,7 @@ def _decode(
     description: Description, shape: tuple[int, ...], start: int, stop: int, buffer: torch.Tensor
 ) -> torch.Tensor:
     columns = description.columns
-    share = min((stop - start) * columns // 8, _KERNEL_TASK_VALUES) if kernel.WIDTH else 0
-    count = max(1, max(share, _TASK_VALUES) // (description.step * max(1, columns)))
-    count *= description.step
+    count = max(1, _TASK_VALUES // (description.step * max(1, columns))) * description.step
     cuts = {*range(start, stop, count), stop, *(b for b in description.breaks if start < b < stop)}
     tasks = list(itertools.pairwise(sorted(cuts))) if columns else []
     matrix = buffer[: (stop - start) * columns].view(stop - start, columns)
@@ -146,7 +143,8 @@ def _decode(
     def work(task: tuple[int, int]) -> None:
         kernel.decode_into(description.read(*task), matrix[task[0] - start : task[1] - start])
 
-    if len(tasks) > 2 and buffer.is_cpu:
+    # Starting threads takes longer than decoding one streamed piece.
+    if len(tasks) > 1 and matrix.numel() > 2 * _PIECE_VALUES and buffer.is_cpu:
         with ThreadPoolExecutor(system.worker_count(), "quantkeep-decode") as pool:
             list(pool.map(work, tasks))
     else:
