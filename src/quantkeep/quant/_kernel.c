@@ -16,7 +16,7 @@ enum { TABLE, SIGNED, UNSIGNED };       /* what an 8-bit code means */
 typedef struct Job {
     const struct Job *shared; /* the original, so that no call takes the address of a copy */
     const uint8_t *data;
-    const float *table; /* at least 16 entries */
+    const float *table; /* 16 entries for codes of up to 4 bits, and else 256 */
     const float *scale, *zero, *offset;
     char *out;
     Py_ssize_t rows, columns, stride; /* the stride is between rows of data */

@@ -38,7 +38,17 @@ INLINE __m512 select_avx512(__m512 levels, __m128i codes) {
 INLINE __m512 values_avx512(const float *table, __m128i codes, int meaning) {
     if (meaning == SIGNED) return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(codes));
     __m512i wide = _mm512_cvtepu8_epi32(codes);
-    return meaning == UNSIGNED ? _mm512_cvtepi32_ps(wide) : _mm512_i32gather_ps(wide, table, 4);
+    if (meaning == UNSIGNED) return _mm512_cvtepi32_ps(wide);
+    /* A gather is slow on AMD. Five bits pick from 32 entries, and each other bit from two picks. */
+    __m512 picks[8];
+    for (int at = 0; at < 8; at++, table += 32)
+        picks[at] = _mm512_permutex2var_ps(LOAD(table), wide, LOAD(table + 16));
+    for (int level = 0; level < 3; level++) {
+        __mmask16 set = _mm512_test_epi32_mask(wide, _mm512_set1_epi32(32 << level));
+        for (int at = 0; at < 4 >> level; at++)
+            picks[at] = _mm512_mask_blend_ps(set, picks[2 * at], picks[2 * at + 1]);
+    }
+    return picks[0];
 }
 
 INLINE void store_avx512(char *out, Py_ssize_t at, __m512 values, int type) {

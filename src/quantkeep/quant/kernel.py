@@ -89,4 +89,5 @@ def _prepared(table: torch.Tensor, compute: torch.dtype) -> tuple[torch.Tensor, 
     if table is _INT8 or table is _UINT8:
         return table, 1 if table is _INT8 else 2
     table = table.to("cpu", compute).float().contiguous()
-    return torch.nn.functional.pad(table, (0, 16 - len(table))) if len(table) < 16 else table, 0
+    short = (16 if len(table) <= 16 else 256) - len(table)
+    return torch.nn.functional.pad(table, (0, short)) if short else table, 0
