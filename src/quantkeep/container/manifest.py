@@ -147,11 +147,17 @@ class Manifest(_Record):
     decoys: list[str] = []
     """Stored keys that only other tools read: empty guards and copies."""
     extra: Value = None
+    rank_extras: list[Value] = []
+    """Where the ranks differ, each rank's items of ``extra`` that are not the first rank's."""
     blueprint: Blueprint | None = None
     quantized: bool = False
     """Whether this is a model that other tools cannot load as it is."""
     shards: list[str] = []
-    """Where ranks wrote them, the header checksum of each shard after the first."""
+    """Version 1, where ranks wrote them: the header checksum of each shard after the first."""
+    files: dict[str, str] = {}
+    """The digest of each file that the save put beside the weights."""
+    converted: bool = False
+    """Whether it was made from another checkpoint, whose files came with it."""
 
 
 class Place(NamedTuple):

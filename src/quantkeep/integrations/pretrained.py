@@ -14,8 +14,8 @@ from torch import nn
 from quantkeep.api import sources
 from quantkeep.api.dequantizing import saves_floats
 from quantkeep.api.exporting import plan_export
-from quantkeep.api.loading import restore_model
 from quantkeep.api.plans import write_plan
+from quantkeep.api.restoring import restore_model
 from quantkeep.api.saving import plan_save
 from quantkeep.container import hub
 from quantkeep.container.layout import as_path, parse_size

@@ -9,10 +9,11 @@ from torch import nn
 from torch.futures import Future
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.api.loading import decode_extra, decode_state, restore_model
+from quantkeep.api.loading import decode_extra, decode_state
 from quantkeep.api.ranks.filling import Filler
 from quantkeep.api.ranks.outcomes import finished, first_cause
 from quantkeep.api.ranks.reader import StorageReader, identity_of
+from quantkeep.api.restoring import restore_model
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.hub import locate
 from quantkeep.container.manifest import Manifest, Value, join, model_state, places

@@ -1,0 +1,133 @@
+"""Restoring a model from an open checkpoint."""
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.api.portable import as_portable
+from quantkeep.container.checksums import verify_checksums
+from quantkeep.container.manifest import Blueprint
+from quantkeep.container.reader import Checkpoint
+from quantkeep.container.references import Reach
+from quantkeep.container.system import collector_paused
+from quantkeep.errors import (
+    LibraryError,
+    ModelMismatchError,
+    QuantkeepWarning,
+    UnsupportedError,
+    UsageError,
+    listing,
+)
+from quantkeep.formats.foreign import described
+from quantkeep.formats.store import Store
+from quantkeep.models import blueprint
+from quantkeep.models.assign import records_for
+from quantkeep.models.attachments import unwrap
+from quantkeep.models.placement import Device, skeleton_placement
+from quantkeep.models.restore import restore
+from quantkeep.progress import Progress
+from quantkeep.tensors.decoder import Decoder
+
+Provided = Mapping[str, Tensor]
+"""By name, the sharded tensors that stand for saved ones. They are filled in another step."""
+NONE_PROVIDED: Provided = MappingProxyType({})
+
+
+@collector_paused()
+def restore_model(
+    checkpoint: Checkpoint,
+    model: nn.Module | None,
+    *,
+    device: Device | None = None,
+    device_map: Device | Mapping[str, Device] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    strict: bool = True,
+    verify: bool = True,
+    trusted: Iterable[type] = (),
+    portable: bool = False,
+    progress: Progress = False,
+    provided: Provided = NONE_PROVIDED,
+) -> nn.Module:
+    """Do the work of ``load``. With a device map, the checkpoint must have spare mappings."""
+    if max_memory is not None and not isinstance(device_map, str):
+        raise UsageError("max_memory only applies to a device_map such as 'auto'.")
+    hidden: dict[str, str] = {}
+    if portable:
+        checkpoint, hidden = as_portable(described(checkpoint, blueprint.weight_shapes))
+    elif checkpoint.manifest.state and (
+        checkpoint.manifest.floats or Store(checkpoint).method not in (None, "quantkeep")
+    ):
+        raise UnsupportedError(
+            f"{checkpoint.path} holds another tool's quantized weights. Pass portable=True, or "
+            "load it with that tool."
+        )
+    manifest = checkpoint.manifest
+    reach = Reach(checkpoint, provided).add_model().add_tensors(hidden.values())
+    registry = audited(reach, trusted, {tag for r in manifest.modules for tag in r.adapters})
+    if model is None:
+        model = _build_model(checkpoint)
+    elif strict:
+        blueprint.require_same_config(unwrap(model), manifest.blueprint, checkpoint.path)
+    plan = None
+    if device_map is not None:
+        plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
+    if verify:
+        verify_checksums(checkpoint, reach.keys, keep=plan is None, progress=progress)
+
+    decoder = Decoder(checkpoint, registry, for_model=True, drift=registry.drift())
+    decoder.provide(provided)
+    placement = plan.placement if plan else skeleton_placement(model, device)
+    records = manifest.modules
+    if manifest.state is not None:
+        records, leftovers = records_for(model, manifest.state, decoder, placement, hidden)
+        _report_leftovers(checkpoint, leftovers, strict)
+    model = restore(model, records, decoder, registry, placement, strict)
+    if plan:
+        _dispatcher().dispatch(model, records, plan, checkpoint.on_spare_mappings(), registry)
+    return model
+
+
+def _dispatcher() -> Any:
+    try:
+        from quantkeep.models import dispatch
+    except ImportError as error:
+        raise LibraryError(
+            "A device_map needs accelerate. Run `pip install accelerate`."
+        ) from error
+    return dispatch
+
+
+def _build_model(checkpoint: Checkpoint) -> nn.Module:
+    if saved := checkpoint.manifest.blueprint:
+        if checkpoint.manifest.state:
+            return blueprint.build_skeleton(saved, checkpoint.path, buffers=True).eval()
+        return blueprint.build_skeleton(saved, checkpoint.path)
+    config = {} if checkpoint.sealed else Store(checkpoint).config
+    match config:
+        case {"architectures": [str(name), *_]}:
+            found = Blueprint("transformers", name, config)
+            return blueprint.build_skeleton(found, checkpoint.path, buffers=True).eval()
+    raise UsageError(
+        f"{checkpoint.path} has no transformers or diffusers config to build a model from. "
+        "Pass a float model to load into, or use load_state_dict."
+    )
+
+
+def _report_leftovers(checkpoint: Checkpoint, keys: list[str], strict: bool) -> None:
+    message = (
+        f"{checkpoint.path} holds {listing(map(repr, keys))}, which this model has no place for."
+    )
+    if keys and strict:
+        raise ModelMismatchError(f"{message} Pass strict=False to load the rest.")
+    if keys:
+        warnings.warn(message, QuantkeepWarning, stacklevel=5)
+
+
+def audited(reach: Reach, trusted: Iterable[type], module_tags: Collection[str] = ()) -> Registry:
+    registry = Registry(trusted, reach.checkpoint.manifest.libraries)
+    registry.audit(reach.checkpoint.path, reach.tensor_tags, reach.object_tags, module_tags)
+    return registry
