@@ -80,7 +80,7 @@ class Simulated(StorageWriter):
     def _share(self, plan, planner):
         names, rank = (
             [f"model.layers.{at}.weight" for at in range(291)],
-            plan.storage_data.number - 2,
+            plan.storage_data.rank,
         )
         records = dict.fromkeys(names, Chunked("uint8", (1024, 8)))
         blobs = [Blob(f"{name}@{rank},0", "U8", (1, 8), 8, memoryview(bytes(8))) for name in names]
@@ -93,13 +93,13 @@ def simulate(folder):
     clock.append(time.perf_counter())
     results = [writer.write_data(plan, None).value() for plan in plans]
     clock.append(time.perf_counter())
-    writer.finish(None, results)
+    writer.finish(dcp.Metadata({}), results)
     clock.append(time.perf_counter())
     qk.inspect(folder)
     clock.append(time.perf_counter())
     with sorted(folder.glob("*.safetensors"))[0].open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    manifest = len(header["__metadata__"]["quantkeep.manifest"])
+    manifest = sum(len(header["__metadata__"][f"quantkeep.{k}"]) for k in ("manifest", "others"))
     index = (folder / "model.safetensors.index.json").stat().st_size
     print(
         f"1,024 ranks of 291 tensors: planning {clock[1] - clock[0]:.3f} s, checking and commit "

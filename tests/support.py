@@ -61,6 +61,11 @@ def files_of(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+def header_size(path):
+    with Path(path).open("rb") as file:
+        return int.from_bytes(file.read(8), "little")
+
+
 def edit_manifest(path, change):
     """Rewrite a single-file checkpoint's manifest with valid checksums, as any writer could."""
     path = Path(path)

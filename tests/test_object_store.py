@@ -188,6 +188,51 @@ def test_fsdp_training_resumes_exactly_though_the_store_fails_during_a_save(url,
     assert qk.diff(f"{url}/straight", f"{url}/stopped").equal
 
 
+def test_brackets_in_a_url_are_no_pattern(url):
+    def state(value):
+        return {key: torch.tensor([value]) for key in "ab"}
+
+    qk.save(state(1), f"{url}/run1")
+    for name in ("run[1]", "layers=[2,4]"):
+        for value, size in ((2, "5GB"), (3, 8), (4, 8)):
+            qk.save(state(value), f"{url}/{name}", max_shard_size=size)
+            assert qk.load_state_dict(f"{url}/{name}") == state(value)
+        assert len(names_at(f"{url}/{name}")) == 3
+    assert qk.load_state_dict(f"{url}/run1") == state(1)
+
+
+def test_a_stores_other_name_for_the_source_is_refused(url):
+    qk.save(qk.quantize(LLAMA.build(), "int8"), url)
+    with pytest.raises(qk.UsageError, match="where the source is"):
+        qk.convert(url, url.replace("s3:", "s3a:"), to="float")
+    assert any(layer.quantized for layer in qk.inspect(url).layers)
+    fsspec.filesystem("s3").copy(f"{url}/", f"{url}-twin/", recursive=True)
+    qk.convert(url, f"{url}-twin", to="quantkeep")
+
+
+def test_all_parts_but_the_last_have_one_size(url, monkeypatch):
+    sizes, call = [], s3fs.S3File._call_s3
+
+    def record(file, method, *arguments, **options):
+        sizes.extend([len(options["Body"])] if method == "upload_part" else [])
+        return call(file, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3File, "_call_s3", record)
+    qk.save({str(at): torch.zeros(1_700_001 + at) for at in range(6)}, f"{url}/a.safetensors")
+    assert len(sizes) == 3
+    assert sizes[0] == sizes[1]
+
+
+def test_a_bucket_that_denies_access_is_a_storage_error(url, server, monkeypatch):
+    def deny(*arguments, **options):
+        raise PermissionError("Access Denied")
+
+    qk.save({"w": torch.ones(2)}, url)
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", deny)
+    with pytest.raises(qk.StorageError, match="Access Denied"):
+        qk.convert(url, "out", to="float")
+
+
 def test_the_server_dies_during_a_save(url, server, monkeypatch):
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     qk.save({"old": torch.ones(2)}, url)

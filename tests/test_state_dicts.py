@@ -131,7 +131,10 @@ def test_plain_values_keep_their_types(state):
 def test_other_values():
     state = {"nan": math.nan, "set": {1, "a"}, "counter": Counter([3, 3]), "half": np.float16(0.5)}
     state |= {"array": np.arange(6, dtype=np.uint32).reshape(2, 3), "__metadata__": torch.ones(1)}
-    assert repr(roundtrip(state)) == repr(state)
+    loaded = roundtrip(state)
+    # A set prints in an order that depends on the process's hash seed.
+    assert (type(loaded["set"]), loaded.pop("set")) == (set, state.pop("set"))
+    assert repr(loaded) == repr(state)
 
 
 def test_torchs_own_quantized_tensors_and_state_dict_metadata():

@@ -1,9 +1,26 @@
 """The one exception family. Each member also derives from the built-in that fits it."""
 
+import re
 from collections.abc import Iterable
 
+# A password may hold any character, so it runs to the last @. Digits before a slash are a port.
+_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d+/)\S*@")
+_TOKEN = re.compile(r"(https?://)[^\s/:@]+@")
+_QUERY = re.compile(r"(://[^\s?]*\?)\S*[^\s.,:'\")]")
 
-class QuantkeepError(Exception):
+
+def masked(text: object) -> str:
+    """Hide the passwords, tokens and signatures of the URLs in a text."""
+    hidden = _TOKEN.sub(r"\1***@", _PASSWORD.sub(r"\1***@", str(text)))
+    return _QUERY.sub(r"\1***", hidden)
+
+
+class _Masking(Exception):
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(masked(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class QuantkeepError(_Masking):
     """Base of every failure that quantkeep expects."""
 
 
@@ -39,7 +56,7 @@ class UsageError(QuantkeepError, ValueError):
     """An argument is wrong."""
 
 
-class QuantkeepWarning(UserWarning):
+class QuantkeepWarning(_Masking, UserWarning):
     """Something that the caller allowed was left out."""
 
 

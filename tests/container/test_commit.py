@@ -5,9 +5,6 @@ import itertools
 import json
 import os
 import resource
-import signal
-import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +13,7 @@ import torch
 from torch import nn
 
 import quantkeep as qk
-from quantkeep.container import system
+from tests.crashes import in_child, interrupt, kill, stop_at
 from tests.support import files_of
 
 SINGLE, SHARDED = "5GB", 1024
@@ -37,40 +34,6 @@ def as_transformers_reads(folder):
         return safetensors.torch.load_file(folder / "model.safetensors")
     names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     return {key: safetensors.torch.load_file(folder / name)[key] for key, name in names.items()}
-
-
-def in_child(function):
-    """Return the exit code of a forked process that calls the function."""
-    if pid := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    code = 1
-    try:
-        function()
-        code = 0
-    finally:
-        os._exit(code)
-
-
-def stop_at(step, how):
-    """Act just before the process's nth call that opens, writes, syncs, renames or removes."""
-    calls = itertools.count()
-    watched = {"open", "pwritev", "fsync", "replace", "unlink", "mkdir"}
-
-    def watch(frame, event, function):
-        ours = frame.f_globals["__name__"].startswith(("quantkeep", "pathlib"))
-        if event == "c_call" and ours and function.__name__ in watched and next(calls) == step:
-            how()
-
-    threading.setprofile(watch)
-    sys.setprofile(watch)
-
-
-def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("how", [kill, interrupt])
@@ -175,7 +138,7 @@ def test_a_mapped_model_trains_in_place_and_saves_over_its_own_files(tmp_path, s
     original = make()
     qk.save(original, tmp_path, max_shard_size=size)
     before = files_of(tmp_path)
-    model = qk.load(tmp_path, make())
+    model = qk.load(tmp_path, make(), mmap=True)
     with torch.no_grad():
         model[0].weight += 1
     assert files_of(tmp_path) == before
@@ -203,16 +166,6 @@ def test_files_get_the_mode_of_the_umask(tmp_path):
     finally:
         os.umask(previous)
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o640}
-
-
-def test_the_portable_calls_write_and_read_the_same_bytes(tmp_path, monkeypatch):
-    tensors = state(1) | {"big": torch.randn(3 << 20), "empty": torch.empty(0)}
-    qk.save(tensors, tmp_path / "linux", max_shard_size=2048)
-    monkeypatch.setattr(system, "LINUX", False)
-    monkeypatch.setattr(system, "_libc", lambda *arguments: None)
-    qk.save(tensors, tmp_path / "portable", max_shard_size=2048)
-    assert files_of(tmp_path / "portable") == files_of(tmp_path / "linux")
-    assert torch.equal(qk.load_state_dict(tmp_path / "portable")["big"], tensors["big"])
 
 
 def test_short_writes_are_continued(tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import traceback
-import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -28,7 +28,7 @@ from quantkeep.distributed import StorageReader, StorageWriter
 from quantkeep.quant.packed import parts_of
 from tests.architectures import CONVNET, MLP, features, images
 from tests.ranks.models import KINDS, build, output, sharded
-from tests.support import digest, files_of
+from tests.support import digest, files_of, header_size
 
 ALL_KINDS = [*KINDS, "llama"]
 
@@ -207,9 +207,59 @@ def scales_that_differ():
     with pytest.raises(qk.UnsupportedError, match="divisor"):
         qk.save(model, "differing")
     assert not Path("differing").exists()
-    with warnings.catch_warnings(record=True) as caught:
-        qk.save(sharded(build("float")), "differing", extra={"seed": torch.tensor(dist.get_rank())})
-    assert any("extra.seed" in str(w.message) for w in caught) == (dist.get_rank() == 0)
+
+
+def each_rank_keeps_its_own_extra():
+    rank = dist.get_rank()
+    model = nn.parallel.DistributedDataParallel(MLP.build())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+    model(features() + rank).sum().backward()
+    optimizer.step()
+    torch.manual_seed(rank)
+    flat, same = torch.arange(8.0) + rank, torch.ones(1 << 18)
+    extra = {"rng": torch.get_rng_state(), "optimizer": optimizer.optim.state_dict(), "same": same}
+    extra |= {"seen": 10 + rank, "views": [flat[:6], flat[2:]], "ragged": torch.ones(rank + 1)}
+    qk.save(model, "own", extra=extra)
+    found = qk.load_extra("own")
+    assert found["optimizer"].pop("param_groups") == extra["optimizer"].pop("param_groups")
+    torch.testing.assert_close(found, extra, rtol=0, atol=0)
+    assert qk.storage_id(found["views"][0]) == qk.storage_id(found["views"][1])
+    assert same.nbytes < qk.inspect("own").other_bytes < 2 * same.nbytes
+
+    state = {"w": distribute_tensor(matrix(), mesh(), [Shard(0)]), "loss": 0.5 * rank}
+    qk.save(state, "own values")
+    assert qk.load_state_dict("own values")["loss"] == 0.5 * rank
+
+
+def ranks_on_separate_disks():
+    home = Path.cwd()
+    Path(disk := f"disk {dist.get_rank()}", "run").mkdir(parents=True)
+    os.chdir(disk)
+    try:
+        if dist.get_rank() == 0:
+            qk.save(MLP.build(), "run")
+        before, model = files_of("run"), nn.parallel.DistributedDataParallel(MLP.build(seed=1))
+        with pytest.raises(qk.StorageError, match="all ranks share"):
+            qk.save(model, "run")
+        assert files_of("run") == before
+    finally:
+        os.chdir(home)
+
+
+def under_plan_caching():
+    for step, folder in enumerate(["cached", "cached", "cached again"]):
+        state = {"w": distribute_tensor(matrix() + step, mesh(), [Shard(0)])}
+        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        dcp.save(state, storage_writer=StorageWriter(folder), planner=planner)
+        assert torch.equal(qk.load_state_dict(folder)["w"], matrix() + step)
+
+
+def with_more_keys_than_a_header_holds():
+    shard = distribute_tensor(matrix(), mesh(), [Shard(0)])
+    state = {f"{at}." + "x" * 10_000: shard.clone() for at in range(2600)}
+    qk.save(state, "many", durable=False)
+    assert max(map(header_size, Path("many").glob("*.safetensors"))) < 25_000_000
+    assert qk.load_state_dict("many").keys() == state.keys()
 
 
 def on_rank_one(action):

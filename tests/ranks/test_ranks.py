@@ -4,12 +4,16 @@ import json
 import shutil
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 
 import quantkeep as qk
 from quantkeep.container.chunks import Chunk, _fills
+from quantkeep.distributed import StorageReader, StorageWriter
 from tests.architectures import LLAMA
 from tests.ranks.models import KINDS, build, output
 from tests.support import fingerprint, torchrun
@@ -18,6 +22,8 @@ STEPS = {
     2: (
         *("save", "load_what_one_process_saved", "refuse_another_scheme", "resume"),
         *("data_parallel", "through_dcp", "cut_by_columns", "scales_that_differ"),
+        *("each_rank_keeps_its_own_extra", "ranks_on_separate_disks", "under_plan_caching"),
+        "with_more_keys_than_a_header_holds",
         *("one_rank_fails", "one_chunk_is_damaged", "one_rank_is_killed"),
     ),
     1: ("load",),
@@ -75,6 +81,34 @@ def test_plain_transformers_opens_it_only_once_it_is_joined(folder):
     assert output(transformers.AutoModelForCausalLM.from_pretrained("joined")) == output(
         LLAMA.build()
     )
+
+
+def test_one_process_gets_the_first_ranks_extra(folder):
+    extra = qk.load_extra(folder / "own")
+    assert (extra["seen"], len(extra["ragged"])) == (10, 1)
+    assert torch.equal(extra["rng"], torch.Generator().manual_seed(0).get_state())
+    qk.convert(folder / "own", "joined", to="quantkeep")
+    assert qk.load_extra("joined")["seen"] == 10
+
+
+@pytest.mark.parametrize("saver", ["quantkeep", "dcp"])
+def test_dcp_finds_the_nesting_that_its_own_files_keep(saver):
+    def state(value):
+        model = {"a.weight": torch.full((2,), value), "list": [torch.full((1,), value), value]}
+        return {"model": model, "optimizer": {"state": {0: {"step": value}}, "betas": [value]}}
+
+    dcp.save(state(1.0), checkpoint_id="theirs", no_dist=True)
+    if saver == "dcp":
+        dcp.save(state(1.0), storage_writer=StorageWriter("ours"), no_dist=True)
+    else:
+        qk.save(state(1.0), "ours")
+    dcp.load(found := state(0.0), storage_reader=StorageReader("ours"), no_dist=True)
+    torch.testing.assert_close(found, state(1.0), rtol=0, atol=0)
+    for keys in ({"model"}, {"optimizer.state"}):
+        expected = _load_state_dict_from_keys(keys, checkpoint_id="theirs")
+        found = _load_state_dict_from_keys(keys, storage_reader=StorageReader("ours"))
+        assert found
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_shard_of_another_save_is_refused(folder):

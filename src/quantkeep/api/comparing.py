@@ -12,6 +12,7 @@ from quantkeep.container.manifest import StateRecord, Value
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.references import Reach
 from quantkeep.container.system import collector_paused
+from quantkeep.errors import masked
 from quantkeep.progress import Progress, track
 from quantkeep.quant.compare import difference
 from quantkeep.quant.weights import Weight, check, float_runs
@@ -88,14 +89,14 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
     equal = not (missing or extra or any(layer.max_error for layer in layers))
     layers.sort(key=lambda layer: layer.snr_db)
     return DiffReport(
-        (str(a), str(b)), equal, len(shared) + len(values), missing, extra, (*layers,)
+        (masked(a), masked(b)), equal, len(shared) + len(values), missing, extra, (*layers,)
     )
 
 
 def _open(path: StrPath, progress: Progress) -> tuple[Source, dict[str, Value]]:
     opened, values = open_source(path), dict[str, Value]()
     if opened.checkpoint:
-        verify_checksums(opened.checkpoint, keep=False, progress=progress)
+        verify_checksums(opened.checkpoint, progress=progress)
         checkpoint, values = _without_values(opened.checkpoint)
         opened = replace(opened, checkpoint=checkpoint)
     return opened.source(), values

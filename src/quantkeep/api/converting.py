@@ -1,7 +1,6 @@
 """From one checkpoint to another: ``convert``, and the command's other writers."""
 
-import fnmatch
-import os
+import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,31 +15,18 @@ from quantkeep.api.plans import Plan, write_plan
 from quantkeep.api.saving import plan_save
 from quantkeep.api.selection import Patterns
 from quantkeep.api.sources import Source
-from quantkeep.container.checksums import verify_checksums
-from quantkeep.container.commit import is_single_file
-from quantkeep.container.layout import as_path, parse_size
+from quantkeep.container.checksums import Watch, verify_checksums
+from quantkeep.container.layout import as_path, is_single_file, parse_size
 from quantkeep.container.manifest import Manifest, model_state
+from quantkeep.container.origins import require_apart, travelling
 from quantkeep.container.reader import StrPath
-from quantkeep.container.remote import is_remote
-from quantkeep.container.system import collector_paused
-from quantkeep.errors import UsageError, listing
+from quantkeep.container.remote import is_remote, reporting
+from quantkeep.container.swap import CONFIG
+from quantkeep.container.system import Access, collector_paused
+from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError, listing
 from quantkeep.progress import Progress
 from quantkeep.quant.schemes import find_scheme
 
-_WEIGHTS = (
-    "*.safetensors",
-    "*.bin",
-    "*.pt",
-    "*.pth",
-    "*.gguf",
-    "*.index.json",
-    "*.index.*.json",
-    ".*",
-)
-_QUANTIZATION_FILES = (
-    *("adapter_config.json", "hf_quant_config.json", "quantize_config.json", "recipe.yaml"),
-    *("quantization_config.json", "quantization_map.json", "quanto_qmap.json", "quant_config.json"),
-)
 TARGETS = ("float", "compressed-tensors", "quantkeep")
 
 
@@ -149,16 +135,9 @@ def quantize_checkpoint(
 
 def _open(src: StrPath, dst: Path, revision: str | None) -> Opened:
     opened = open_source(src, revision, everything=True)
-    used = [opened.path, *opened.files, opened.files[-1].parent]
-    if dst.exists() and any(_is_same(dst, path) for path in used):
-        raise UsageError(f"{dst} is where the source is. Choose another destination.")
+    with reporting("save", dst):
+        require_apart(opened.path, opened.files, dst)
     return opened
-
-
-def _is_same(first: Path, second: Path) -> bool:
-    if is_remote(first) or is_remote(second):
-        return str(first).rstrip("/") == str(second).rstrip("/")
-    return os.path.samefile(first, second)
 
 
 def _write(
@@ -169,18 +148,32 @@ def _write(
     progress: Progress,
     keeps_layout: bool = False,
 ) -> None:
+    if not (plan.manifest.layers or opened.is_quantized):
+        _refuse_swapped(opened.path, dst)
     if opened.checkpoint:
-        verify_checksums(opened.checkpoint, keep=False, progress=progress)
-    skipped = _WEIGHTS if keeps_layout else _WEIGHTS + _QUANTIZATION_FILES
-    copied = {
-        path.name: path
-        for path in (sorted(opened.path.iterdir()) if opened.path.is_dir() else [])
-        if path.is_file() and not any(fnmatch.fnmatch(path.name, pattern) for pattern in skipped)
-    }
+        plan = replace(plan, require_unchanged=Watch(opened.checkpoint).require_unchanged)
+        verify_checksums(opened.checkpoint, progress=progress)
+    with reporting("read", opened.path):
+        copied = travelling(opened.path, opened.files, keeps_layout)
+        access = Access().within(file for file in opened.files if not is_remote(file))
     # Of the files that both have, only the config depends on the target.
-    config = {name: data for name, data in plan.side_files.items() if name == "config.json"}
-    plan = replace(plan, side_files=plan.side_files | copied | config)
+    config = {name: data for name, data in plan.side_files.items() if name == CONFIG}
+    side_files = plan.side_files | copied | config
+    plan = replace(plan, side_files=side_files, converted=True, access=access)
     write_plan(plan, dst, limit, progress=progress)
+
+
+def _refuse_swapped(src: Path, dst: Path) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            quantized = open_source(dst).is_quantized
+    except QuantkeepError as error:
+        quantized = isinstance(error, UnsupportedError)  # Its method is one that we cannot read.
+    if quantized:
+        raise UsageError(
+            f"{src} holds only floats, and they would replace the quantized checkpoint in {dst}. "
+            "The source comes first. If that is what you meant, remove the destination."
+        )
 
 
 def _split(source: Source) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -199,7 +192,9 @@ def _to_float(
 def _to_compressed_tensors(
     source: Source, dst: Path, dtype: torch.dtype | None, allow_lossy: bool
 ) -> tuple[Plan, ConvertReport]:
-    if is_single_file(dst):
+    with reporting("save", dst):
+        is_file = is_single_file(dst)
+    if is_file:
         raise UsageError("compressed-tensors needs a config.json, so give a folder to write to.")
     planned = plan_compressed_tensors(source, dtype, allow_lossy)
     kept = tuple(key for key in source.weights if key not in planned.converted)

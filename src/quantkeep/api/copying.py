@@ -19,6 +19,7 @@ from quantkeep.tensors.memory import bytes_of
 
 
 def plan_copy(checkpoint: Checkpoint) -> Plan:
+    checkpoint = checkpoint.mapping()
     manifest, chunks = checkpoint.manifest, checkpoint.chunks
     pieces = {chunk.key for own in chunks.values() for chunk in own}
     blobs = [
@@ -55,8 +56,8 @@ def plan_copy(checkpoint: Checkpoint) -> Plan:
 
 def _stored(checkpoint: Checkpoint, keys: list[str]) -> Iterator[memoryview]:
     for key in keys:
-        for piece in slices(checkpoint.homes[key].data(checkpoint.entry(key))):
-            yield memoryview(bytes(piece))
+        for piece in slices(checkpoint.view(key)):
+            yield piece
             checkpoint.release()
 
 

@@ -12,6 +12,7 @@ import torch
 from quantkeep.container.layout import known_heads, read_index
 from quantkeep.container.manifest import Blueprint
 from quantkeep.container.remote import is_remote
+from quantkeep.container.swap import read_json
 from quantkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -20,7 +21,6 @@ from quantkeep.errors import (
     listing,
 )
 from quantkeep.formats.foreign import blueprint_of, is_quantization_key
-from quantkeep.formats.store import read_json
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _HEADS = ("pytorch_model.bin", "diffusion_pytorch_model.bin")

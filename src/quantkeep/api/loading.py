@@ -12,12 +12,13 @@ from quantkeep.container.hub import locate
 from quantkeep.container.manifest import model_state
 from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
 from quantkeep.container.references import Reach
+from quantkeep.container.remote import is_remote
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
     UsageError,
 )
 from quantkeep.formats.foreign import open_any
-from quantkeep.models.parallel import is_sharded, spans_ranks
+from quantkeep.models.parallel import for_this_rank, is_sharded, spans_ranks
 from quantkeep.models.placement import Device, as_device
 from quantkeep.progress import Progress
 from quantkeep.tensors.decoder import CPU, Decoder
@@ -34,13 +35,14 @@ def load(
     verify: bool = True,
     trusted: Iterable[type] = (),
     portable: bool = False,
+    mmap: bool = False,
     revision: str | None = None,
     progress: Progress = False,
 ) -> nn.Module:
     """Restore a model as it was saved: quantized, tied, and with its dtypes and training flags.
 
     Use the return value, since some libraries replace the root module. If this raises, ``model``
-    is unchanged. Weights are mapped copy-on-write, so training them leaves the files alone.
+    is unchanged. The model owns its memory, so nothing that happens to the files can touch it.
 
     Args:
         path: A folder, a ``.safetensors`` file, a URL or a hub id.
@@ -57,6 +59,8 @@ def load(
         trusted: Tensor subclasses, dataclasses, named tuples and enums that no adapter knows.
         portable: Run the weights as ``QuantizedTensor``, still packed and without their library.
             This opens other tools' checkpoints too. Activations stay floats, with a warning.
+        mmap: Map the weights from local files, copy-on-write, instead of reading them. The files
+            must then not be changed in place while the model is in use.
         revision: The branch, tag or commit of a hub id.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
@@ -83,7 +87,7 @@ def load(
             raise UsageError("A sharded model takes no device, device_map or portable.")
         options = {"strict": strict, "verify": verify, "progress": progress}
         return _sharded().load_model(path, revision, model, trusted, **options)
-    checkpoint = open_any(locate(path, revision), spare=device_map is not None)
+    checkpoint = _mapped(open_any(locate(path, revision)), mmap)
     return restore_model(
         checkpoint,
         model,
@@ -105,6 +109,7 @@ def load_state_dict(
     verify: bool = True,
     trusted: Iterable[type] = (),
     into: Mapping[str, Any] | None = None,
+    mmap: bool = False,
     revision: str | None = None,
     progress: Progress = False,
 ) -> dict[str, Any]:
@@ -123,7 +128,8 @@ def load_state_dict(
     if spans_ranks(into):
         return _sharded().load_state(path, revision, into, trusted, **options)
     with collector_paused():
-        return decode_state(open_checkpoint(locate(path, revision)), trusted=trusted, **options)
+        checkpoint = _mapped(for_this_rank(open_checkpoint(locate(path, revision))), mmap)
+        return decode_state(checkpoint, trusted=trusted, **options)
 
 
 def load_extra(
@@ -136,6 +142,7 @@ def load_extra(
 ) -> dict[str, Any]:
     """Return what ``save`` got as ``extra``, verified and on the CPU, or ``{}`` if it got none.
 
+    On as many ranks as saved it, each gets its own values, and any other reader gets rank 0's.
     Tensors come whole. For sharded state, every rank passes ``into``, a dict of the same structure.
     Each ``DTensor`` in it is filled with this rank's part, and takes that place in the result.
 
@@ -147,7 +154,13 @@ def load_extra(
     with collector_paused():
         if spans_ranks(into):
             return _sharded().load_extra(path, revision, into, trusted, progress=progress)
-        return decode_extra(open_checkpoint(locate(path, revision)), trusted, progress)
+        return decode_extra(
+            for_this_rank(open_checkpoint(locate(path, revision))), trusted, progress
+        )
+
+
+def _mapped(checkpoint: Checkpoint, mmap: bool) -> Checkpoint:
+    return checkpoint.mapping() if mmap and not is_remote(checkpoint.path) else checkpoint
 
 
 def _sharded() -> Any:
@@ -207,6 +220,7 @@ def _decoder(
     reach: Reach, trusted: Iterable[type], verify: bool, progress: Progress, for_model: bool = False
 ) -> Decoder:
     registry = audited(reach, trusted)
+    reach.checkpoint.fetch(reach.keys)
     if verify:
-        verify_checksums(reach.checkpoint, reach.keys, keep=True, progress=progress)
+        verify_checksums(reach.checkpoint, reach.keys, progress=progress)
     return Decoder(reach.checkpoint, registry, for_model=for_model, drift=registry.drift())

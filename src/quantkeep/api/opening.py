@@ -7,6 +7,7 @@ from quantkeep.api import sources
 from quantkeep.api.legacy import Legacy, legacy_files, read_legacy
 from quantkeep.container.hub import locate
 from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.container.remote import reporting
 from quantkeep.formats.foreign import described, open_any
 from quantkeep.models.blueprint import weight_shapes
 
@@ -18,6 +19,13 @@ class Opened:
     checkpoint: Checkpoint | None = None
     legacy: Legacy | None = None
 
+    @property
+    def is_quantized(self) -> bool:
+        if self.checkpoint is None:
+            return any(not callable(weight.base) for weight in self.source().weights.values())
+        manifest = self.checkpoint.manifest
+        return bool(manifest.layers or manifest.updates or manifest.quantized)
+
     def source(self) -> sources.Source:
         if self.checkpoint is not None:
             return sources.from_checkpoint(self.checkpoint)
@@ -27,7 +35,8 @@ class Opened:
 
 def open_source(src: StrPath, revision: str | None = None, everything: bool = False) -> Opened:
     path = locate(src, revision, everything=everything)
-    if files := legacy_files(path):
-        return Opened(path, files, legacy=read_legacy(files))
+    with reporting("read", path):
+        if files := legacy_files(path):
+            return Opened(path, files, legacy=read_legacy(files))
     checkpoint = described(open_any(path), weight_shapes)
     return Opened(path, [shard.path for shard in checkpoint.shards], checkpoint)

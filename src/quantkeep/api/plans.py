@@ -1,17 +1,24 @@
 """A planned checkpoint, and writing it."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quantkeep.container.commit import commit_checkpoint
-from quantkeep.container.layout import Names, assign_shards, known_heads
+import msgspec
+
+from quantkeep.container.commit import Target, replacing, require_few_enough, target_of
+from quantkeep.container.layout import is_single_file, known_heads
 from quantkeep.container.manifest import Manifest, encode_manifest
 from quantkeep.container.remote import reporting
+from quantkeep.container.sharding import plan_shards
+from quantkeep.container.side_files import SideFiles
+from quantkeep.container.swap import digest_file
+from quantkeep.container.system import Access
 from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError
 from quantkeep.models import blueprint
-from quantkeep.progress import Progress
+from quantkeep.progress import Progress, track
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,13 @@ class Plan:
     """The chunks that other ranks may hold too, each with whether an earlier box has it."""
     own: frozenset[str] = frozenset()
     """The chunks that only this rank holds."""
+    of_extra: frozenset[str] = frozenset()
+    """The names of the tensors that were added for ``extra``."""
+    require_unchanged: Callable[[], None] = lambda: None
+    """Raises if what the blobs are read from has changed since the plan was made."""
+    converted: bool = False
+    access: Access = field(default_factory=Access)
+    """The most that the weights may allow."""
 
 
 def guard(key: str) -> Blob:
@@ -32,21 +46,26 @@ def guard(key: str) -> Blob:
     return Blob(key, "F32", (0,), 0, memoryview(b""))
 
 
-def head_names(manifest: Manifest, path: Path, variant: str | None = None) -> Names:
+def destination(
+    plan: Plan, path: Path, durable: bool, variant: str | None = None
+) -> tuple[Target, SideFiles]:
     """Name the files, unless the folder has one that loaders would take in their place."""
-    drawn = manifest.blueprint
-    names = blueprint.file_names(drawn.library if drawn else None, variant)
-    rivals = list(itertools.takewhile(names.single.__ne__, known_heads(variant)))
-    if drawn and not manifest.quantized:
-        rivals.append("adapter_config.json")  # Transformers would put that adapter on top.
-    with reporting("save", path):
-        found = [path / name for name in rivals if (path / name).exists()]
-    if found:
-        raise UsageError(
-            f"{found[0]} would make loaders return another model. Remove it, or save to another "
-            "folder."
-        )
-    return names
+    names, contents, drawn = None, {}, plan.manifest.blueprint
+    if not is_single_file(path):
+        names = blueprint.file_names(drawn.library if drawn else None, variant)
+        contents = plan.side_files
+        rivals = list(itertools.takewhile(names.single.__ne__, known_heads(variant)))
+        if drawn and not plan.manifest.quantized:
+            rivals.append("adapter_config.json")  # Transformers would put that adapter on top.
+        if found := [path / name for name in rivals if (path / name).exists()]:
+            raise UsageError(
+                f"{found[0]} would make loaders return another model. Remove it, or save to "
+                "another folder."
+            )
+    files = {name: digest_file(content) for name, content in sorted(contents.items())}
+    converted = plan.converted and names is not None
+    manifest = msgspec.structs.replace(plan.manifest, files=files, converted=converted)
+    return target_of(path, names, durable, plan.access), SideFiles(contents, manifest)
 
 
 def write_plan(
@@ -60,17 +79,14 @@ def write_plan(
 ) -> None:
     if plan.own:
         raise UnsupportedError("This rank holds only shards. Call quantkeep.save on every rank.")
-    names = head_names(plan.manifest, path, variant)
-    numbers = assign_shards((blob.nbytes for blob in plan.blobs), shard_limit)
-    groups: list[list[Blob]] = [[] for _ in range(max(numbers, default=0) + 1)]
-    for number, blob in zip(numbers, plan.blobs, strict=True):
-        groups[number].append(blob)
-    commit_checkpoint(
-        path,
-        groups,
-        encode_manifest(plan.manifest),
-        names=names,
-        side_files=plan.side_files,
-        durable=durable,
-        progress=progress,
-    )
+    require_few_enough(len(plan.blobs))
+    with reporting("save", path):
+        target, side = destination(plan, path, durable, variant)
+        limit = shard_limit if target.names else None
+        shards = plan_shards(plan.blobs, encode_manifest(side.manifest), limit)
+        with (
+            replacing(target, len(shards), side) as draft,
+            track(progress, "Saving", sum(blob.nbytes for blob in plan.blobs)) as advance,
+        ):
+            draft.write(shards, advance)
+            plan.require_unchanged()

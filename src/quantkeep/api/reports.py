@@ -5,11 +5,12 @@ import warnings
 from dataclasses import dataclass
 
 from quantkeep.container.checksums import verify_checksums
-from quantkeep.container.header import FORMAT_VERSION
 from quantkeep.container.hub import locate
 from quantkeep.container.layers import LayerReport, layer_reports
 from quantkeep.container.reader import Checkpoint, StrPath
-from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, UnsupportedError
+from quantkeep.container.remote import file_name, reporting
+from quantkeep.container.side_files import verify_side_files
+from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, UnsupportedError, masked
 from quantkeep.formats.foreign import described, open_any
 from quantkeep.progress import Progress
 
@@ -43,6 +44,8 @@ class VerifyReport:
     nbytes: int
     checksummed: bool
     """False for another tool's files, where only the structure could be checked."""
+    edited: tuple[str, ...] = ()
+    """The files that were saved beside the weights, such as a config, and have changed since."""
 
 
 def verify(
@@ -51,16 +54,21 @@ def verify(
     """Check a checkpoint's structure and every stored byte, without importing torch.
 
     Raises ``CorruptCheckpointError`` or ``CheckpointNotFoundError`` with the file and the tensor
-    at fault. Checksums detect corruption, not tampering.
+    at fault, also for a file that was saved beside the weights and is now missing or unparsable.
+    One that only differs may be an edit, and is named in the report.
+    Checksums detect corruption, not tampering.
     """
     checkpoint = open_any(locate(path, revision))
-    verify_checksums(checkpoint, keep=False, progress=progress)
+    with reporting("read", checkpoint.path):
+        edited = verify_side_files(checkpoint) if checkpoint.path.is_dir() else ()
+    verify_checksums(checkpoint, progress=progress)
     return VerifyReport(
-        path=str(path),
+        path=masked(path),
         files=len(checkpoint.shards),
         tensors=len(checkpoint.homes),
         nbytes=_stored_bytes(checkpoint),
         checksummed=checkpoint.sealed,
+        edited=edited,
     )
 
 
@@ -76,10 +84,10 @@ def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
     weights = sum(math.prod(layer.shape) for layer in layers if layer.tied_to is None)
     nbytes = sum(layer.nbytes for layer in layers)
     return InspectReport(
-        path=str(path),
-        format_version=FORMAT_VERSION if checkpoint.sealed else None,
+        path=masked(path),
+        format_version=seal.version if (seal := checkpoint.shards[0].header.seal) else None,
         libraries=checkpoint.manifest.libraries,
-        files=tuple(shard.path.name for shard in checkpoint.shards),
+        files=tuple(file_name(shard.path) for shard in checkpoint.shards),
         layers=layers,
         weights=weights,
         nbytes=nbytes,

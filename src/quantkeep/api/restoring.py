@@ -52,7 +52,7 @@ def restore_model(
     progress: Progress = False,
     provided: Provided = NONE_PROVIDED,
 ) -> nn.Module:
-    """Do the work of ``load``. With a device map, the checkpoint must have spare mappings."""
+    """Do the work of ``load``."""
     if max_memory is not None and not isinstance(device_map, str):
         raise UsageError("max_memory only applies to a device_map such as 'auto'.")
     hidden: dict[str, str] = {}
@@ -75,8 +75,10 @@ def restore_model(
     plan = None
     if device_map is not None:
         plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
+        checkpoint = plan.with_disk_mapped(checkpoint)
+    checkpoint.fetch(reach.keys)
     if verify:
-        verify_checksums(checkpoint, reach.keys, keep=plan is None, progress=progress)
+        verify_checksums(checkpoint, reach.keys, progress=progress)
 
     decoder = Decoder(checkpoint, registry, for_model=True, drift=registry.drift())
     decoder.provide(provided)
@@ -87,7 +89,7 @@ def restore_model(
         _report_leftovers(checkpoint, leftovers, strict)
     model = restore(model, records, decoder, registry, placement, strict)
     if plan:
-        _dispatcher().dispatch(model, records, plan, checkpoint.on_spare_mappings(), registry)
+        _dispatcher().dispatch(model, records, plan, checkpoint, registry)
     return model
 
 

@@ -1,6 +1,7 @@
 """``save``."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from quantkeep.models.parallel import spans_ranks
 from quantkeep.models.survey import Node, float_root, survey
 from quantkeep.progress import Progress
 from quantkeep.tensors.encoder import Absent, Encoder
+from quantkeep.tensors.memory import watch_versions
 from quantkeep.tensors.pieces import Piece
 
 
@@ -62,6 +64,7 @@ def save(
 
     Raises:
         UnsupportedError: Something could not be restored exactly. Nothing has been written.
+            Or another thread changed a tensor meanwhile, and the old checkpoint stays.
         StorageError: The disk is full, or refused a write.
 
     >>> save(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
@@ -83,12 +86,22 @@ def save(
     with collector_paused():
         if not dequantize:
             plan = plan_save(model_or_state_dict, extra)
-        elif isinstance(model_or_state_dict, nn.Module):
-            plan = plan_export(sources.from_model(model_or_state_dict).admit(strict), dtype)
         else:
-            plan = plan_export(sources.from_state(model_or_state_dict).admit(strict), dtype)
+            plan = plan_floats(model_or_state_dict, dtype, strict)
         write_plan(plan, as_path(path), limit, durable=durable, progress=progress)
     return None
+
+
+def plan_floats(
+    source: nn.Module | Mapping[str, Any], dtype: torch.dtype | None = None, strict: bool = False
+) -> Plan:
+    if isinstance(source, nn.Module):
+        weights = sources.from_model(source)
+        tensors = {**dict(source.named_parameters()), **dict(source.named_buffers())}
+    else:
+        weights, tensors = sources.from_state(source), dict(source)
+    plan = plan_export(weights.admit(strict), dtype)
+    return replace(plan, require_unchanged=watch_versions(tensors))
 
 
 def plan_save(source: object, extra: Mapping[str, Any] | None = None) -> Plan:
@@ -177,7 +190,7 @@ def _record_floats(manifest: Manifest, view: FloatView, encoder: Encoder) -> Non
 def _finish(
     manifest: Manifest, encoder: Encoder, registry: Registry, extra: dict[str, Any] | None
 ) -> list[Blob]:
-    manifest.extra = encoder.value(extra, "extra")
+    manifest.extra = encoder.extra(extra)
     blobs = encoder.finish()
     manifest.tensors, manifest.libraries = encoder.records, registry.versions()
     return blobs
@@ -211,4 +224,7 @@ def _plan(
     manifest.decoys = [blob.key for blob in decoys]
     shared = {key: piece.spare for key, piece in encoder.chunks.items() if piece.shared}
     own = frozenset(encoder.chunks.keys() - shared.keys())
-    return Plan(manifest, decoys + blobs, dict(files), shared, own)
+    watch = watch_versions(encoder.dense | {k: p.local for k, p in encoder.chunks.items()})
+    return Plan(
+        manifest, decoys + blobs, dict(files), shared, own, frozenset(encoder.of_extra), watch
+    )

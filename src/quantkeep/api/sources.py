@@ -188,6 +188,7 @@ class _Live:
 
 def from_checkpoint(checkpoint: Checkpoint) -> Source:
     """Read the neutral descriptions. No quantization library is imported."""
+    checkpoint = checkpoint.mapping()
     manifest = checkpoint.manifest
 
     def fetcher(name: str) -> Callable[[], torch.Tensor]:

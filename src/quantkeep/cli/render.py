@@ -12,7 +12,7 @@ import msgspec
 
 from quantkeep.api.reports import InspectReport, VerifyReport
 from quantkeep.container.layers import LayerReport
-from quantkeep.errors import listing
+from quantkeep.errors import listing, masked
 
 if TYPE_CHECKING:
     from quantkeep.api.comparing import DiffReport, LayerDiff
@@ -78,6 +78,8 @@ def verification(report: VerifyReport) -> str:
         else "structure OK. Another tool wrote it without checksums, so only the structure "
         "could be checked"
     )
+    if report.edited:
+        verdict = f"the weights are whole, but {listing(report.edited)} changed after the save"
     return printable(f"{report.path}: {verdict} ({extent}, {size(report.nbytes)})")
 
 
@@ -86,7 +88,7 @@ def conversion(destination: str, verb: str, report: "ConvertReport") -> str:
         _counted(len(report.converted), "weight"),
         _counted(len(report.kept), "tensor"),
     )
-    lines = [f"{destination}: {verb} {converted} and kept {kept}"]
+    lines = [f"{masked(destination)}: {verb} {converted} and kept {kept}"]
     if report.dropped:
         lines.append(f"dropped the activation quantization of {listing(report.dropped)}")
     by_reason: dict[str, list[str]] = {}

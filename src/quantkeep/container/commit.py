@@ -1,88 +1,166 @@
 """Replacing a checkpoint so that a crash at any moment leaves the old one or the new one.
 
 A folder's *head* is its single file if there is one, and otherwise its index. That is also how
-transformers chooses. New files are written under names that the head does not use, and one rename
-or unlink then changes the head. A journal names all that may need removing afterwards.
+transformers chooses. New files are written under names that the head does not use, and one step
+then changes the head. Until that step, a failure raises. After it, a failure is only a warning.
+
+On a disk, a writer holds the lock throughout, and a journal names all that may need removing. On a
+store it uploads under random names, and holds the lock only to commit.
 """
 
 import itertools
 import os
+import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
-from filelock import FileLock
+from xxhash import xxh3_64_hexdigest
 
 from quantkeep.container import remote, system
-from quantkeep.container.layout import SUFFIX, Names, encode_index, is_inside, read_index
+from quantkeep.container.layout import STEMS, SUFFIX, Names, encode_index, read_index
 from quantkeep.container.limits import MAX_TENSORS
-from quantkeep.container.writer import Blob, plan_shards, write_file, write_shards
-from quantkeep.errors import CorruptCheckpointError, UnsupportedError, UsageError
-from quantkeep.progress import Progress, track
+from quantkeep.container.locks import Fence, locked
+from quantkeep.container.side_files import Changes, SideFiles, plan_changes
+from quantkeep.container.small_files import read_small
+from quantkeep.container.swap import (
+    CONFIG,
+    STAGED,
+    Swap,
+    is_plain_name,
+    pending_swap,
+    settle,
+    stamp_of,
+)
+from quantkeep.container.system import Access
+from quantkeep.container.writer import ShardPlan, Slot, Written, write_file, write_shard
+from quantkeep.errors import (
+    CorruptCheckpointError,
+    QuantkeepWarning,
+    StorageError,
+    UnsupportedError,
+    UsageError,
+    listing,
+)
+from quantkeep.progress import Advance
 
-_STAGED = ".quantkeep-new"
+_FOLDER_HEADS = re.compile(rf"({'|'.join(STEMS)})(\.\w+)?{re.escape(SUFFIX)}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class _Target:
+class Target:
+    """Where a checkpoint goes."""
+
     folder: Path
-    names: Names
-    indexed: bool
-    """False for a path that names one file, which leaves any index beside it alone."""
+    single: str
+    names: Names | None
+    """``None`` for a path that names one file, which leaves any index beside it alone."""
     durable: bool
+    access: Access = field(default_factory=Access)
+    """The most that the weights may allow."""
+
+    @property
+    def index(self) -> str | None:
+        return self.names.index if self.names else None
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return (self.single, self.names.index) if self.names else (self.single,)
+
+    @property
+    def shares_folder(self) -> bool:
+        """A folder's variants have one config, so they have one lock and one journal too."""
+        return self.names is not None or _FOLDER_HEADS.fullmatch(self.single) is not None
 
     def own(self, role: str) -> Path:
-        return self.folder / f".{self.names.single}.quantkeep-{role}"
-
-    def staged(self, name: str) -> str:
-        return f".{self.names.single}.{name}{_STAGED}"
+        owner = Names().single if self.shares_folder else _short(self.single.lower())
+        return self.folder / f".{owner}.quantkeep-{role}"
 
     def sync(self) -> None:
-        if self.durable:
+        if self.durable and not remote.is_remote(self.folder):
             system.sync_folder(self.folder)
 
 
-@dataclass
+def _short(name: str) -> str:
+    """A name may be as long as the file system allows, which leaves no room to add to it."""
+    return xxh3_64_hexdigest(os.fsencode(name))
+
+
+class _Journal(msgspec.Struct):
+    single: str
+    index: str | None
+    files: list[str]
+
+
 class Draft:
-    paths: list[Path]
-    index: bytes | None = None
-    """The writer of several shards sets this."""
+    """A save that is being written. Its shards go to ``slots``, and then ``seal`` ends it."""
 
+    def __init__(self, target: Target, count: int, side: SideFiles) -> None:
+        self.target, self.side = target, side
+        self._tag = secrets.token_hex(8) if remote.is_remote(target.folder) else ""
+        self.head = target.index if count > 1 and target.index else target.single
+        old = [target.single, *_indexed_files(target.folder, target.index)]
+        self.access = self._within(target.access, [target.folder / name for name in old])
+        self.upload: Any = None
+        """The head, where a store holds it back until the commit."""
+        if count > 1:
+            self.slots = [self.slot(name) for name in _unused_names(target, count, old)]
+        elif remote.can_hold_back(target.folder):
+            self.slots = [self.slot(self.head)._replace(publish=self._hold_back)]
+        else:
+            self.slots = [self.slot(self.staged(self.head))]
+        self.written: list[Written] = []
 
-def is_single_file(path: Path) -> bool:
-    return path.suffix == SUFFIX and not path.is_dir()
+    def _hold_back(self, upload: Any) -> None:
+        self.upload = upload
 
+    def _within(self, access: Access, paths: Iterable[Path]) -> Access:
+        return access.within(path for path in paths if not remote.is_remote(path))
 
-def commit_checkpoint(
-    path: Path,
-    groups: Sequence[Sequence[Blob]],
-    manifest: str,
-    *,
-    names: Names,
-    side_files: Mapping[str, bytes | Path],
-    durable: bool,
-    progress: Progress,
-) -> None:
-    """Write one shard for each group of blobs, and make them the checkpoint at ``path``.
+    def staged(self, name: str) -> str:
+        return f".{name[:24]}.{_short(self.target.single + name + self._tag)}{STAGED}"
 
-    Side files are written before the commit and renamed just after it, so a full disk cannot part
-    them from the weights. A single file gets none.
-    """
-    require_few_enough(sum(map(len, groups)))
-    if is_single_file(path):
-        groups = [list(itertools.chain.from_iterable(groups))]
-    plans = plan_shards(groups, manifest)
-    total = sum(blob.nbytes for group in groups for blob in group)
-    with (
-        replacing(path, names, len(plans), side_files, durable) as draft,
-        track(progress, "Saving", total) as advance,
-    ):
-        stamp = write_shards(plans, draft.paths, durable=durable, advance=advance).stamp
-        if len(plans) > 1:
-            draft.index = index_of([plan.entries for plan in plans], draft.paths, total, stamp)
+    def slot(self, name: str, access: Access | None = None) -> Slot:
+        return Slot(self.target.folder / name, access or self.access, self.target.durable)
+
+    def stage(self, name: str, content: bytes | Path, replaces: str | None = None) -> str:
+        """Write a file under a hidden name, no more readable than what it copies or replaces."""
+        old = self.target.folder / (replaces or name)
+        like = [old, *([] if isinstance(content, bytes) else [content])]
+        # A generated file with no predecessor is as private as the weights.
+        start = self.access if isinstance(content, bytes) and not old.exists() else Access()
+        write_file(content, self.slot(self.staged(name), self._within(start, like)))
+        return self.staged(name)
+
+    def leftovers(self) -> list[str]:
+        """All that this save may make, and that must go unless the head uses it."""
+        hidden = [self.head, "marker", "old-config", *self.side.contents]
+        shards = [slot.path.name for slot in self.slots] if len(self.slots) > 1 else []
+        return [*shards, *map(self.staged, hidden)]
+
+    def write(
+        self,
+        plans: Sequence[ShardPlan],
+        advance: Advance = lambda count: None,
+        rest: Sequence[tuple[Written, dict[str, int]]] = (),
+    ) -> None:
+        """Write the first shards, and the index. ``rest`` has the sizes of what others wrote."""
+        own = zip(plans[1:], self.slots[1:], strict=False)
+        others = [write_shard(plan, slot, advance) for plan, slot in own] + [w for w, _ in rest]
+        checksums = "".join(written.checksum for written in others)
+        self.written = [write_shard(plans[0], self.slots[0], advance, checksums), *others]
+        if len(self.slots) > 1:
+            held = [{b.key: b.nbytes for b in plan.blobs} for plan in plans] + [k for _, k in rest]
+            names = [slot.path.name for slot in self.slots]
+            files = {key: name for keys, name in zip(held, names, strict=True) for key in keys}
+            total = sum(sum(sizes.values()) for sizes in held)
+            index = encode_index(dict(sorted(files.items())), total, self.written[0].checksum)
+            write_file(index, self.slot(self.staged(self.head)))
 
 
 def require_few_enough(count: int) -> None:
@@ -90,158 +168,212 @@ def require_few_enough(count: int) -> None:
         raise UnsupportedError(f"A checkpoint holds at most {MAX_TENSORS:,} tensors or chunks.")
 
 
-def index_of(keys: Sequence[Iterable[str]], paths: list[Path], total: int, stamp: str) -> bytes:
-    names = [path.name for path in paths]
-    files = {key: name for own, name in zip(keys, names, strict=True) for key in own}
-    return encode_index(dict(sorted(files.items())), total, stamp)
+def target_of(path: Path, names: Names | None, durable: bool, access: Access) -> Target:
+    """``names`` is ``None`` where the path is that of one file."""
+    if names is None:
+        return Target(path.parent, path.name, None, durable, access)
+    if path.is_file():
+        raise UsageError(f"{path} is a file. Save to a folder, or to a path ending in {SUFFIX}.")
+    return Target(path, names.single, names, durable, access)
 
 
 @contextmanager
 def replacing(
-    path: Path, names: Names, count: int, side_files: Mapping[str, bytes | Path], durable: bool
+    target: Target, count: int, side: SideFiles, scratch: Sequence[str] = ()
 ) -> Iterator[Draft]:
-    """Yield where to write ``count`` shards, and commit them if the block ends without an error."""
-    with remote.reporting("save", path):
-        if is_single_file(path):
-            target, side_files = _Target(path.parent, Names(path.stem), False, durable), {}
-        elif path.is_file():
-            raise UsageError(
-                f"{path} is a file. Save to a folder, or to a path ending in {SUFFIX}."
-            )
-        else:
-            target = _Target(path, names, True, durable)
-        if remote.is_remote(path):
-            yield from _replace_objects(target, count, side_files)
-        else:
-            with _created(target), _locked(target):
-                _recover(target)
-                yield from _replace(target, count, side_files)
+    """Yield a draft of ``count`` shards, and commit it if the block ends without an error.
+
+    ``scratch`` names hidden files that the caller makes, which are removed either way.
+    """
+    folder, on_disk = target.folder, not remote.is_remote(target.folder)
+    with ExitStack() as stack:
+        fence: Fence = lambda: None  # noqa: E731
+        if on_disk:
+            stack.enter_context(_created(target))
+            fence = _take_turn(target, stack)
+        if on_disk or not (side.contents and pending_swap(folder)):
+            changes = plan_changes(folder, target.heads, side)
+        draft = Draft(target, count, side)
+        doomed = [*draft.leftovers(), *scratch]
+        try:
+            if on_disk:
+                doomed += _indexed_files(folder, target.index)
+                _write_journal(target, doomed)
+            yield draft
+            if not on_disk:
+                fence = _take_turn(target, stack) if target.shares_folder else fence
+                doomed += _indexed_files(folder, target.index)
+                changes = plan_changes(folder, target.heads, side)
+            swap = _commit(draft, changes, fence)
+        except BaseException:
+            with suppress(Exception):
+                if draft.upload:
+                    draft.upload.discard()
+            with suppress(Exception):  # On a disk, whatever stays is in the journal.
+                _clear_up(target, doomed)
+            raise
+        _finish(target, swap, doomed)
+    if changes.spared:
+        message = f"{folder} keeps its own {listing(changes.spared)}, and not the source's."
+        warnings.warn(message, QuantkeepWarning, stacklevel=5)
 
 
-def _replace_objects(
-    target: _Target, count: int, side_files: Mapping[str, bytes | Path]
-) -> Iterator[Draft]:
-    """A store has no lock and no rename, but each object appears whole. So no names are reused."""
-    folder, names, old = target.folder, target.names, _indexed_files(target)
-    shards = names.shards(count, secrets.token_hex(4)) if count > 1 else [names.single]
-    draft = Draft([folder / name for name in shards])
+def _take_turn(target: Target, stack: ExitStack) -> Fence:
+    """Take the lock, and end what a killed writer left."""
+    fence = stack.enter_context(locked(target.own("lock")))
+    if target.shares_folder and (swap := pending_swap(target.folder)):
+        settle(target.folder, swap, target.sync)
+    if not remote.is_remote(target.folder):
+        # A journal that cannot be read is from a writer that died before it made any other file.
+        with suppress(FileNotFoundError, CorruptCheckpointError, msgspec.MsgspecError, ValueError):
+            journal = msgspec.json.decode(read_small(target.own("journal")), type=_Journal)
+            if journal.index is None or is_plain_name(journal.index):
+                _sweep(target.folder, journal.single, journal.index, journal.files)
+        remote.remove(target.own("journal"))
+        remote.remove(target.own("journal-new"))
+    return fence
+
+
+def _write_journal(target: Target, files: list[str]) -> None:
+    """It is renamed into place so that a mount which cannot rename fails before the long part."""
+    journal = _Journal(target.single, target.index, files)
+    staged = target.own("journal-new")
+    write_file(msgspec.json.encode(journal), Slot(staged, Access(), target.durable))
     try:
-        yield draft
-    except BaseException:
-        with suppress(Exception):
-            _remove_objects(folder, shards if count > 1 else [])
-        raise
-    if draft.index is not None:
-        write_file(folder / names.index, draft.index, durable=True)
-        _remove_objects(folder, [names.single])
-        old = [name for name in old if name != names.index]
-    for name, content in side_files.items():
-        write_file(folder / name, content, durable=True)
-    _remove_objects(folder, [n for n in old if n not in shards and _is_removable(target, n)])
+        os.rename(staged, target.own("journal"))
+    except OSError as error:
+        raise StorageError(
+            f"Could not save to {target.folder}: a commit needs to rename files, and that failed "
+            f"({error.strerror}). {system.MOUNT_REMEDY}"
+        ) from error
+    target.sync()
 
 
-def _remove_objects(folder: Path, names: Iterable[str]) -> None:
-    for name in names:
-        (folder / name).unlink(missing_ok=True)
-
-
-def _replace(
-    target: _Target, count: int, side_files: Mapping[str, bytes | Path]
-) -> Iterator[Draft]:
-    folder, names = target.folder, target.names
-    sharded = count > 1
-    head = names.index if sharded else names.single
-    shards = _unused_names(target, count) if sharded else [target.staged(head)]
-    new = list(dict.fromkeys([*shards, *map(target.staged, [head, *side_files])]))
-    old = _indexed_files(target)
-    committing = False
+def _commit(draft: Draft, changes: Changes, fence: Fence) -> Swap:
+    target, contents = draft.target, draft.side.contents
+    folder = target.folder
+    _require_all_there(draft)
+    marks = CONFIG in contents and bool(changes.written or changes.retired)
+    names = dict.fromkeys(changes.written + [CONFIG] * marks)
+    staged = {name: draft.stage(name, contents[name]) for name in names}
+    has_config = marks and (folder / CONFIG).exists()
+    old_config = draft.stage("old-config", folder / CONFIG) if has_config else None
+    stamp = draft.written[0].checksum
+    swap = Swap(stamp, target.single, target.index, staged, changes.retired, old_config)
+    marker = draft.stage("marker", swap.marker(), replaces=CONFIG) if marks else None
+    target.sync()
+    fence()
     try:
-        journal = msgspec.json.encode([*new, *old, *([head] if sharded else [])])
-        write_file(target.own("journal"), journal, durable=target.durable)
-        target.sync()
-        yield (draft := Draft([folder / name for name in shards]))
-        staged = dict(side_files) | ({head: draft.index} if draft.index else {})
-        for name, content in staged.items():
-            write_file(folder / target.staged(name), content, durable=target.durable)
-        target.sync()
-
-        committing = True
-        os.replace(folder / target.staged(head), folder / head)
-        if sharded and os.path.lexists(folder / names.single):
+        if marker:
+            remote.place(folder / marker, folder / CONFIG)
             target.sync()
-            os.unlink(folder / names.single)
-        _place_side_files(target, side_files)
-        target.sync()
-    except BaseException:
-        with suppress(OSError):  # Whatever stays is in the journal, for the next save.
-            if committing:
-                if not (folder / target.staged(head)).exists() and _is_head(target, head):
-                    _place_side_files(target, side_files)
-                _recover(target)
-            else:
-                _sweep(target, new)
+        if draft.upload:
+            draft.upload.commit()
+        else:
+            remote.place(folder / draft.staged(draft.head), folder / draft.head)
+        if draft.head != target.single and _exists(folder / target.single):
+            target.sync()
+            remote.remove(folder / target.single)
+    except BaseException as error:
+        # A request can fail after it took effect. The head tells.
+        with suppress(Exception):
+            if isinstance(error, Exception) and swap.is_committed(folder):
+                return swap
+            settle(folder, swap, target.sync)
         raise
-    _recover(target)
+    return swap
 
 
-def _is_head(target: _Target, name: str) -> bool:
-    return name == target.names.single or not (target.folder / target.names.single).exists()
+def _exists(path: Path) -> bool:
+    return path.exists() if remote.is_remote(path) else os.path.lexists(path)
 
 
-def _place_side_files(target: _Target, names: Iterable[str]) -> None:
-    for name in names:
-        with suppress(FileNotFoundError):  # It was placed before an interruption.
-            os.replace(target.folder / target.staged(name), target.folder / name)
+def _require_all_there(draft: Draft) -> None:
+    for slot, (checksum, size) in zip(draft.slots, draft.written, strict=True):
+        if draft.upload or (stamp_of(slot.path) == checksum and slot.path.stat().st_size == size):
+            continue
+        raise StorageError(
+            f"{slot.path} was written, but cannot be seen whole from where the save commits. "
+            "Nothing was replaced. Save to a place that all ranks share."
+        )
 
 
-def _unused_names(target: _Target, count: int) -> list[str]:
-    taken = {*os.listdir(target.folder), *_indexed_files(target)}
-    choices = (target.names.shards(count, generation) for generation in itertools.count())
+def _finish(target: Target, swap: Swap, doomed: list[str]) -> None:
+    """The new checkpoint is in place, so no failure here may be taken for that of the save."""
+
+    def finish() -> None:
+        target.sync()
+        settle(target.folder, swap, target.sync)
+        _clear_up(target, doomed)
+
+    try:
+        finish()
+    except BaseException as first:
+        failure = _failure_of(finish)
+        if not isinstance(first, Exception):
+            raise
+        if failure:
+            warnings.warn(
+                f"The checkpoint in {target.folder} was saved, but what the old one left could "
+                f"not be cleared up ({type(failure).__name__}: {failure}).",
+                QuantkeepWarning,
+                stacklevel=6,
+            )
+
+
+def _failure_of(work: Callable[[], None]) -> Exception | None:
+    try:
+        work()
+    except Exception as error:
+        return error
+    return None
+
+
+def _clear_up(target: Target, doomed: list[str]) -> None:
+    swap = pending_swap(target.folder) if target.shares_folder else None
+    needed = {swap.old_config, *swap.staged.values()} if swap else set()
+    _sweep(target.folder, target.single, target.index, [n for n in doomed if n not in needed])
+    if not (remote.is_remote(target.folder) or needed):
+        remote.remove(target.own("journal"))
+        remote.remove(target.own("journal-new"))
+
+
+def _sweep(folder: Path, single: str, index: str | None, listed: Iterable[str]) -> None:
+    """Remove what is listed and neither head uses.
+
+    An index or a journal may come from a stranger, so it can name nothing but weights.
+    """
+    present = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    live = {single, *_indexed_files(folder, index)}
+    for name in dict.fromkeys(listed):
+        if name.lower().endswith((SUFFIX, STAGED)) and name in present and name not in live:
+            remote.remove(folder / name)
+
+
+def _indexed_files(folder: Path, index: str | None) -> list[str]:
+    """The folder's index and the shards that it names."""
+    if not (index and (folder / index).exists()):
+        return []
+    try:
+        return [index, *sorted(set(read_index(folder / index).weight_map.values()))]
+    except (CorruptCheckpointError, FileNotFoundError):
+        return [index]
+
+
+def _unused_names(target: Target, count: int, old: list[str]) -> list[str]:
+    assert target.names is not None
+    shards = target.names.shards
+    if remote.is_remote(target.folder):  # Another writer may be uploading at this moment.
+        draw, taken = secrets.SystemRandom().randrange, set(old)
+        choices = (shards(count, draw(50_000), draw(60_000, 100_000)) for _ in itertools.count())
+    else:
+        taken = {*os.listdir(target.folder), *old}
+        choices = (shards(count, skipped) for skipped in itertools.count(0, 10_000))
     return next(names for names in choices if taken.isdisjoint(names))
 
 
-def _indexed_files(target: _Target) -> list[str]:
-    """The folder's index and the shards that it names."""
-    index = target.folder / target.names.index
-    if not (target.indexed and index.exists()):
-        return []
-    try:
-        return [index.name, *sorted(set(read_index(index).weight_map.values()))]
-    except CorruptCheckpointError:
-        return [index.name]
-
-
-def _recover(target: _Target) -> None:
-    """Remove what the journal names and the head does not use."""
-    try:
-        listed = msgspec.json.decode(target.own("journal").read_bytes(), type=list[str])
-    except FileNotFoundError:
-        return
-    except (msgspec.MsgspecError, UnicodeError):
-        listed = []  # Its writer died before it made any other file.
-    _sweep(target, listed)
-
-
-def _sweep(target: _Target, listed: Iterable[str]) -> None:
-    # A journal left by a save to the folder can name shards that a save to one file must spare.
-    single, whole = target.names.single, replace(target, indexed=True)
-    live = {single} if (target.folder / single).exists() else set(_indexed_files(whole))
-    for name in listed:
-        if name not in live and _is_removable(target, name):
-            with suppress(FileNotFoundError):
-                os.unlink(target.folder / name)
-    with suppress(FileNotFoundError):
-        os.unlink(target.own("journal"))
-
-
-def _is_removable(target: _Target, name: str) -> bool:
-    """An index or a journal may come from a stranger, so it can name nothing but weights."""
-    ours = name == target.names.index or name.endswith((SUFFIX, _STAGED))
-    return ours and is_inside(name) and Path(name).name == name
-
-
 @contextmanager
-def _created(target: _Target) -> Iterator[None]:
+def _created(target: Target) -> Iterator[None]:
     """Make the folder, and take it away again if the save leaves it empty."""
     missing = [path for path in (target.folder, *target.folder.parents) if not path.exists()]
     target.folder.mkdir(parents=True, exist_ok=True)
@@ -255,15 +387,3 @@ def _created(target: _Target) -> Iterator[None]:
             for path in missing:
                 path.rmdir()
         raise
-
-
-@contextmanager
-def _locked(target: _Target) -> Iterator[None]:
-    path = target.own("lock")
-    with FileLock(path, thread_local=False):
-        try:
-            yield
-        finally:
-            # A waiter that wins a lock on an unlinked file notices, and starts again.
-            with suppress(OSError):
-                os.unlink(path)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, BinaryIO
 
 import msgspec
@@ -12,7 +13,7 @@ from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.limits import MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS
 from quantkeep.errors import CorruptCheckpointError, LibraryError, UnsupportedError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "__metadata__"
 DIGEST_CHARS = 16
 ALIGNMENT = 64
@@ -49,12 +50,21 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
 class Seal:
     """What ties a file to one save, and its tensors to their checksums."""
 
-    stamp: str
+    stamp: str | None
+    """Version 1 wrote the same one into all the files of a save."""
     number: int
     count: int
     checksums: str
     """One digest for each tensor, end to end in the header's order."""
     manifest: str | None
+    deflated: str | None = None
+    """This file's piece of a manifest that is too long to store as it is."""
+    others: str = ""
+    """In the first file, the header checksum of each of the others, end to end.
+
+    They do not depend on it in turn, so each is complete as soon as it is written.
+    """
+    version: int = FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -70,9 +80,21 @@ class Header:
     def checksum(self) -> str | None:
         return self.metadata.get("quantkeep.checksum")
 
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Each tensor's checksum, if the file has them."""
+        if self.seal is None:
+            return {}
+        return dict(zip(self.entries, split_digests(self.seal.checksums), strict=True))
 
-def checksum_of(encoded: bytes) -> str:
-    return encoded[_LENGTH_BYTES + len(_OPENING) : _LENGTH_BYTES + _SEALED_FROM].decode()
+
+def split_digests(text: str) -> list[str]:
+    return [text[at : at + DIGEST_CHARS] for at in range(0, len(text), DIGEST_CHARS)]
+
+
+def checksum_of(opening: bytes) -> str:
+    """Take a header's own checksum from the first ``ALIGNMENT`` bytes of its file."""
+    return opening[_LENGTH_BYTES + len(_OPENING) : _LENGTH_BYTES + _SEALED_FROM].decode("latin-1")
 
 
 def encode_header(entries: Mapping[str, Entry], seal: Seal) -> bytes:
@@ -81,18 +103,17 @@ def encode_header(entries: Mapping[str, Entry], seal: Seal) -> bytes:
         "quantkeep.checksum": "0" * DIGEST_CHARS,
         "format": "pt",
         "quantkeep.version": str(FORMAT_VERSION),
-        "quantkeep.stamp": seal.stamp,
         "quantkeep.shard": f"{seal.number}/{seal.count}",
         "quantkeep.tensors": seal.checksums,
     }
-    if seal.manifest is not None:
-        metadata["quantkeep.manifest"] = seal.manifest
+    optional = {"others": seal.others, "manifest": seal.manifest, "deflated": seal.deflated}
+    metadata |= {f"quantkeep.{key}": value for key, value in optional.items() if value}
     text = msgspec.json.encode({METADATA_KEY: metadata, **entries})
     text += b" " * (-(len(text) + _LENGTH_BYTES) % ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:
         raise UnsupportedError(
             f"The header of shard {seal.number} would take {len(text):,} bytes, past the limit of "
-            f"{MAX_HEADER_BYTES:,}. Keep large values in tensors, or lower max_shard_size."
+            f"{MAX_HEADER_BYTES:,}. Save to a folder, and keep large values in tensors."
         )
     sealed = text[_SEALED_FROM:]
     length = len(text).to_bytes(_LENGTH_BYTES, "little")
@@ -180,17 +201,19 @@ def _check_entries(entries: dict[str, Entry], data_size: int, where: str) -> Non
 
 
 def _parse_seal(metadata: dict[str, str], tensor_count: int, where: str) -> Seal:
-    version = metadata.get("quantkeep.version")
-    if version != str(FORMAT_VERSION):
+    own = {key.removeprefix("quantkeep."): value for key, value in metadata.items()}
+    version = own.get("version")
+    if version not in [str(known) for known in range(1, FORMAT_VERSION + 1)]:
         raise LibraryError(
-            f"{where} has format version {version!r}, and this quantkeep reads version "
+            f"{where} has format version {version!r}, and this quantkeep reads up to version "
             f"{FORMAT_VERSION}. Upgrade quantkeep."
         )
     try:
-        number, count = map(int, metadata["quantkeep.shard"].split("/"))
-        stamp, checksums = metadata["quantkeep.stamp"], metadata["quantkeep.tensors"]
+        number, count = map(int, own["shard"].split("/"))
+        stamp, checksums = own["stamp"] if version == "1" else None, own["tensors"]
     except (KeyError, ValueError):
         raise _damaged(where, "its quantkeep metadata is incomplete") from None
     if len(checksums) != tensor_count * DIGEST_CHARS:
         raise _damaged(where, "it does not have one checksum for each tensor")
-    return Seal(stamp, number, count, checksums, metadata.get("quantkeep.manifest"))
+    texts = own.get("manifest"), own.get("deflated"), own.get("others", "")
+    return Seal(stamp, number, count, checksums, *texts, int(own["version"]))

@@ -12,10 +12,12 @@ import msgspec
 
 from quantkeep.container import remote
 from quantkeep.container.header import DAMAGE_REMEDY
-from quantkeep.container.limits import MAX_HEADER_BYTES, MAX_TENSORS
+from quantkeep.container.limits import MAX_TENSORS
+from quantkeep.container.small_files import read_small
 from quantkeep.errors import CorruptCheckpointError, UsageError
 
 SUFFIX = ".safetensors"
+STEMS = ("model", "diffusion_pytorch_model")
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
@@ -40,21 +42,29 @@ class Names:
     def index(self) -> str:
         return f"{self.stem}{SUFFIX}.index{self._tag}.json"
 
-    def shards(self, count: int, generation: int | str = 0) -> list[str]:
-        """Generation 0 gives the usual names, and any other gives names that differ."""
-        stem = self.stem + self._tag + (f"-r{generation}" if generation else "")
-        return [f"{stem}-{number:05d}-of-{count:05d}{SUFFIX}" for number in range(1, count + 1)]
+    def shards(self, count: int, skipped: int = 0, total: int | None = None) -> list[str]:
+        """Skipping numbers gives names that differ from the usual ones.
+
+        Nothing else may vary: diffusers downloads only ``STEM-NNNNN-of-NNNNN.safetensors``.
+        """
+        stem, total = self.stem + self._tag, total or skipped + count
+        return [f"{stem}-{skipped + n:05d}-of-{total:05d}{SUFFIX}" for n in range(1, count + 1)]
 
 
 def known_heads(variant: str | None = None) -> list[str]:
     """The files that can head a folder's checkpoint, best first."""
-    known = [Names(stem, variant) for stem in ("model", "diffusion_pytorch_model")]
+    known = [Names(stem, variant) for stem in STEMS]
     return [name for names in known for name in (names.single, names.index)]
 
 
 class Index(msgspec.Struct, kw_only=True):
     metadata: dict[str, Any] | None = None
     weight_map: dict[str, str]
+
+    @property
+    def stamp(self) -> object:
+        """The header checksum of the first shard, if quantkeep wrote it."""
+        return (self.metadata or {}).get("quantkeep_stamp")
 
 
 def encode_index(weight_map: dict[str, str], total_size: int, stamp: str) -> bytes:
@@ -65,12 +75,9 @@ def encode_index(weight_map: dict[str, str], total_size: int, stamp: str) -> byt
 
 def read_index(path: Path) -> Index:
     """Parse an index, and refuse shard names that lead out of its folder."""
-    with path.open("rb") as file:
-        if path.stat().st_size > MAX_HEADER_BYTES:
-            raise CorruptCheckpointError(f"{path} is past the limit of {MAX_HEADER_BYTES:,} bytes.")
-        text = file.read().removeprefix(b"\xef\xbb\xbf")
+    data = read_small(path)
     try:
-        index = msgspec.json.decode(text, type=Index)
+        index = msgspec.json.decode(data.decode("utf-8-sig"), type=Index)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise CorruptCheckpointError(
             f"{path} is not a valid index ({error}). {DAMAGE_REMEDY}."
@@ -92,7 +99,11 @@ def as_path(path: object) -> Path:
         return remote.from_url(str(path))
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"Expected a path, but got a {type(path).__name__}.")
-    return Path(path)
+    return Path(os.path.expanduser(path))
+
+
+def is_single_file(path: Path) -> bool:
+    return path.suffix.lower() == SUFFIX and not path.is_dir()
 
 
 def is_inside(name: str) -> bool:

@@ -111,6 +111,8 @@ class StateRecord(_Record):
     keys: list[str]
     values: dict[str, Value] = {}
     metadata: Value = None
+    paths: dict[str, list[str | int]] = {}
+    """Where DCP flattened a nested dict, the steps that lead to each key."""
 
     def entries(self) -> dict[str, Value]:
         return {key: self.values.get(key, {"tensor": key}) for key in self.keys}
@@ -126,6 +128,14 @@ class Blueprint(_Record):
     implementations: dict[str, str] = {}
     ties: dict[str, str] = {}
     """The keys that the config ties to other keys."""
+
+
+class RankRecord(_Record):
+    """What one rank saved in the place of the first rank's values."""
+
+    extra: list[Value] = []
+    """Keys and values in turn."""
+    state: dict[str, Value] = {}
 
 
 class Manifest(_Record):
@@ -147,8 +157,8 @@ class Manifest(_Record):
     decoys: list[str] = []
     """Stored keys that only other tools read: empty guards and copies."""
     extra: Value = None
-    rank_extras: list[Value] = []
-    """Where the ranks differ, each rank's items of ``extra`` that are not the first rank's."""
+    ranks: list[RankRecord] = []
+    """One for each rank that saved, where they differ."""
     blueprint: Blueprint | None = None
     quantized: bool = False
     """Whether this is a model that other tools cannot load as it is."""

@@ -1,19 +1,25 @@
-"""Opening a checkpoint: find its files, check that they belong together, and map them."""
+"""Opening a checkpoint: find its files, check that they belong together, and read from them."""
 
-import mmap
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
 
 from quantkeep.container import remote, system
 from quantkeep.container.chunks import Chunk, find_chunks
-from quantkeep.container.header import DAMAGE_REMEDY, Entry, Header, Seal, read_header
+from quantkeep.container.files import File, Opener, changed_error
+from quantkeep.container.header import DAMAGE_REMEDY, Entry, Header, read_header
 from quantkeep.container.layout import SUFFIX, Index, Names, as_path, known_heads, read_index
 from quantkeep.container.limits import MAX_TENSORS
-from quantkeep.container.manifest import Manifest, StateRecord, decode_manifest
+from quantkeep.container.manifest import Manifest, StateRecord
+from quantkeep.container.seals import sealed_manifest
+from quantkeep.container.swap import read_json, stamp_of
+from quantkeep.container.threads import Pool
 from quantkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -25,32 +31,48 @@ from quantkeep.errors import (
 StrPath = str | os.PathLike[str]
 
 _ATTEMPTS = 100
+_TASK_BYTES = 4 << 20
+_MOST_VIEWED = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    path: Path
+    file: File
     header: Header
-    memory: mmap.mmap
-    spare: mmap.mmap | None
-    """A second mapping, whose pages can be released without losing changes made to the first."""
-    mirror: remote.Mirror | None = None
 
-    def fetch(self, entries: Iterable[Entry]) -> None:
-        """Bring these tensors into ``memory``, if the file is on an object store."""
-        if self.mirror:
-            size = self.header.size
-            self.mirror.fetch((size + e.data_offsets[0], size + e.data_offsets[1]) for e in entries)
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
-    def data(self, entry: Entry) -> memoryview:
-        self.fetch([entry])
-        start, end = entry.data_offsets
-        return memoryview(self.memory)[self.header.size + start : self.header.size + end]
+    def span(self, key: str) -> tuple[int, int]:
+        """Where a tensor starts and ends in the file."""
+        start, end = self.header.entries[key].data_offsets
+        return self.header.size + start, self.header.size + end
+
+    def read_into(self, buffer: memoryview, key: str) -> None:
+        """Copy a tensor's bytes as they were when the file was opened, or raise."""
+        start, end = span = self.span(key)
+        self.file.fetch([span])
+        if end - start < 2 * _TASK_BYTES:
+            self.file.read_into(buffer, start)
+        else:  # Most of the time goes on page faults, which threads take side by side.
+            offsets = range(0, end - start, _TASK_BYTES)
+            with Pool(system.worker_count(), "read") as pool:
+                pieces = (buffer[at : at + _TASK_BYTES] for at in offsets)
+                list(pool.map(self.file.read_into, pieces, (start + at for at in offsets)))
+        if self.is_suspect() and xxh3_64_hexdigest(buffer) != self.header.digests.get(key):
+            raise changed_error(self.path)
+
+    def is_suspect(self) -> bool:
+        """With checksums to settle it, any sign of a change counts. Without them, only a write."""
+        if self.header.seal is None:
+            return self.file.was_written()
+        return self.file.status() != self.file.first_status
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """One save, whole. Its mappings outlive any later save to the same place."""
+    """One save, whole. Its open files outlive any later save to the same place."""
 
     path: Path
     shards: list[Shard]
@@ -58,6 +80,11 @@ class Checkpoint:
     """The shard of each stored key."""
     manifest: Manifest
     """For another tool's files, a state dict of all their tensors."""
+    variant: str | None = None
+    mapped: Container[str] = ()
+    """The keys whose tensors lie over the files. All others are copied into memory of their own."""
+    _mappings: dict[Shard, system.Mapping] = field(default_factory=dict)
+    _viewed: dict[Shard, None] = field(default_factory=dict)
 
     @property
     def sealed(self) -> bool:
@@ -77,32 +104,50 @@ class Checkpoint:
         except ValueError as error:
             raise self.corrupt(str(error)) from None
 
+    def mapping(self, keys: Container[str] | None = None) -> "Checkpoint":
+        """Return the same checkpoint with these keys mapped, or all, on mappings of its own."""
+        return replace(self, mapped=self.homes if keys is None else keys, _mappings={}, _viewed={})
+
     def fetch(self, keys: Iterable[str]) -> None:
         """Ask for many tensors at once, which takes fewer requests than asking as each is used."""
-        if self.shards[0].mirror:
-            wanted = set(keys)
-            for shard in self.shards:
-                shard.fetch(entry for key, entry in shard.header.entries.items() if key in wanted)
+        spans: dict[Shard, list[tuple[int, int]]] = {}
+        for key in keys if remote.is_remote(self.path) else ():
+            spans.setdefault(self.homes[key], []).append(self.homes[key].span(key))
+        for shard, wanted in spans.items():
+            shard.file.fetch(wanted)
+
+    def view(self, key: str) -> memoryview:
+        """Return a tensor's bytes where they lie in the file. They change if the file does."""
+        shard = self.homes[key]
+        shard.file.fetch([span := shard.span(key)])
+        if shard not in self._mappings:
+            self._mappings[shard] = shard.file.map()
+        self._viewed[shard] = self._viewed.pop(shard, None)
+        return self._mappings[shard].memory[span[0] : span[1]]
 
     def release(self) -> None:
-        """Give back all mapped pages, and with them any changes made to the tensors over them."""
-        for shard in self.shards:
-            system.release(shard.memory)
+        """Give back the viewed pages, and with them any changes made to the tensors over them."""
+        for at, shard in enumerate(reversed(list(self._viewed))):
+            self._mappings[shard].release()
+            if at >= _MOST_VIEWED:  # Views stay in use for a while, but only in the latest files.
+                self._viewed.pop(shard, None)
 
-    def on_spare_mappings(self) -> "Checkpoint":
-        spares = {
-            shard: replace(shard, memory=shard.spare or shard.memory) for shard in self.shards
-        }
-        homes = {key: spares[shard] for key, shard in self.homes.items()}
-        return replace(self, shards=list(spares.values()), homes=homes)
+    def side_json(self, name: str) -> dict[str, Any]:
+        """Read a JSON object from beside the weights, or ``{}`` if there is no such file."""
+        first = self.shards[0]
+        content = read_json(first.path.parent / name)
+        if name in self.manifest.files:  # It may have been replaced together with the weights.
+            with remote.reporting("read", self.path):
+                head = find_head(self.path, self.variant)
+                if stamp_of(head) not in {shard.header.checksum for shard in self.shards}:
+                    raise changed_error(self.path)
+        return content
 
     def corrupt(self, cause: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.path}: {cause}. {DAMAGE_REMEDY}.")
 
 
-def open_checkpoint(
-    path: StrPath, variant: str | None = None, *, spare: bool = False
-) -> Checkpoint:
+def open_checkpoint(path: StrPath, variant: str | None = None) -> Checkpoint:
     """Open a folder, a safetensors file or an index. Tensor bytes are not read yet.
 
     Readers take no lock. If a save commits while the files are being opened, this starts again.
@@ -112,11 +157,11 @@ def open_checkpoint(
         for _ in range(_ATTEMPTS - 1):
             before = _heads(path, variant)
             try:
-                return _open(path, variant, spare)
+                return _open(path, variant)
             except QuantkeepError:
                 if _heads(path, variant) == before:
                     raise
-        return _open(path, variant, spare)
+        return _open(path, variant)
 
 
 def _candidates(path: Path, variant: str | None) -> list[Path]:
@@ -129,11 +174,13 @@ def _heads(path: Path, variant: str | None) -> list[object]:
     found: list[object] = []
     for head in _candidates(path, variant):
         try:
-            status = head.stat()
+            if remote.is_remote(head):
+                found.append((head, remote.version_of(head)))
+            else:
+                status = head.stat()
+                found.append((head, status.st_ino, status.st_size, status.st_ctime_ns))
         except (FileNotFoundError, NotADirectoryError):
             continue
-        changed = status.st_mtime if remote.is_remote(head) else status.st_ctime_ns
-        found.append((head, status.st_ino, status.st_size, changed))
     return found
 
 
@@ -144,9 +191,13 @@ def find_head(path: Path, variant: str | None = None) -> Path:
             return head
     if not path.is_dir():
         raise CheckpointNotFoundError(f"{path} does not exist. Check the path.")
-    others = sorted(path.glob(f"*{SUFFIX}.index.json")) or sorted(
-        file for file in path.glob(f"*{SUFFIX}") if not re.search(r"-\d+-of-\d+\.", file.name)
-    )
+    # Hidden files are no checkpoints: macOS keeps each file's attributes in a `._` twin.
+    files = [(file.name.lower(), file) for file in sorted(path.iterdir()) if file.name[:1] != "."]
+    others = [file for name, file in files if name.endswith(f"{SUFFIX}.index.json")] or [
+        file
+        for name, file in files
+        if name.endswith(SUFFIX) and not re.search(r"-\d+-of-\d+\.", name)
+    ]
     if variant is None and len(others) == 1:
         return others[0]
     if variant is None and others:
@@ -158,17 +209,18 @@ def find_head(path: Path, variant: str | None = None) -> Path:
     )
 
 
-def _open(path: Path, variant: str | None, spare: bool) -> Checkpoint:
-    head = find_head(path, variant)
+def _open(path: Path, variant: str | None) -> Checkpoint:
+    head, opener = find_head(path, variant), Opener()
     try:
-        index = read_index(head) if head.suffix == ".json" else None
-        files = sorted(set(index.weight_map.values())) if index else [head.name]
-        shards = [_open_shard(head.parent / name, spare) for name in files]
+        index = read_index(head) if head.suffix.lower() == ".json" else None
+        files = sorted(set(index.weight_map.values())) if index else []
+        opened = [opener(head.parent / name) for name in files] or [opener(head)]
+        shards = [Shard(file, _header_of(file)) for file in opened]
     except FileNotFoundError as error:
         raise CheckpointNotFoundError(
             f"{error.filename or error} is missing. {DAMAGE_REMEDY}."
         ) from None
-    seals = _check_seals(head, shards, index)
+    manifest = sealed_manifest(head, index, {s.path: s.header for s in shards}, str(path))
     homes: dict[str, Shard] = {}
     for shard in shards:
         if repeated := homes.keys() & shard.header.entries.keys():
@@ -180,61 +232,13 @@ def _open(path: Path, variant: str | None, spare: bool) -> Checkpoint:
         raise CorruptCheckpointError(f"{path} is past the limit of {MAX_TENSORS:,} tensors.")
     if index:
         _check_index(head, index, dict(zip(files, shards, strict=True)))
-    if not seals:
-        return Checkpoint(path, shards, homes, Manifest(state=StateRecord(list(homes))))
-    first = min(seals, key=lambda seal: seal.number)
-    manifest = decode_manifest(first.manifest or "", str(path))
-    _check_listed(head, shards, manifest.shards)
-    return Checkpoint(path, shards, homes, manifest)
+    manifest = manifest or Manifest(state=StateRecord(list(homes)))
+    return Checkpoint(path, shards, homes, manifest, variant)
 
 
-def _open_shard(path: Path, spare: bool) -> Shard:
-    if remote.is_remote(path):
-        with remote.open_to_read(path) as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(0)
-            header = read_header(file, size, str(path))
-        mirror = remote.Mirror(path, size)
-        return Shard(path, header, mirror.map(size), mirror.map(size) if spare else None, mirror)
-    if path.exists() and not path.is_file():
-        raise CorruptCheckpointError(f"{path} is not a regular file.")
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        header = read_header(file, size, str(path))
-        memory = system.map_private(file.fileno(), size)
-        return Shard(
-            path, header, memory, system.map_private(file.fileno(), size) if spare else None
-        )
-
-
-def _check_seals(head: Path, shards: list[Shard], index: Index | None) -> list[Seal]:
-    seals = [shard.header.seal for shard in shards if shard.header.seal]
-    stamp = (index.metadata or {}).get("quantkeep_stamp") if index else None
-    if not seals and stamp is None:
-        return []
-    stamp = stamp or seals[0].stamp
-    for shard in shards:
-        if shard.header.seal is None or shard.header.seal.stamp != stamp:
-            raise CorruptCheckpointError(
-                f"{shard.path} is from another save than {head.name}. {DAMAGE_REMEDY}."
-            )
-    count = seals[0].count
-    if len(seals) != count or sorted(seal.number for seal in seals) != [*range(1, count + 1)]:
-        remedy = DAMAGE_REMEDY if index else "Open the folder that holds them all"
-        raise CorruptCheckpointError(
-            f"{head} gives {len(seals)} of the {count} shards of its save. {remedy}."
-        )
-    return seals
-
-
-def _check_listed(head: Path, shards: list[Shard], checksums: list[str]) -> None:
-    """Ranks choose their stamp before they know its contents, so the first shard lists theirs."""
-    for shard in shards if checksums else ():
-        number = shard.header.seal.number if shard.header.seal else 0
-        if number > 1 and checksums[number - 2 : number - 1] != [shard.header.checksum]:
-            raise CorruptCheckpointError(
-                f"{shard.path} is from another save than {head.name}. {DAMAGE_REMEDY}."
-            )
+def _header_of(file: File) -> Header:
+    with file.stream() as stream:
+        return read_header(stream, file.size, str(file.path))
 
 
 def _check_index(head: Path, index: Index, shards: dict[str, Shard]) -> None:

@@ -26,8 +26,8 @@ class Reach:
 
     def add_tensors(self, names: Iterable[str | None]) -> "Reach":
         wanted = {name for name in names if name is not None and name not in self.skipped}
-        # Most tensors have no record, and sets deal with thousands of those at once.
-        plain = (wanted - self.checkpoint.manifest.tensors.keys()) & self.checkpoint.homes.keys()
+        records, homes = self.checkpoint.manifest.tensors, self.checkpoint.homes
+        plain = {name for name in wanted if name not in records and name in homes}
         self.keys |= plain
         for name in sorted(wanted - plain):
             self._tensor(name, 0)
@@ -107,6 +107,7 @@ def check_references(checkpoint: Checkpoint) -> None:
     """Check that every reference leads to a tensor, and that no stored tensor is left over."""
     manifest = checkpoint.manifest
     reach = Reach(checkpoint).add_model().add_values([manifest.extra])
+    reach.add_values(v for rank in manifest.ranks for v in (*rank.extra, *rank.state.values()))
     layers = itertools.chain(manifest.layers.values(), *manifest.updates.values())
     reach.add_tensors(name for layer in layers for name in layer.parts.values())
     reach.add_tensors((manifest.floats or {}).values())

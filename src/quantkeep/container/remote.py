@@ -1,30 +1,30 @@
-"""Files on an object store: their paths, and reading only the ranges that are wanted."""
+"""Files on an object store: their paths, their errors, and changing one by its exact name."""
 
-import mmap
 import re
-import tempfile
-import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 from quantkeep.container import system
-from quantkeep.errors import LibraryError, QuantkeepError, StorageError, UsageError
+from quantkeep.errors import LibraryError, QuantkeepError, StorageError, UsageError, masked
 
-_RANGE_BYTES = 8 << 20
 _PART_BYTES = 16 << 20
-"""With S3's limit of 10,000 parts, this allows a file of 160 GB."""
-_CONNECTIONS = 4
+_MOST_PARTS = 10_000
+_VERSION_KEYS = (
+    *("size", "ETag", "etag", "VersionId", "version_id", "generation", "blob_id"),
+    *("LastModified", "Last-Modified", "last_modified", "mtime", "modify", "created"),
+)
+"""What fsspec's drivers call the facts that change when a file is replaced."""
 
 
 def is_url(path: object) -> bool:
-    return isinstance(path, str) and re.match(r"[A-Za-z][\w+.-]+://", path) is not None
+    return isinstance(path, str) and re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", path) is not None
 
 
 def is_remote(path: object) -> bool:
-    return not isinstance(path, Path) and hasattr(path, "fs")
+    # Asking the instance would connect.
+    return not isinstance(path, Path) and hasattr(type(path), "fs")
 
 
 def from_url(url: str) -> Path:
@@ -35,15 +35,25 @@ def from_url(url: str) -> Path:
     protocol = url.partition("://")[0]
     if protocol in ("file", "local"):
         return Path(fsspec.core.url_to_fs(url)[1])
+    if "::" in protocol or re.search(r"::[\w+.-]+://", url):
+        raise UsageError(
+            f"{url} is a chain of file systems, which could hide one save behind another. Give "
+            "the store's own URL."
+        )
     try:
         fsspec.get_filesystem_class(protocol)
+        # A cached listing would hide another process's save.
+        return cast(Path, UPath(url, use_listings_cache=False))
     except ImportError as error:
         remedy = "Run `pip install quantkeep[s3]`." if protocol.startswith("s3") else f"{error}."
         raise LibraryError(f"{url} needs a driver for {protocol}. {remedy}") from None
     except ValueError:
-        raise UsageError(f"{url} has a protocol that fsspec does not know.") from None
-    # A cached listing would hide another process's save.
-    return cast(Path, UPath(url, use_listings_cache=False))
+        raise UsageError(f"{url} has a protocol or a form that fsspec does not know.") from None
+
+
+def file_name(path: Path) -> str:
+    """The last part of a path, to show. A signed URL's ``name`` would be its signature."""
+    return masked(path).rpartition("/")[2] if is_remote(path) else path.name
 
 
 @contextmanager
@@ -53,69 +63,60 @@ def reporting(action: str, path: Path) -> Iterator[None]:
         with system.reporting(f"{action} {path}"):
             yield
     except Exception as error:
-        if isinstance(error, QuantkeepError) or not is_remote(path):
+        if not is_remote(path):
             raise
-        raise StorageError(f"Could not {action} {path}: {type(error).__name__}: {error}") from error
+        failure = error
+        if not isinstance(error, QuantkeepError):
+            failure = StorageError(f"Could not {action} {path}: {type(error).__name__}: {error}")
+        # A traceback would print the client's own message, with the whole URL in it.
+        cause = error.__cause__ if failure is error else error
+        raise failure from (cause if masked(path) == str(path) else None)
 
 
-def open_to_read(path: Any) -> BinaryIO:
-    """Each read fetches just what it asks for."""
-    return path.fs.open(path.path, "rb", cache_type="none") if is_remote(path) else path.open("rb")
+def version_of(path: Any) -> dict[str, Any]:
+    info = path.fs.info(path.path)
+    return {key: info[key] for key in _VERSION_KEYS if key in info}
 
 
-def upload(path: Any, pieces: Iterable[bytes | memoryview]) -> None:
-    """Make an object appear whole, or not at all. Closing alone would publish half of one."""
-    file = path.fs.open(path.path, "wb", block_size=_PART_BYTES, autocommit=False)
+def can_hold_back(path: Any) -> bool:
+    """Whether an upload stays hidden until its ``commit``. Other drivers ignore the request."""
+    return is_remote(path) and path.protocol in ("s3", "s3a", "gs", "gcs")
+
+
+def upload(path: Any, pieces: Iterable[bytes | memoryview], size: int = 0) -> Any:
+    """Send an object, and return the file whose ``commit`` or ``discard`` ends the upload."""
+    part = max(_PART_BYTES, -(-size // (_MOST_PARTS * _PART_BYTES)) * _PART_BYTES)
+    file = path.fs.open(path.path, "wb", block_size=part, autocommit=False)
     try:
         with file:
             for piece in pieces:
-                file.write(piece)
-        file.commit()
+                # A driver sends all that it holds once that is a part. Some stores need equal ones.
+                while len(piece):
+                    room = part - file.tell() % part
+                    file.write(piece[:room])
+                    piece = piece[room:]
     except BaseException:
         with suppress(Exception):
             file.discard()
         raise
+    return file
 
 
-class Mirror:
-    """A sparse local copy of an object, which is filled as ranges are asked for."""
+def remove(path: Any) -> None:
+    """Delete one file, if it is there. A store's ``unlink`` would take brackets for a pattern."""
+    with suppress(FileNotFoundError):
+        if is_remote(path):
+            path.fs.rm_file(path.path)
+        else:
+            path.unlink()
 
-    def __init__(self, path: Path, size: int) -> None:
-        self._path: Any = path
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as this)
-        self._file.truncate(size)
-        self._fetched: set[tuple[int, int]] = set()
-        self._lock = threading.Lock()
 
-    def __del__(self) -> None:
-        self._file.close()
-
-    def map(self, size: int) -> mmap.mmap:
-        return system.map_private(self._file.fileno(), size)
-
-    def fetch(self, spans: Iterable[tuple[int, int]]) -> None:
-        """Neighbouring spans share requests."""
-        with self._lock, reporting("read", self._path):
-            wanted, merged = sorted(set(spans) - self._fetched), list[list[int]]()
-            for start, end in wanted:
-                if merged and merged[-1][1] == start:
-                    merged[-1][1] = end
-                else:
-                    merged.append([start, end])
-            ranges = [
-                (at, min(at + _RANGE_BYTES, end))
-                for start, end in merged
-                for at in range(start, end, _RANGE_BYTES)
-            ]
-            with ThreadPoolExecutor(_CONNECTIONS, "quantkeep-fetch") as pool:
-                for first in range(0, len(ranges), _CONNECTIONS):
-                    batch = ranges[first : first + _CONNECTIONS]
-                    for (start, _), data in zip(batch, pool.map(self._get, batch), strict=True):
-                        system.write_at(self._file.fileno(), [memoryview(data)], start)
-            self._fetched.update(wanted)
-
-    def _get(self, span: tuple[int, int]) -> bytes:
-        data = self._path.fs.cat_file(self._path.path, start=span[0], end=span[1])
-        if len(data) != span[1] - span[0]:
-            raise StorageError(f"{self._path} changed while it was being read. Read it again.")
-        return data
+def place(staged: Any, path: Any) -> None:
+    """Make a whole file appear under another name, in one step. The staged one may remain."""
+    if not is_remote(path):
+        staged.replace(path)
+        return
+    try:
+        path.fs.cp_file(staged.path, path.path)
+    except NotImplementedError:  # FTP and SFTP cannot copy, but can rename.
+        path.fs.mv(staged.path, path.path)

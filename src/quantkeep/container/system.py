@@ -1,4 +1,4 @@
-"""Operating system calls. Those that only some systems have come with a portable way round."""
+"""All that differs between operating systems. Each call that some lack has a portable way round."""
 
 import ctypes
 import errno
@@ -6,20 +6,29 @@ import gc
 import mmap
 import os
 import sys
-from collections.abc import Callable, Iterator
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 from quantkeep.errors import QuantkeepError, StorageError
 
 LINUX = sys.platform == "linux"
+POSIX = os.name == "posix"
 MAX_BUFFERS = 1024
 """The most buffers that one vectored write takes (IOV_MAX)."""
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
+MOUNT_REMEDY = "If this folder is a mounted bucket, give the bucket's URL instead."
 
 _HUGE_PAGE_BYTES = 2 << 20
 _MAP_NORESERVE = 0x4000
 _SYNC_FILE_RANGE_WRITE = 2
+_RANGE = (ctypes.c_void_p, ctypes.c_size_t)
+_seeking = threading.Lock()
 
 
 @contextmanager
@@ -30,8 +39,11 @@ def reporting(action: str) -> Iterator[None]:
     except OSError as error:
         if isinstance(error, QuantkeepError):
             raise
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = " A save needs room for the new checkpoint beside the old one." if full else ""
+        remedy = ""
+        if error.errno in NO_ROOM:
+            remedy = " A save needs room for the new checkpoint beside the old one."
+        elif error.errno in UNSUPPORTED:
+            remedy = f" {MOUNT_REMEDY}"
         cause = (error.strerror or str(error)) + (f" ({error.filename})" if error.filename else "")
         failure = StorageError(f"Could not {action}: {cause}.{remedy}")
         failure.errno = error.errno
@@ -55,12 +67,53 @@ def worker_count() -> int:
     return min(cores, 8)
 
 
+def handles_to_keep() -> int:
+    """How many files one checkpoint may hold open, leaving the program most of its allowance."""
+    return max(0, os.sysconf("SC_OPEN_MAX")) // 8 if POSIX else 1024
+
+
 @cache
-def _libc(name: str, *argtypes: type) -> Callable[..., int] | None:
-    function = getattr(ctypes.CDLL(None, use_errno=True), name, None) if LINUX else None
+def _libc(name: str, *argtypes: type, returns: type = ctypes.c_int) -> Any:
+    function = getattr(ctypes.CDLL(None, use_errno=True), name, None) if POSIX else None
     if function is not None:
-        function.argtypes = argtypes
+        function.argtypes, function.restype = argtypes, returns
     return function
+
+
+class Access(NamedTuple):
+    """Who may use a new file, at most. The umask narrows it further."""
+
+    mode: int = 0o666
+    group: int | None = None
+    """The group that the mode means, where it has rights that others lack."""
+
+    def within(self, paths: Iterable[Path]) -> "Access":
+        """Allow no more than each of these files does, if it exists."""
+        mode, group = self
+        for path in paths if POSIX else ():
+            with suppress(FileNotFoundError):
+                status = os.stat(path)
+                mode &= status.st_mode
+                if status.st_mode >> 3 & ~status.st_mode & 0o6:
+                    mode &= 0o777 if group in (None, status.st_gid) else 0o707
+                    group = status.st_gid
+        return Access(mode, group)
+
+
+def create(path: Path, access: Access) -> BinaryIO:
+    """Open a file that did not exist, unbuffered."""
+
+    def opener(name: str, flags: int) -> int:
+        fd = os.open(name, flags, access.mode | 0o600)
+        if access.group not in (None, (status := os.fstat(fd)).st_gid):
+            try:
+                os.fchown(fd, -1, access.group or 0)
+            except OSError:
+                with suppress(OSError):  # Some mounts have one mode for all files.
+                    os.fchmod(fd, status.st_mode & 0o707)
+        return fd
+
+    return open(path, "xb", buffering=0, opener=opener)
 
 
 def reserve(fd: int, size: int) -> None:
@@ -69,7 +122,7 @@ def reserve(fd: int, size: int) -> None:
     fallocate = _libc("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
     if fallocate and fallocate(fd, 0, 0, size) != 0:
         code = ctypes.get_errno()
-        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if code in NO_ROOM:
             raise OSError(code, os.strerror(code))
 
 
@@ -87,14 +140,30 @@ def write_at(fd: int, buffers: list[memoryview], offset: int) -> None:
         if LINUX:
             written = os.pwritev(fd, buffers[first : first + MAX_BUFFERS], offset)
         else:
-            os.lseek(fd, offset, os.SEEK_SET)
-            written = os.write(fd, buffers[first])
+            with _seeking:
+                os.lseek(fd, offset, os.SEEK_SET)
+                written = os.write(fd, buffers[first])
         offset += written
         while first < len(buffers) and written >= len(buffers[first]):
             written -= len(buffers[first])
             first += 1
         if written:
             buffers[first] = buffers[first][written:]
+
+
+def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
+    """Fill the buffer, on any thread. Return False if the file ends first."""
+    while len(buffer):
+        if POSIX:
+            count = os.preadv(fd, [buffer[: 1 << 30]], offset)
+        else:
+            with _seeking, open(fd, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset)
+                count = file.readinto(buffer[: 1 << 30])
+        if not count:
+            return False
+        buffer, offset = buffer[count:], offset + count
+    return True
 
 
 def sync_file(fd: int) -> None:
@@ -107,11 +176,11 @@ def sync_file(fd: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    if os.name == "nt":  # Windows cannot open a folder, and journals renames itself.
+    if not POSIX:  # Windows cannot open a folder, and journals renames itself.
         return
     fd = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        sync_file(fd)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
@@ -119,25 +188,37 @@ def sync_folder(folder: Path) -> None:
         os.close(fd)
 
 
-def map_private(fd: int, size: int) -> mmap.mmap:
-    """Map a file copy-on-write: changes to the memory never reach the file."""
+class Mapping(NamedTuple):
+    memory: memoryview
+    release: Callable[[], object] = lambda: None
+    """Gives the pages back. The memory stays readable, but private changes to it are lost."""
+
+
+def map_file(fd: int, size: int, offset: int = 0, *, shared: bool = False) -> Mapping:
+    """Map part of a file, copy-on-write unless ``shared``. It lasts while anything views it."""
+    int64, integer = ctypes.c_int64, ctypes.c_int
+    # Python's own mappings each keep a descriptor, and a checkpoint can have thousands of files.
+    libc_mmap = _libc("mmap", *_RANGE, integer, integer, integer, int64, returns=ctypes.c_ssize_t)
+    if libc_mmap is None:
+        access = mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY
+        return Mapping(memoryview(mmap.mmap(fd, size, access=access, offset=offset)))
+    # Without NORESERVE, Linux cannot map a file larger than memory writable.
+    flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _MAP_NORESERVE * LINUX
+    address = libc_mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    array = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(array, _libc("munmap", *_RANGE), address, size).atexit = False
+    prefer_huge_pages(address, size)
+    memory = memoryview(array).cast("B")
     if not LINUX:
-        return mmap.mmap(fd, size, access=mmap.ACCESS_COPY)
-    # Without NORESERVE, a file larger than memory cannot be mapped writable.
-    memory = mmap.mmap(fd, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+        return Mapping(memory)
+    madvise = _libc("madvise", *_RANGE, integer)
+    return Mapping(memory, lambda: madvise(array, size, mmap.MADV_DONTNEED))
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    madvise = _libc("madvise", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    skipped = -address % mmap.PAGESIZE
-    if madvise and size >= _HUGE_PAGE_BYTES * 2:
+    if LINUX and size >= _HUGE_PAGE_BYTES * 2:
+        skipped = -address % mmap.PAGESIZE
+        madvise = _libc("madvise", *_RANGE, ctypes.c_int)
         madvise(address + skipped, (size - skipped) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
-
-
-def release(memory: mmap.mmap) -> None:
-    """Give a mapping's pages back. It stays readable, but changes made to it are lost."""
-    if LINUX:
-        memory.madvise(mmap.MADV_DONTNEED)

@@ -1,17 +1,15 @@
-"""Streaming tensors into safetensors files, straight from the memory that holds them."""
+"""Streaming tensors into safetensors files."""
 
-import io
-import os
-import shutil
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64
 
 from quantkeep.container import remote, system
 from quantkeep.container.header import (
@@ -22,10 +20,14 @@ from quantkeep.container.header import (
     checksum_of,
     encode_header,
 )
+from quantkeep.container.system import Access
+from quantkeep.container.threads import Pool
 from quantkeep.errors import UnsupportedError
 from quantkeep.progress import Advance
 
 BATCH_BYTES = 8 << 20
+"""How much of a tensor is copied or computed at a time."""
+_WRITE_BYTES = 4 << 20
 
 
 class Blob(NamedTuple):
@@ -36,10 +38,7 @@ class Blob(NamedTuple):
     shape: tuple[int, ...]
     nbytes: int
     data: memoryview | Callable[[], Iterable[memoryview]]
-    """Its bytes, or a function that makes them piece by piece.
-
-    A piece must stay valid until the one after the next is asked for.
-    """
+    """Its bytes, or a function that makes them piece by piece. Each is valid until the next."""
 
 
 class ShardPlan(NamedTuple):
@@ -48,19 +47,20 @@ class ShardPlan(NamedTuple):
     blobs: list[Blob]
     entries: dict[str, Entry]
     seal: Seal
-    draft: bytes
-    """The header with zeros for its digests."""
+    header_size: int
+
+    @property
+    def size(self) -> int:
+        return self.header_size + sum(blob.nbytes for blob in self.blobs)
 
 
-def plan_shards(groups: Sequence[Sequence[Blob]], manifest: str) -> list[ShardPlan]:
-    """Lay out one file for each group of blobs. The first holds the manifest."""
-    return [
-        plan_shard(group, number, len(groups), manifest if number == 1 else None)
-        for number, group in enumerate(groups, start=1)
-    ]
-
-
-def plan_shard(group: Sequence[Blob], number: int, count: int, manifest: str | None) -> ShardPlan:
+def plan_shard(
+    group: Sequence[Blob],
+    number: int,
+    count: int,
+    manifest: str | None = None,
+    deflated: str | None = None,
+) -> ShardPlan:
     # Safetensors allows no padding, so the sizes that keep the best alignment go first.
     blobs = sorted(group, key=lambda blob: -min(blob.nbytes & -blob.nbytes, ALIGNMENT))
     entries, offset = {}, 0
@@ -68,133 +68,147 @@ def plan_shard(group: Sequence[Blob], number: int, count: int, manifest: str | N
         entries[key] = Entry(dtype, shape, (offset, offset + nbytes))
         offset += nbytes
     blank = "0" * DIGEST_CHARS
-    seal = Seal(blank, number, count, blank * len(blobs), manifest)
-    return ShardPlan(blobs, entries, seal, encode_header(entries, seal))
+    others = blank * (count - 1) if number == 1 else ""
+    seal = Seal(None, number, count, blank * len(blobs), manifest, deflated, others)
+    return ShardPlan(blobs, entries, seal, len(encode_header(entries, seal)))
+
+
+class Slot(NamedTuple):
+    """A file that does not exist yet, and how to make it."""
+
+    path: Path
+    access: Access
+    durable: bool
+    publish: Callable[[Any], object] = lambda upload: upload.commit()
+    """What is done with a finished upload."""
 
 
 class Written(NamedTuple):
-    stamp: str
-    checksums: list[str]
-    """Of each file's header."""
+    checksum: str
+    """Of the file's header."""
+    size: int
 
 
-def write_shards(
-    plans: Sequence[ShardPlan],
-    paths: Sequence[Path],
-    *,
-    durable: bool,
-    advance: Advance = lambda count: None,
-    stamp: str | None = None,
+def write_shard(
+    plan: ShardPlan, slot: Slot, advance: Advance = lambda count: None, others: str = ""
 ) -> Written:
-    """Write new files. Their stamp is by default a digest of all their contents.
+    """On a disk the header is written last. An object is sent in order, so it is made twice."""
 
-    So on a disk the headers are written last. An object is sent in order, and is read twice.
-    """
-    stamper, checksums = xxh3_64(), []
-    for plan, path in zip(plans, paths, strict=True):
-        if remote.is_remote(path):
-            checksums.append("".join(map(digest_of, plan.blobs)))
-        else:
-            with path.open("xb", buffering=0) as file:
-                size = len(plan.draft) + sum(blob.nbytes for blob in plan.blobs)
-                system.reserve(file.fileno(), size)
-                checksums.append(_write_data(file.fileno(), plan, durable, advance))
-        stamper.update(plan.draft + checksums[-1].encode())
-    written = Written(stamp or stamper.hexdigest(), [])
-    for plan, path, digests in zip(plans, paths, checksums, strict=True):
-        seal = replace(plan.seal, stamp=written.stamp, checksums=digests)
-        header = encode_header(plan.entries, seal)
-        written.checksums.append(checksum_of(header))
-        if remote.is_remote(path):
-            remote.upload(path, _in_order(header, plan, digests, advance))
-        else:
-            with path.open("r+b", buffering=0) as file:
-                system.write_at(file.fileno(), [memoryview(header)], 0)
-                if durable:
-                    system.sync_file(file.fileno())
-    return written
+    def header_for(digests: list[str]) -> bytes:
+        seal = replace(plan.seal, checksums="".join(digests), others=others)
+        return encode_header(plan.entries, seal)
+
+    if remote.is_remote(slot.path):
+        header = header_for(expected := list(map(digest_of, plan.blobs)))
+        pieces = itertools.chain([memoryview(header)], _matching(plan.blobs, expected, advance))
+        slot.publish(remote.upload(slot.path, pieces, plan.size))
+    else:
+        with system.create(slot.path, slot.access) as file:
+            system.reserve(file.fileno(), plan.size)
+            header = header_for(_write_data(file.fileno(), plan, slot.durable, advance))
+            system.write_at(file.fileno(), [memoryview(header)], 0)
+            if slot.durable:
+                system.sync_file(file.fileno())
+    return Written(checksum_of(header), plan.size)
+
+
+def write_file(content: bytes | Path, slot: Slot) -> None:
+    """Make a file with these bytes, or with those of another file."""
+    if remote.is_remote(slot.path):
+        slot.publish(remote.upload(slot.path, pieces_of(content)))
+        return
+    with system.create(slot.path, slot.access) as file:
+        offset = 0
+        for piece in pieces_of(content):
+            system.write_at(file.fileno(), [memoryview(piece)], offset)
+            offset += len(piece)
+        if slot.durable:
+            system.sync_file(file.fileno())
+
+
+def pieces_of(content: bytes | Path) -> Iterator[bytes]:
+    if isinstance(content, bytes):
+        yield content
+        return
+    with remote.reporting("read", content), content.open("rb") as file:
+        yield from iter(partial(file.read, BATCH_BYTES), b"")
 
 
 def digest_of(blob: Blob) -> str:
+    hasher = xxh3_64()
+    deque(map(hasher.update, _pieces(blob)), maxlen=0)
+    return hasher.hexdigest()
+
+
+def changed_while_saving(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{what} changed while it was being saved, so nothing was replaced. Pause training for the "
+        "save, or save a copy."
+    )
+
+
+def _matching(blobs: list[Blob], expected: list[str], advance: Advance) -> Iterator[memoryview]:
     digests: list[str] = []
-    deque(_batches([blob], digests), maxlen=0)
-    return digests[0]
+    for batch in _batches(blobs, digests):
+        yield batch
+        advance(len(batch))
+    for blob, first, second in zip(blobs, expected, digests, strict=True):
+        if first != second:
+            raise changed_while_saving(f"Tensor {blob.key!r}")
 
 
-def _in_order(
-    header: bytes, plan: ShardPlan, expected: str, advance: Advance
-) -> Iterator[bytes | memoryview]:
-    yield header
-    digests: list[str] = []
-    for batch in _batches(plan.blobs, digests):
-        yield from batch
-        advance(sum(map(len, batch)))
-    if "".join(digests) != expected:
-        raise UnsupportedError("A tensor changed while it was being saved. Save it again.")
-
-
-def write_file(path: Path, content: bytes | Path, *, durable: bool) -> None:
-    """Make a file with these bytes, or with those of another file."""
-    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:
-        if remote.is_remote(path):
-            return remote.upload(path, iter(partial(source.read, BATCH_BYTES), b""))
-        with path.open("xb") as file:
-            shutil.copyfileobj(source, file)
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
-    return None
-
-
-def _write_data(fd: int, plan: ShardPlan, durable: bool, advance: Advance) -> str:
+def _write_data(fd: int, plan: ShardPlan, durable: bool, advance: Advance) -> list[str]:
     """One thread writes a batch while this one makes and hashes the next."""
     digests: list[str] = []
-    offset = len(plan.draft)
+    offset = plan.header_size
     writing: Future[None] | None = None
     previous = (offset, 0)
-    with ThreadPoolExecutor(1, "quantkeep-write") as pool:
+    with Pool(1, "write") as pool:
         for batch in _batches(plan.blobs, digests):
             if writing:
                 writing.result()
-            size = sum(map(len, batch))
-            writing = pool.submit(system.write_at, fd, batch, offset)
+            writing = pool.submit(system.write_at, fd, [batch], offset)
             if durable and previous[1]:
                 system.start_writeback(fd, *previous)
-            previous = (offset, size)
-            offset += size
-            advance(size)
+            previous = (offset, len(batch))
+            offset += len(batch)
+            advance(len(batch))
         if writing:
             writing.result()
-    return "".join(digests)
+    return digests
 
 
-def _batches(blobs: Sequence[Blob], digests: list[str]) -> Iterator[list[memoryview]]:
-    """Gather small tensors and cut up large ones, adding each one's digest to ``digests``."""
-    batch: list[memoryview] = []
-    size = 0
-    for key, _, _, nbytes, data in blobs:
-        if isinstance(data, memoryview) and nbytes <= BATCH_BYTES:
-            digests.append(xxh3_64_hexdigest(data))
-            batch.append(data)
-            size += nbytes
-            if size >= BATCH_BYTES or len(batch) == system.MAX_BUFFERS:
-                yield batch
-                batch, size = [], 0
-            continue
-        hasher, made = xxh3_64(), 0
-        for piece in slices(data) if isinstance(data, memoryview) else data():
-            hasher.update(piece)
-            made += len(piece)
-            yield [*batch, piece]
-            batch, size = [], 0
-        if made != nbytes:
-            raise UnsupportedError(
-                f"Tensor {key!r} gave {made:,} bytes where {nbytes:,} were planned. "
-                "Do not change a model while it is being saved."
-            )
+def _batches(blobs: Sequence[Blob], digests: list[str]) -> Iterator[memoryview]:
+    """Copy the tensors into two buffers in turn, adding each one's digest to ``digests``.
+
+    The copy is what gets hashed and written, so the two agree whatever other threads do to the
+    tensors. A batch is valid until the one after the next is asked for.
+    """
+    size = min(_WRITE_BYTES, sum(blob.nbytes for blob in blobs))
+    batch, spare = memoryview(bytearray(size)), memoryview(bytearray(size))
+    filled, hasher = 0, xxh3_64()
+    for blob in blobs:
+        hasher.reset()
+        for piece in _pieces(blob):
+            while count := min(len(piece), size - filled):
+                copy = batch[filled : filled + count]
+                copy[:], piece = piece[:count], piece[count:]
+                hasher.update(copy)
+                if (filled := filled + count) == size:
+                    yield batch
+                    batch, spare, filled = spare, batch, 0
         digests.append(hasher.hexdigest())
-    if batch:
-        yield batch
+    if filled:
+        yield batch[:filled]
+
+
+def _pieces(blob: Blob) -> Iterator[memoryview]:
+    made = 0
+    for piece in [blob.data] if isinstance(blob.data, memoryview) else blob.data():
+        made += len(piece)
+        yield piece
+    if made != blob.nbytes:
+        raise changed_while_saving(f"The size of tensor {blob.key!r}")
 
 
 def slices(data: memoryview) -> Iterator[memoryview]:

@@ -40,13 +40,13 @@ _CODES = re.compile(r"(^|\.)(qweight|weight_packed|W_q|weight\._data(\._data)?|_
 _CODE_DTYPES = ("I8", "U8", "I32", "U32", "F4")
 
 
-def open_any(located: Path, spare: bool = False) -> Checkpoint:
+def open_any(located: Path) -> Checkpoint:
     """Open a checkpoint of any readable format, without describing its layers yet."""
     if located.suffix.lower() == ".gguf" and located.is_file():
         from quantkeep.formats.gguf import open_gguf
 
         return open_gguf(located)
-    checkpoint = open_checkpoint(located, spare=spare)
+    checkpoint = open_checkpoint(located)
     check_references(checkpoint)
     return checkpoint
 

@@ -5,7 +5,6 @@ type added, as in ``lm_head.weight.q6_k``, so that no loader can take it for the
 """
 
 import math
-import mmap
 import re
 import struct
 import warnings
@@ -15,8 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantkeep.container import remote, system
+from quantkeep.container import remote
 from quantkeep.container.dtypes import DTYPES
+from quantkeep.container.files import Opener
 from quantkeep.container.header import Entry, Header
 from quantkeep.container.limits import MAX_TENSORS
 from quantkeep.container.manifest import Blueprint, LayerRecord, Manifest, StateRecord
@@ -34,22 +34,17 @@ def open_gguf(path: Path) -> Checkpoint:
     if _SPLIT.search(path.stem):
         raise _split(path)
     with remote.reporting("read", path):
-        if not (size := path.stat().st_size):
+        if not (file := Opener()(path)).size:
             raise damaged(path, "it is empty")
-        if remote.is_remote(path):  # A GGUF header does not say how long it is.
-            (mirror := remote.Mirror(path, size)).fetch([(0, size)])
-            memory = mirror.map(size)
-        else:
-            with path.open("rb") as file:
-                memory = system.map_private(file.fileno(), size)
+        file.fetch([(0, file.size)])  # A GGUF header does not say how long it is.
+        memory = file.map().memory
     contents = read_contents(memory, path)
     if contents.metadata.get("split.count", 0) not in (0, 1):
         raise _split(path)
     _refuse_outer_scales(contents)
     model = find_model(contents, partial(_numbers, contents, memory))
     entries, manifest = _describe(contents, model)
-    system.release(memory)
-    shard = Shard(path, Header(contents.size, entries, {}, None), memory, None)
+    shard = Shard(file, Header(contents.size, entries, {}, None))
     _warn_of_names(contents, model)
     return Checkpoint(path, [shard], dict.fromkeys(entries, shard), manifest)
 
@@ -71,7 +66,7 @@ def _refuse_outer_scales(contents: Contents) -> None:
             )
 
 
-def _numbers(contents: Contents, memory: mmap.mmap, name: str) -> list[float]:
+def _numbers(contents: Contents, memory: memoryview, name: str) -> list[float]:
     tensor = contents.tensors.get(name)
     if tensor and tensor.type == "F32" and tensor.nbytes <= _MAX_ROPE_BYTES:
         values = struct.unpack_from(f"<{tensor.nbytes // 4}f", memory, contents.size + tensor.start)

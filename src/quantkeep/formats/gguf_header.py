@@ -12,7 +12,6 @@ and hundreds of megabytes, and it does not check offsets. So only its table of t
 import importlib
 import itertools
 import math
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +68,7 @@ def damaged(path: Path, cause: str) -> CorruptCheckpointError:
 
 
 class _Cursor:
-    def __init__(self, memory: mmap.mmap, path: Path) -> None:
+    def __init__(self, memory: memoryview, path: Path) -> None:
         self.memory, self.path, self.at = memory, path, 0
 
     def skip(self, size: int) -> int:
@@ -88,7 +87,7 @@ class _Cursor:
     def text(self, errors: str = "strict") -> str:
         start = self.skip(self.number(_UINT64))
         try:
-            return self.memory[start : self.at].decode(errors=errors)
+            return str(self.memory[start : self.at], "utf-8", errors)
         except UnicodeError:
             raise damaged(self.path, f"the name at byte {start:,} is not UTF-8") from None
 
@@ -121,7 +120,7 @@ def shortest(value: float) -> float:
     return value
 
 
-def read_contents(memory: mmap.mmap, path: Path) -> Contents:
+def read_contents(memory: memoryview, path: Path) -> Contents:
     sizes = gguf_package(f"Reading {path}").GGML_QUANT_SIZES
     types = {int(kind): (kind.name, *size) for kind, size in sizes.items()}
     cursor = _Cursor(memory, path)
@@ -149,7 +148,7 @@ def read_contents(memory: mmap.mmap, path: Path) -> Contents:
 
 
 def _read_opening(cursor: _Cursor) -> None:
-    path, opening = cursor.path, cursor.memory[:32]
+    path, opening = cursor.path, bytes(cursor.memory[:32])
     if opening.startswith(b"version https://git-lfs"):
         raise CorruptCheckpointError(
             f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."

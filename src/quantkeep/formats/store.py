@@ -1,17 +1,14 @@
 """What a reader is given, and what it gives back."""
 
-import json
 import re
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.header import Entry
-from quantkeep.container.limits import MAX_HEADER_BYTES
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import CorruptCheckpointError
@@ -57,7 +54,7 @@ class Store:
 
     def side_json(self, name: str) -> dict[str, Any]:
         """Read a JSON object from beside the weights, or ``{}`` if there is no such file."""
-        return read_json(self.checkpoint.shards[0].path.parent / name)
+        return self.checkpoint.side_json(name)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -121,7 +118,8 @@ class Store:
         entry = self.entry(key)
         if entry.nbytes > 1 << 20:
             raise self.error(key, "is too large for the setting that it should hold")
-        return bytes(self.checkpoint.homes[key].data(entry))
+        self.checkpoint.homes[key].read_into(data := memoryview(bytearray(entry.nbytes)), key)
+        return bytes(data)
 
     def numbers(self, key: str) -> list[Any]:
         """The values of a small tensor."""
@@ -147,18 +145,3 @@ def without_quantization(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     return {k: without_quantization(v) for k, v in config.items() if k not in _CONFIG_KEYS}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_HEADER_BYTES:
-            raise ValueError(f"it is past the limit of {MAX_HEADER_BYTES:,} bytes")
-        # Given bytes, the parser finds the encoding itself, with a byte order mark or without.
-        content = json.loads(path.read_bytes())
-        if not isinstance(content, dict):
-            raise ValueError("it is not an object")
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise CorruptCheckpointError(f"{path} cannot be read as JSON ({error}).") from None
-    return content

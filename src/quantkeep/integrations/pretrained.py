@@ -11,19 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.api import sources
 from quantkeep.api.dequantizing import saves_floats
-from quantkeep.api.exporting import plan_export
 from quantkeep.api.plans import write_plan
 from quantkeep.api.restoring import restore_model
-from quantkeep.api.saving import plan_save
+from quantkeep.api.saving import plan_floats, plan_save
 from quantkeep.container import hub
 from quantkeep.container.layout import as_path, parse_size
 from quantkeep.container.manifest import Blueprint
 from quantkeep.container.reader import open_checkpoint
 from quantkeep.container.references import check_references
+from quantkeep.container.swap import read_json
 from quantkeep.errors import ModelMismatchError, QuantkeepError, UnsupportedError
-from quantkeep.formats.store import read_json
 from quantkeep.integrations.call import Call, holds_model, is_quantized, refuse_options
 from quantkeep.models import blueprint
 from quantkeep.tensors.memory import dtype_name
@@ -54,10 +52,7 @@ def save(call: Call) -> Any:
         options.pop(name, None)  # Files are always safetensors, and hold the whole model.
     refuse_options(options, "save_pretrained")
     if writes and getattr(model, "should_save_on_this_rank", bool)(writes):
-        if saves_floats(model):
-            plan = plan_export(sources.from_model(model).admit(strict=False), None)
-        else:
-            plan = plan_save(model)
+        plan = plan_floats(model) if saves_floats(model) else plan_save(model)
         write_plan(plan, folder, limit, variant=variant)
         if (
             getattr(model, "_auto_class", None)
@@ -141,7 +136,7 @@ def load(call: Call) -> Any:
     device_map, max_memory = options.pop("device_map", None), options.pop("max_memory", None)
     with_info = options.pop("output_loading_info", False)
 
-    checkpoint = open_checkpoint(folder, variant, spare=device_map is not None)
+    checkpoint = open_checkpoint(folder, variant)
     check_references(checkpoint)
     saved = checkpoint.manifest.blueprint
     if saved is None:

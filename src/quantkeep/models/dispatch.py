@@ -3,7 +3,6 @@
 Accelerate cannot write most quantized tensors to its own store, and the checkpoint is one already.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,11 +14,14 @@ from accelerate.utils import check_device_map, get_balanced_memory, send_to_devi
 from torch import nn
 
 from quantkeep.adapters.registry import Registry
+from quantkeep.container.checksums import Watch
 from quantkeep.container.layers import layer_reports
 from quantkeep.container.manifest import ModuleRecord, Place, View, join, places
 from quantkeep.container.reader import Checkpoint
+from quantkeep.container.references import Reach
 from quantkeep.errors import UsageError, listing
 from quantkeep.models.attachments import attach_accelerate, detach_hooks, unwrap
+from quantkeep.models.mapped import MappedWatch
 from quantkeep.models.placement import Device, as_device, lookup, nearest
 from quantkeep.models.restore import Placement
 from quantkeep.models.survey import children
@@ -38,6 +40,24 @@ class DevicePlan:
     def is_offloaded(self, path: str) -> bool:
         place = lookup(self.device_map, path, "cpu")
         return place == "disk" or (self.main != CPU and str(place) == "cpu")
+
+    def with_disk_mapped(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Map the weights that only modules on the disk use, so that the restore reads none."""
+        manifest = checkpoint.manifest
+        uses = [
+            (place.float_path, name, local in place.record.parameters)
+            for place in ([] if manifest.state else places(manifest.modules))
+            for local, name in (place.record.parameters | place.record.buffers).items()
+        ]
+        for key, value in manifest.state.entries().items() if manifest.state else ():
+            match value:
+                case {"tensor": str(name)}:
+                    uses.append((key, name, True))
+        names: dict[bool, list[str | None]] = {True: [], False: []}
+        for path, used, is_weight in uses:
+            names[is_weight and lookup(self.device_map, path, "cpu") == "disk"].append(used)
+        on_disk, resident = (Reach(checkpoint).add_tensors(names[k]).keys for k in (True, False))
+        return checkpoint if checkpoint.mapped else checkpoint.mapping(on_disk - resident)
 
     def runs_on(self, path: str) -> torch.device:
         return self.main if self.is_offloaded(path) else self.placement(path)
@@ -102,19 +122,27 @@ def _infer(
 
 
 class FileWeights(Mapping[str, torch.Tensor]):
-    """One module's offloaded tensors, built anew over the checkpoint's files when asked for."""
+    """One module's offloaded tensors, built anew from the checkpoint's files when asked for."""
 
     def __init__(self, files: Checkpoint, registry: Registry, names: dict[str, str]) -> None:
-        self._files, self._registry, self._names = files, registry, names
-        self.release = files.release
+        self._owned, self._mapped = files.mapping(()), files
+        self._registry, self._names = registry, names
+        self._watch = Watch(files, Reach(files).add_tensors(names.values()).keys)
 
     def on(self, device: torch.device, local: str) -> torch.Tensor:
-        return Decoder(self._files, self._registry, for_model=True).tensor(
-            self._names[local], device
-        )
+        """A copy, for a forward."""
+        decoder = Decoder(self._owned, self._registry, for_model=True)
+        return decoder.tensor(self._names[local], device)
 
     def __getitem__(self, local: str) -> torch.Tensor:
-        return self.on(CPU, local)
+        """A view, for a save, which takes all its weights apart before it reads the first."""
+        self._watch.require_unchanged()
+        return Decoder(self._mapped, self._registry, for_model=True).tensor(self._names[local])
+
+    def release(self) -> None:
+        """Readers of views call this after each piece."""
+        self._mapped.release()
+        self._watch.require_unchanged()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -158,15 +186,11 @@ class FileHook(AlignDevicesHook):  # type: ignore[misc]
         while self._loaded:
             table, local = _slot(module, key := self._loaded.pop())
             table[local] = self._placeholders[key]
-        self.weights_map.release()
         return output
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
-        """The weights come back for good, as copies that a release cannot take changes from."""
+        """The weights come back for good."""
         self._load(module, CPU)
-        for key in self._loaded:
-            table, local = _slot(module, key)
-            table[local] = copy.deepcopy(table[local])
         self._placeholders, self._loaded, self.offload = {}, [], False
         return module
 
@@ -191,6 +215,9 @@ def dispatch(
         if not (unit.offloads and plan.is_offloaded(unit.place.float_path)):
             kept.update(unit.parameters.values())
 
+    _watch_mapped(model, units, kept, files, plan)
+    # Releasing these mappings takes nothing from the tensors that the model keeps.
+    files = files.mapping()
     meta = Decoder(files, registry)
     skip_keys = getattr(model, "_skip_keys_device_placement", None)
     for place, module, parameters, _ in {id(unit.module): unit for unit in units}.values():
@@ -222,6 +249,21 @@ class _Unit(NamedTuple):
     module: nn.Module
     parameters: dict[str, str]
     offloads: bool
+
+
+def _watch_mapped(
+    model: nn.Module, units: list[_Unit], kept: set[str], files: Checkpoint, plan: DevicePlan
+) -> None:
+    """The root is watched too, since a library's hook there may read any layer's weights."""
+    watched: dict[nn.Module, set[str]] = {}
+    for unit in units:
+        if lookup(plan.device_map, unit.place.float_path, "cpu") == "disk":
+            held = Reach(files).add_tensors(kept.intersection(unit.parameters.values()))
+            if keys := {key for key in held.keys if key in files.mapped}:
+                for module in (model, unit.module):
+                    watched.setdefault(module, set()).update(keys)
+    for module, keys in watched.items():
+        module.register_forward_pre_hook(MappedWatch(Watch(files, keys)), prepend=True)
 
 
 _READ_BY_OTHERS = (nn.RNNBase, nn.ParameterList, nn.ParameterDict, torch.fx.GraphModule)

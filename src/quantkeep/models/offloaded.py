@@ -11,6 +11,7 @@ from xxhash import xxh3_64
 from quantkeep.errors import UnsupportedError
 from quantkeep.models.attachments import all_tensors, offloading_hooks, tensor_tables
 from quantkeep.models.blueprint import declared_ties
+from quantkeep.models.mapped import require_files_unchanged
 from quantkeep.tensors.encoder import PLAIN, Absent
 from quantkeep.tensors.memory import pieces
 from quantkeep.tensors.storage import leaves
@@ -18,6 +19,7 @@ from quantkeep.tensors.storage import leaves
 
 def find_absent(model: nn.Module) -> Absent:
     """Pair each meta tensor with the store that holds its values. Nothing on the model changes."""
+    require_files_unchanged(model)
     absent = Absent()
     for path, module in model.named_modules():
         for hook in offloading_hooks(module):

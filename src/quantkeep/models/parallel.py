@@ -1,12 +1,15 @@
 """What data and tensor parallelism have done to a model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+import msgspec
 import torch
 from torch import nn
 
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import join
+from quantkeep.container.reader import Checkpoint
 from quantkeep.models.attachments import all_tensors
 from quantkeep.models.survey import walk
 from quantkeep.tensors.pieces import is_distributed
@@ -14,6 +17,20 @@ from quantkeep.tensors.pieces import is_distributed
 
 def in_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def for_this_rank(checkpoint: Checkpoint) -> Checkpoint:
+    """On as many ranks as saved it, each has its own values. Any other reader gets the first's."""
+    manifest, group = checkpoint.manifest, torch.distributed
+    if not (in_process_group() and group.get_world_size() == len(manifest.ranks)):
+        return checkpoint
+    own, extra, state = manifest.ranks[group.get_rank()], manifest.extra, manifest.state
+    match extra:
+        case {"dict": list(common)}:
+            extra = {"dict": common + own.extra}  # The later of two equal keys wins.
+    if state:
+        state = msgspec.structs.replace(state, values=state.values | own.state)
+    return replace(checkpoint, manifest=msgspec.structs.replace(manifest, extra=extra, state=state))
 
 
 def spans_ranks(*sources: object) -> bool:

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from quantkeep.container import system
+from quantkeep.container.threads import Pool
 from quantkeep.errors import CorruptCheckpointError, QuantkeepError, UnsupportedError
 from quantkeep.quant import kernel
 from quantkeep.quant.description import Description
@@ -145,7 +145,7 @@ def _decode(
 
     # Starting threads takes longer than decoding one streamed piece.
     if len(tasks) > 1 and matrix.numel() > 2 * _PIECE_VALUES and buffer.is_cpu:
-        with ThreadPoolExecutor(system.worker_count(), "quantkeep-decode") as pool:
+        with Pool(system.worker_count(), "decode") as pool:
             list(pool.map(work, tasks))
     else:
         list(map(work, tasks))

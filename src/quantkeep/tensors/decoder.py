@@ -1,4 +1,4 @@
-"""Building tensors and values from a checkpoint's records, over its mapped files."""
+"""Building tensors and values from a checkpoint's records."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,15 @@ from quantkeep.errors import (
     UnsupportedError,
     UntrustedError,
 )
-from quantkeep.tensors.memory import DTYPE_BY_CODE, DTYPE_BY_NAME, as_integers, is_dense, span
+from quantkeep.tensors.memory import (
+    DTYPE_BY_CODE,
+    DTYPE_BY_NAME,
+    as_integers,
+    borrow,
+    huge_empty,
+    is_dense,
+    span,
+)
 from quantkeep.tensors.pieces import window
 from quantkeep.tensors.types import Flat, Types
 from quantkeep.tensors.values import decode_value
@@ -33,7 +41,7 @@ class Decoder:
     def __init__(
         self, checkpoint: Checkpoint, types: Types, *, for_model: bool = False, drift: str = ""
     ) -> None:
-        """A model gets copies of tensors that are misaligned, or small enough to be resized.
+        """A model gets copies even of mapped tensors, if they are misaligned or may be resized.
 
         ``drift`` says how the installed libraries differ from those that saved, if they do.
         """
@@ -130,19 +138,15 @@ class Decoder:
         if start == end or device.type == "meta":
             with self.blame(f"tensor {key!r}"):
                 return torch.empty(shape, dtype=dtype, device=device)
-        if shard.mirror:
-            shard.fetch([entry])
         offset, size = shard.header.size + start, end - start
-        if offset % dtype.itemsize or (
-            self._for_model and (offset % ALIGNMENT or size < _SMALL_BYTES)
-        ):
-            raw = torch.frombuffer(shard.memory, dtype=torch.uint8, count=size, offset=offset)
-            tensor = raw.clone().view(dtype).detach()
+        awkward = self._for_model and (offset % ALIGNMENT or size < _SMALL_BYTES)
+        if key in self.checkpoint.mapped and not (awkward or offset % dtype.itemsize):
+            tensor = torch.frombuffer(self.checkpoint.view(key), dtype=dtype)
+            if len(shape) != 1:
+                tensor.resize_(shape)  # The same count, so this reshapes in place, with no view.
         else:
-            count = size // dtype.itemsize
-            tensor = torch.frombuffer(shard.memory, dtype=dtype, count=count, offset=offset)
-        if len(shape) != 1:
-            tensor.resize_(shape)  # The same count, so this reshapes in place and makes no view.
+            tensor = huge_empty(shape, dtype, CPU)
+            shard.read_into(borrow(tensor), key)
         return tensor if device is CPU else tensor.to(device)
 
     def _wrapper(self, record: Wrapper, device: torch.device) -> torch.Tensor:

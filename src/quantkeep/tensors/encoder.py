@@ -84,6 +84,14 @@ class Encoder:
         """By ``id``, the tensors that are one rank's box of a larger one."""
         self.chunks: dict[str, Piece] = {}
         """By key, the plain boxes that this rank holds."""
+        self.of_extra: set[str] = set()
+        """The names that were added for ``extra``."""
+
+    def extra(self, value: Any) -> Value:
+        before = len(self._seen)
+        encoded = self.value(value, "extra")
+        self.of_extra.update(name for name, _ in list(self._seen.values())[before:])
+        return encoded
 
     def value(self, value: Any, name: str) -> Value:
         return encode_value(value, name, self)
@@ -227,6 +235,8 @@ class Encoder:
                 first = self.dense[members[0].name]
                 whole = first.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage())
                 base = self.add(whole[start:end], f"{members[0].name}.storage")
+                if members[0].name in self.of_extra:
+                    self.of_extra.add(base)
             for name, position, _ in members:
                 if name != base:
                     tensor = self.dense.pop(name)

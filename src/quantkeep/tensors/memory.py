@@ -2,13 +2,13 @@
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 from quantkeep.container import system
 from quantkeep.container.dtypes import DTYPES
-from quantkeep.container.writer import BATCH_BYTES
+from quantkeep.container.writer import BATCH_BYTES, changed_while_saving
 
 DTYPE_BY_NAME = {
     str(dtype).removeprefix("torch."): dtype
@@ -46,9 +46,11 @@ def borrow(tensor: torch.Tensor) -> memoryview:
     return memoryview(array).cast("B")
 
 
-def huge_empty(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Allocate a vector on huge pages. Filling fresh memory is mostly page faults otherwise."""
-    tensor = torch.empty(count, dtype=dtype, device=device)
+def huge_empty(
+    shape: int | Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Allocate on huge pages. Filling fresh memory is mostly page faults otherwise."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
     if tensor.is_cpu:
         system.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
@@ -76,6 +78,20 @@ def _copied(tensor: torch.Tensor) -> memoryview:
 def bytes_of(tensor: torch.Tensor) -> Iterator[memoryview]:
     """Like ``pieces``, but in one piece where that needs no copy."""
     yield from [borrow(tensor)] if lies_in_order(tensor) else pieces(tensor)
+
+
+def watch_versions(tensors: Mapping[str, torch.Tensor]) -> Callable[[], None]:
+    """Return a check that none was changed in place since, as by a thread that goes on training."""
+    with torch._C.DisableTorchFunctionSubclass():
+        versions = {key: t._version for key, t in tensors.items() if not t.is_inference()}
+
+    def require_unchanged() -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            for key, version in versions.items():
+                if tensors[key]._version != version:
+                    raise changed_while_saving(f"Tensor {key!r}")
+
+    return require_unchanged
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

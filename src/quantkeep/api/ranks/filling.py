@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from quantkeep.adapters.registry import Registry
+from quantkeep.container.checksums import Watch
 from quantkeep.container.chunks import Chunk
 from quantkeep.container.manifest import Chunked, Dense, Wrapper
 from quantkeep.container.reader import Checkpoint
@@ -113,8 +114,9 @@ class Filler:
         return Reach(self.checkpoint).add_tensors(copy.source for copy in self._copies).keys
 
     @torch.no_grad()
-    def run(self, files: Checkpoint) -> None:
-        """``files`` has mappings that nothing else uses, so their pages can be given back."""
+    def run(self) -> None:
+        files, keys = self.checkpoint.mapping(), self.keys()
+        files.fetch(keys)
         records, mapped = files.manifest.tensors, 0
         decoder = Decoder(files, self._registry)
         for source, start, target in self._copies:
@@ -135,6 +137,7 @@ class Filler:
                 if (mapped := mapped + band.nbytes) > 2 * BATCH_BYTES:
                     mapped = 0
                     files.release()
+        Watch(files, keys).require_unchanged()
 
 
 def metadata_of(

@@ -138,7 +138,7 @@ def _together(
     results = []
 
     def prepare() -> Filler:
-        checkpoint = open_checkpoint(locate(path, revision), spare=True)
+        checkpoint = parallel.for_this_rank(open_checkpoint(locate(path, revision)))
         filler = Filler(checkpoint, Registry(trusted, checkpoint.manifest.libraries))
         targets = find(checkpoint.manifest)
         # Building runs FSDP2's load hooks, which may move a shard to new memory.
@@ -146,7 +146,7 @@ def _together(
         for name, tensor in targets.items():
             filler.add(name, piece_of(tensor, name))
         if verify:
-            verify_checksums(checkpoint, filler.keys(), keep=False)
+            verify_checksums(checkpoint, filler.keys())
         return filler
 
     with first_cause(f"load {path}"):
@@ -167,5 +167,5 @@ class _Reader(StorageReader):
         return dcp.LoadPlan([], storage_data=identity_of(self._filler.checkpoint))
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        self._filler.run(self._filler.checkpoint.on_spare_mappings())
+        self._filler.run()
         return finished(None)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from quantkeep.container.manifest import Manifest, StateRecord, decode_manifest
+from quantkeep.container.manifest import Manifest, RankRecord, StateRecord, decode_manifest
 from quantkeep.errors import UnsupportedError, listing
 
 
@@ -14,7 +14,7 @@ class Witness(NamedTuple):
 
     digest: str
     binding: bool
-    """False where ranks may differ, and the first one's value is kept with a warning."""
+    """False where the next training step gives every rank the first one's value anyway."""
 
 
 def check_replicas(witnesses: Sequence[Mapping[str, Witness]]) -> list[str]:
@@ -34,11 +34,12 @@ def check_replicas(witnesses: Sequence[Mapping[str, Witness]]) -> list[str]:
     return list(differing)
 
 
-def merge_manifests(texts: Sequence[str]) -> tuple[Manifest, list[str]]:
-    """Ranks may add keys of their own. Also return the other values that they differ in."""
-    merged, *others = (decode_manifest(text, "A rank's plan") for text in dict.fromkeys(texts))
-    differing: list[str] = []
-    for other in others:
+def merge_manifests(texts: Sequence[str]) -> Manifest:
+    """Ranks may add keys of their own, and have values of their own under the same keys."""
+    first, *others = dict.fromkeys(texts)
+    merged, ranks = decode_manifest(first, "A rank's plan"), {first: RankRecord()}
+    for text in others:
+        other, ranks[text] = decode_manifest(text, "A rank's plan"), (own := RankRecord())
         if (other.modules, other.floats) != (merged.modules, merged.floats):
             raise UnsupportedError(
                 "The ranks hold different models. Save their state dicts instead, which are joined."
@@ -52,14 +53,17 @@ def merge_manifests(texts: Sequence[str]) -> tuple[Manifest, list[str]]:
         merged.decoys = list(dict.fromkeys(merged.decoys + other.decoys))
         merged.calibrated = list(dict.fromkeys(merged.calibrated + other.calibrated))
         if merged.state and other.state:
-            differing += _join(values := dict(merged.state.values), other.state.values)
+            differing = _join(values := dict(merged.state.values), other.state.values)
+            own.state = {key: other.state.values[key] for key in differing}
             keys = list(dict.fromkeys(merged.state.keys + other.state.keys))
             merged.state = StateRecord(keys, values, merged.state.metadata)
         if other.extra is not None:
-            pairs = _pairs(merged.extra)
-            differing += [f"extra {key.decode()}" for key in _join(pairs, _pairs(other.extra))]
+            pairs, theirs = _pairs(merged.extra), _pairs(other.extra)
+            own.extra = [half for key in _join(pairs, theirs) for half in theirs[key]]
             merged.extra = {"dict": [half for pair in pairs.values() for half in pair]}
-    return merged, differing
+    if any(own.extra or own.state for own in ranks.values()):
+        merged.ranks = [ranks[text] for text in texts]
+    return merged
 
 
 def _pairs(extra: Any) -> dict[bytes, tuple[Any, Any]]:

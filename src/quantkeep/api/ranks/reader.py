@@ -1,7 +1,7 @@
 """``StorageReader``: each rank verifies and reads only the chunks that it needs."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,12 @@ from quantkeep.api.ranks.filling import Filler, metadata_of
 from quantkeep.api.ranks.outcomes import finished
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.hub import locate
-from quantkeep.container.manifest import Wrapper, model_state
+from quantkeep.container.manifest import Value, Wrapper, model_state
 from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
-from quantkeep.container.references import Reach
+from quantkeep.container.references import Reach, check_references
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import QuantkeepError, StorageError
+from quantkeep.models.parallel import for_this_rank
 from quantkeep.tensors.decoder import Decoder
 from quantkeep.tensors.encoder import PLAIN
 from quantkeep.tensors.memory import DTYPE_BY_NAME
@@ -62,17 +63,23 @@ class StorageReader(dcp.StorageReader):
     def read_metadata(self) -> dcp.Metadata:
         try:
             self._failure = None
-            return self._metadata(open_checkpoint(locate(self._path), spare=True))
+            return self._metadata(for_this_rank(open_checkpoint(locate(self._path))))
         except QuantkeepError as error:
             self._failure = error  # From here DCP would turn it into an assertion.
             return dcp.Metadata({})
 
     def _metadata(self, checkpoint: Checkpoint) -> dcp.Metadata:
+        check_references(checkpoint)
         manifest = checkpoint.manifest
         state = manifest.state or model_state(manifest)
         self._registry = Registry(self._trusted, manifest.libraries)
         self._filler = filler = Filler(checkpoint, self._registry)
-        self._values = state.entries()
+        paths = {}
+        self._values: dict[str, Value] = {}
+        for key, value in state.entries().items():
+            for steps, leaf in _flattened(value):
+                flat = ".".join(map(str, (key, *steps)))
+                paths[flat], self._values[flat] = (*state.paths.get(key, [key]), *steps), leaf
         found: dict[str, Any] = {}
         for key, value in self._values.items():
             match value:
@@ -81,7 +88,7 @@ class StorageReader(dcp.StorageReader):
                     found[key] = metadata_of(filler.chunks(name), shape, DTYPE_BY_NAME[dtype])
                 case _:
                     found[key] = dcp.BytesStorageMetadata()
-        return dcp.Metadata(found, planner_data={key: (key,) for key in found})
+        return dcp.Metadata(found, planner_data=paths)
 
     def set_up_storage_reader(
         self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -101,7 +108,7 @@ class StorageReader(dcp.StorageReader):
         self._registry.audit(checkpoint.path, reach.tensor_tags, reach.object_tags, ())
         self._verified = reach.keys
         if self._verify:
-            verify_checksums(checkpoint, self._verified, keep=False)
+            verify_checksums(checkpoint, self._verified)
         return replace(plan, storage_data=identity_of(checkpoint))
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
@@ -124,8 +131,8 @@ class StorageReader(dcp.StorageReader):
                 filler.copy(self._source(item), (*item.storage_offsets,), target.detach())
             targets.append((item, target))
         if self._verify:
-            verify_checksums(filler.checkpoint, filler.keys() - self._verified, keep=False)
-        filler.run(filler.checkpoint.on_spare_mappings())
+            verify_checksums(filler.checkpoint, filler.keys() - self._verified)
+        filler.run()
         for item, target in targets:
             planner.commit_tensor(item, target)
         decoder = Decoder(filler.checkpoint, self._registry)
@@ -145,6 +152,27 @@ class StorageReader(dcp.StorageReader):
         name = self._values[item.storage_index.fqn]["tensor"]
         chunks = self._filler.checkpoint.chunks.get(name)
         return chunks[item.storage_index.index or 0].key if chunks else name
+
+
+def _flattened(value: Value) -> Iterator[tuple[tuple[str | int, ...], Value]]:
+    """Take a nested value apart as DCP does: every dict, and the lists that hold tensors."""
+    steps: Iterable[tuple[str | int, Value]]
+    match value:
+        case {"dict": list(items)} | {"ordered": list(items)} | {"counter": list(items)}:
+            steps = zip(map(str, items[::2]), items[1::2], strict=False)
+        case list() if _is_nested(value):
+            steps = enumerate(value)
+        case _:
+            yield (), value
+            return
+    for step, item in steps:
+        yield from (((step, *below), leaf) for below, leaf in _flattened(item))
+
+
+def _is_nested(value: Value) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_nested, value))
+    return isinstance(value, dict) and bool(value.keys() & {"tensor", "dict", "ordered", "counter"})
 
 
 def _is_tensor(item: ReadItem) -> bool:

@@ -8,12 +8,14 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from quantkeep.api.plans import Plan
+from quantkeep.api.ranks.extras import name_by_contents
 from quantkeep.api.ranks.merging import Witness
 from quantkeep.api.ranks.outcomes import first_cause
 from quantkeep.api.ranks.writer import Share, StorageWriter
 from quantkeep.api.saving import plan_save
 from quantkeep.container.manifest import Manifest
 from quantkeep.container.reader import StrPath
+from quantkeep.container.sharding import group_blobs
 from quantkeep.container.system import collector_paused
 from quantkeep.container.writer import digest_of
 from quantkeep.models import parallel
@@ -53,7 +55,7 @@ class _Planner(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
         if isinstance(self._source, nn.Module):
             parallel.reshard(self._source)
-        self.planned = plan_save(self._source, self._extra)
+        self.planned, self._named = name_by_contents(plan_save(self._source, self._extra))
         self.state_dict = {b.key: None for b in self.planned.blobs if b.key not in self.planned.own}
         return super().create_local_plan()
 
@@ -63,11 +65,10 @@ class _Planner(dcp.DefaultSavePlanner):
         free, loose = _buffers(planned.manifest)
         loose = loose if parallel.broadcasts_buffers(self._source) else set()
         witnesses = {
-            blob.key: Witness(
-                digest_of(blob), not (blob.key in loose or blob.key.startswith("extra."))
-            )
+            blob.key: Witness(digest_of(blob), blob.key not in loose)
             for blob in planned.blobs
             if blob.nbytes and blob.key not in planned.own and blob.key not in free
+            if blob.key not in self._named
         }
         return Share(replace(planned, blobs=[b for b in planned.blobs if b.key in kept]), witnesses)
 
@@ -83,6 +84,9 @@ def _buffers(manifest: Manifest) -> tuple[set[str | None], set[str | None]]:
 
 class _Writer(StorageWriter):
     planner: _Planner
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return replace(plan, storage_data=len(group_blobs(self.planner.planned.blobs)))
 
     def _coordinators_plan(self) -> Plan:
         return self.planner.planned

@@ -2,6 +2,9 @@
 
 import copy
 import io
+import itertools
+import os
+import secrets
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -9,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -17,28 +21,31 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 from torch.utils._python_dispatch import transform_subclass
-from xxhash import xxh3_64_hexdigest
 
-from quantkeep.api.plans import Plan, guard, head_names
+from quantkeep.api.plans import Plan, destination, guard
 from quantkeep.api.ranks.merging import Witness, check_replicas, merge_manifests
 from quantkeep.api.ranks.outcomes import finished
 from quantkeep.api.saving import plan_state
 from quantkeep.container import remote
 from quantkeep.container.chunks import find_chunks
-from quantkeep.container.commit import (
-    Draft,
-    index_of,
-    is_single_file,
-    replacing,
-    require_few_enough,
-)
+from quantkeep.container.commit import Draft, replacing, require_few_enough
 from quantkeep.container.header import Entry
-from quantkeep.container.layout import as_path
+from quantkeep.container.layout import as_path, is_single_file
 from quantkeep.container.manifest import Chunked, Manifest, encode_manifest
 from quantkeep.container.reader import StrPath
-from quantkeep.container.system import collector_paused
-from quantkeep.container.writer import Blob, digest_of, plan_shard, write_shards
-from quantkeep.errors import QuantkeepWarning, UnsupportedError, UsageError, listing
+from quantkeep.container.sharding import group_blobs, plan_shards
+from quantkeep.container.swap import STAGED
+from quantkeep.container.system import Access, collector_paused
+from quantkeep.container.writer import (
+    Blob,
+    Slot,
+    Written,
+    digest_of,
+    plan_shard,
+    write_file,
+    write_shard,
+)
+from quantkeep.errors import QuantkeepWarning, StorageError, UnsupportedError, UsageError, listing
 from quantkeep.progress import Progress, track
 from quantkeep.tensors.encoder import PLAIN
 from quantkeep.tensors.pieces import Piece
@@ -53,20 +60,34 @@ class Share(NamedTuple):
 
 
 class _Order(NamedTuple):
-    """What the coordinator tells a rank."""
+    """What the coordinator tells the ranks."""
 
-    name: str
-    number: int
-    total: int
-    stamp: str
+    names: list[str]
+    """Of all the shards."""
+    numbers: list[list[int]]
+    """The shards that each rank writes."""
+    access: Access
+
+
+class _Ticket(NamedTuple):
+    """Where a rank finds the order.
+
+    DCP's plan caching hands a rank the plan of an earlier save, so what travels in a plan must be
+    the same in all of them. The order itself lies in the folder, which shows that it is shared.
+    """
+
+    file: str
+    rank: int
 
 
 class _Receipt(NamedTuple):
     manifest: str
-    entries: dict[str, tuple[str, tuple[int, ...], int]]
-    """Each stored key's dtype, shape and size."""
-    checksum: str
+    shards: list[tuple[Written, dict[str, tuple[str, tuple[int, ...], int]]]]
+    """With each stored key's dtype, shape and size."""
     witnesses: dict[str, Witness]
+
+
+_JOB = secrets.token_hex(8)
 
 
 class StorageWriter(dcp.StorageWriter, AsyncStager):
@@ -87,14 +108,15 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
         self, path: StrPath | None = None, *, durable: bool = True, progress: Progress = False
     ) -> None:
         self._given, self._durable, self._progress = path, durable, progress
-        self._open: tuple[ExitStack, Draft, str] | None = None
+        self._open: tuple[ExitStack, Draft, _Order] | None = None
 
     def reset(self, checkpoint_id: StrPath | None = None) -> None:
         self._given = checkpoint_id or self._given
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: StrPath) -> bool:
-        return not is_single_file(as_path(checkpoint_id))
+        with remote.reporting("save", path := as_path(checkpoint_id)):
+            return not is_single_file(path)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -113,17 +135,19 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         self._abandon()
-        own, count, stack = self._coordinators_plan(), len(plans) + 1, ExitStack()
-        names = head_names(own.manifest, self._path)
-        draft = stack.enter_context(
-            replacing(self._path, names, count, own.side_files, self._durable)
-        )
-        stamp = xxh3_64_hexdigest(f"{count} shards".encode())
-        self._open = stack, draft, stamp
-        return [
-            replace(plan, storage_data=_Order(draft.paths[number - 1].name, number, count, stamp))
-            for number, plan in enumerate(plans, start=2)
-        ]
+        # A plan says how many files its rank needs, or else one will do.
+        counts = [plan.storage_data if type(plan.storage_data) is int else 1 for plan in plans]
+        ends = list(itertools.accumulate(counts, initial=2))
+        file = f".{_JOB}{os.getpid():x}{STAGED}"
+        with remote.reporting("save", self._path), ExitStack() as stack:
+            target, side = destination(self._coordinators_plan(), self._path, self._durable)
+            draft = stack.enter_context(replacing(target, ends[-1] - 1, side, [file]))
+            numbers = [list(range(*pair)) for pair in itertools.pairwise(ends)]
+            order = _Order([slot.path.name for slot in draft.slots], numbers, draft.access)
+            if len(plans) > 1:
+                write_file(msgspec.json.encode(order), Slot(self._path / file, Access(), False))
+            self._open = stack.pop_all(), draft, order
+        return [replace(plan, storage_data=_Ticket(file, at)) for at, plan in enumerate(plans)]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         outcome: _Receipt | BaseException
@@ -136,18 +160,22 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         assert self._open is not None
-        (stack, draft, stamp), self._open = self._open, None
-        with stack, collector_paused():
+        (stack, draft, order), self._open = self._open, None
+        with remote.reporting("save", self._path), stack, collector_paused():
             receipts = [result.storage_data for (result,) in results]
             for outcome in receipts:
                 if isinstance(outcome, BaseException):
                     raise outcome
-            manifest, guards = _manifest_of(receipts)
-            first = plan_shard(guards, 1, len(draft.paths), encode_manifest(manifest))
-            write_shards([first], draft.paths[:1], durable=self._durable, stamp=stamp)
-            total = sum(size for receipt in receipts for _, _, size in receipt.entries.values())
-            keys = [first.entries, *(receipt.entries for receipt in receipts)]
-            draft.index = index_of(keys, draft.paths, total, stamp)
+            manifest, guards = _manifest_of(receipts, len(order.names))
+            manifest.files = draft.side.manifest.files
+            if manifest.state and isinstance(paths := metadata.planner_data, Mapping):
+                manifest.state.paths = {k: list(p) for k, p in paths.items() if len(p) > 1}
+            rest = [
+                (written, {key: size for key, (_, _, size) in entries.items()})
+                for receipt in receipts
+                for written, entries in receipt.shards
+            ]
+            draft.write(plan_shards(guards, encode_manifest(manifest), None, len(rest)), rest=rest)
 
     # With these, dcp.async_save lets this class take the snapshot. Its own fails on packed tensors.
 
@@ -183,20 +211,43 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
         blobs = [blob for blob in planned.blobs if not planned.shared.get(blob.key)]
         return Share(replace(planned, blobs=blobs), witnesses)
 
-    def _write(self, share: Share, order: _Order) -> _Receipt:
+    def _order(self, ticket: object) -> tuple[_Order, list[int]]:
+        if not isinstance(ticket, _Ticket):
+            raise UsageError(
+                "DCP has cached a plan that was made for another storage writer. Use one kind of "
+                "writer with enable_plan_caching."
+            )
+        try:
+            order = self._open[2] if self._open else _read_order(self._path / ticket.file)
+        except FileNotFoundError:
+            raise StorageError(
+                f"Rank {ticket.rank} sees another {self._given} than the coordinator does. Nothing "
+                "was replaced. Save to a place that all ranks share."
+            ) from None
+        return order, order.numbers[ticket.rank]
+
+    def _write(self, share: Share, ticket: object) -> _Receipt:
         decoys = set(share.plan.manifest.decoys)
         blobs = [blob for blob in share.plan.blobs if blob.nbytes or blob.key not in decoys]
-        # An index lists only the files that hold a key.
-        blobs = blobs or [guard(_placeholder(order.number))]
-        shard, path = plan_shard(blobs, order.number, order.total, None), self._path / order.name
-        total = sum(blob.nbytes for blob in blobs)
-        with remote.reporting("save", path), track(self._progress, "Saving", total) as advance:
-            written = write_shards(
-                [shard], [path], durable=self._durable, advance=advance, stamp=order.stamp
-            )
-        (checksum,) = written.checksums
-        entries = {blob.key: (blob.dtype, blob.shape, blob.nbytes) for blob in blobs}
-        return _Receipt(encode_manifest(share.plan.manifest), entries, checksum, share.witnesses)
+        total, shards = sum(blob.nbytes for blob in blobs), []
+        with (
+            remote.reporting("save", self._path),
+            track(self._progress, "Saving", total) as advance,
+        ):
+            order, numbers = self._order(ticket)
+            groups = group_blobs(blobs) if len(numbers) > 1 else [blobs]
+            for number, found in itertools.zip_longest(numbers, groups):
+                # An index lists only the files that hold a key.
+                group = found or [guard(_placeholder(number))]
+                slot = Slot(self._path / order.names[number - 1], order.access, self._durable)
+                written = write_shard(plan_shard(group, number, len(order.names)), slot, advance)
+                shards.append((written, {b.key: (b.dtype, b.shape, b.nbytes) for b in group}))
+        share.plan.require_unchanged()
+        return _Receipt(encode_manifest(share.plan.manifest), shards, share.witnesses)
+
+
+def _read_order(path: Path) -> _Order:
+    return msgspec.json.decode(path.read_bytes(), type=_Order)
 
 
 def _snapshot(value: Any) -> Any:
@@ -227,12 +278,13 @@ def _resolve(item: WriteItem, planner: dcp.SavePlanner) -> Any:
     return data
 
 
-def _manifest_of(receipts: list[_Receipt]) -> tuple[Manifest, list[Blob]]:
+def _manifest_of(receipts: list[_Receipt], count: int) -> tuple[Manifest, list[Blob]]:
     differing = check_replicas([receipt.witnesses for receipt in receipts])
-    manifest, values = merge_manifests([receipt.manifest for receipt in receipts])
-    stored = {key: entry for receipt in receipts for key, entry in receipt.entries.items()}
+    manifest = merge_manifests([receipt.manifest for receipt in receipts])
+    shards = [entries for receipt in receipts for _, entries in receipt.shards]
+    stored = {key: entry for entries in shards for key, entry in entries.items()}
     require_few_enough(len(stored))
-    if len(stored) != sum(len(receipt.entries) for receipt in receipts):
+    if len(stored) != sum(map(len, shards)):
         raise UnsupportedError(
             "Two ranks wrote the same tensor. The planner must assign it to one."
         )
@@ -240,10 +292,10 @@ def _manifest_of(receipts: list[_Receipt]) -> tuple[Manifest, list[Blob]]:
         find_chunks(manifest, stored, lambda key: Entry(*stored[key][:2], (0, 0)))
     except ValueError as error:
         raise UnsupportedError(f"Cannot save: {error}. Every rank of the mesh must save.") from None
-    if differing or values:
+    if differing:
         warnings.warn(
-            f"The ranks differ in {listing(differing + values)}, and the first rank's value was "
-            "saved. For each rank to keep its own, put its number in the key.",
+            f"The ranks differ in {listing(differing)}. The first rank's were saved, which the "
+            "next training step would give to all of them.",
             QuantkeepWarning,
             stacklevel=1,
         )
@@ -252,7 +304,6 @@ def _manifest_of(receipts: list[_Receipt]) -> tuple[Manifest, list[Blob]]:
     guards = [key for key in manifest.decoys + chunked[:1] if key not in stored] or [
         _placeholder(1)
     ]
-    blank = [key for key in map(_placeholder, range(len(receipts) + 2)) if key in stored]
+    blank = [key for key in map(_placeholder, range(count + 1)) if key in stored]
     manifest.decoys = list(dict.fromkeys([*manifest.decoys, *guards, *blank]))
-    manifest.shards = [receipt.checksum for receipt in receipts]
     return manifest, list(map(guard, guards))
