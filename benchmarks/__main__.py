@@ -14,6 +14,7 @@ for name in sys.argv[1:] or [
     "ranks",
     "start",
     "faults",
+    "races",
 ]:
     # The system's temporary folder is often in memory, where fsync costs nothing.
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:

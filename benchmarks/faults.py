@@ -26,11 +26,11 @@ SHARD = "300KB"
 FORK = multiprocessing.get_context("fork")
 
 
-def llama(seed):
+def llama(seed, heads=4):
     torch.manual_seed(seed)
     sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256}
     model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=4)
+        transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=heads)
     )
     for parameter in model.parameters():  # So that no tensor is the same in two models.
         parameter.data.normal_()
@@ -106,6 +106,12 @@ def status_of(process):
     return process.exitcode
 
 
+def verdict_on(found, models):
+    states = [model.state_dict() for model in models]
+    sources = [{at for at, s in enumerate(states) if s[k].equal(found[k])} for k in states[0]]
+    return "whole" if set.intersection(*sources) else "mixed" if all(sources) else "misread"
+
+
 class Campaign:
     def __init__(self, tool, folder, seed):
         self.tool, self.folder, self.random = tool, Path(folder), random.Random(seed)
@@ -144,14 +150,7 @@ class Campaign:
     def _judge(self, if_it_fails):
         def look():
             found = self.tool.load(self.blank, self.folder)
-            states = [model.state_dict() for model in self.models]
-            sources = [
-                {at for at, s in enumerate(states) if s[k].equal(found[k])} for k in states[0]
-            ]
-            verdict = (
-                "whole" if set.intersection(*sources) else "mixed" if all(sources) else "misread"
-            )
-            return 10 + OUTCOMES.index(verdict)
+            return 10 + OUTCOMES.index(verdict_on(found, self.models))
 
         status = status_of(child(look))
         return OUTCOMES[status - 10] if status >= 10 else if_it_fails

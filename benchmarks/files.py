@@ -55,15 +55,22 @@ def compare(label, state, root, use):
         times = medians(savers(state, root, durable), before=lambda name: make_room(root / name))
         report(f"{label}, save with durable={durable}", times)
     loaders = {
-        "quantkeep": lambda: use(qk.load_state_dict(root / "quantkeep")),
-        "safetensors": lambda: use(safetensors.torch.load_file(root / "safetensors" / FILE)),
-        "huggingface_hub": lambda: use(
-            huggingface_hub.load_state_dict_from_file(root / "huggingface_hub" / FILE)
+        "quantkeep": lambda: qk.load_state_dict(root / "quantkeep", mmap=True),
+        "safetensors": lambda: safetensors.torch.load_file(root / "safetensors" / FILE),
+        "huggingface_hub": lambda: huggingface_hub.load_state_dict_from_file(
+            root / "huggingface_hub" / FILE
         ),
     }
+    # The peers map their files, so to own their memory they must copy each tensor.
+    owning = {
+        name: lambda load=load: {key: tensor.clone() for key, tensor in load().items()}
+        for name, load in loaders.items()
+    } | {"quantkeep": lambda: qk.load_state_dict(root / "quantkeep")}
+    mapping = {name: lambda load=load: use(load()) for name, load in loaders.items()}
     os.sync()
-    report(f"{label}, warm load", medians(loaders))
-    report(f"{label}, cold load", medians(loaders, before=lambda name: evict(root / name)))
+    for kind, timed in (("load", owning), ("mapped load", mapping)):
+        report(f"{label}, warm {kind}", medians(timed))
+        report(f"{label}, cold {kind}", medians(timed, before=lambda name: evict(root / name)))
 
 
 def save_cost(folder, gigabytes, transposed):

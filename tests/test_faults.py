@@ -5,9 +5,9 @@ import json
 from tests.support import run_python
 
 
-def campaign(tool, **trials):
+def campaign(tool, part="faults", **trials):
     trials = {fault.replace("_", " "): count for fault, count in trials.items()}
-    code = f"import json, benchmarks.faults as f; print(json.dumps(f.run({tool!r}, '.', {trials})))"
+    code = f"import json, benchmarks.{part} as f; print(json.dumps(f.run({tool!r}, '.', {trials})))"
     return json.loads(run_python("-c", code))
 
 
@@ -17,6 +17,13 @@ def test_nothing_is_lost_mixed_or_misread():
         fault: {"whole"} for fault in ("kill", "full disk", "two writers")
     }
     assert {*found["bit flip"], *found["truncation"]} == {"whole", "refused"}
+
+
+def test_ordinary_use_loses_and_mixes_nothing():
+    trials = {"training_thread": 3, "separate_disks": 1, "kill_at_each_step": 1, "race_on_S3": 2}
+    found = campaign("quantkeep", "races", **trials)
+    assert set(found.pop("kill at each step")) == {"whole", "refused"}
+    assert [set(outcomes) for outcomes in found.values()] == [{"whole"}] * 3
 
 
 def test_the_campaign_can_tell():

@@ -206,7 +206,7 @@ def test_a_stores_other_name_for_the_source_is_refused(url):
     with pytest.raises(qk.UsageError, match="where the source is"):
         qk.convert(url, url.replace("s3:", "s3a:"), to="float")
     assert any(layer.quantized for layer in qk.inspect(url).layers)
-    fsspec.filesystem("s3").copy(f"{url}/", f"{url}-twin/", recursive=True)
+    qk.save(qk.quantize(LLAMA.build(), "int8"), f"{url}-twin")
     qk.convert(url, f"{url}-twin", to="quantkeep")
 
 

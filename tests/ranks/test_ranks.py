@@ -95,7 +95,7 @@ def test_one_process_gets_the_first_ranks_extra(folder):
 def test_dcp_finds_the_nesting_that_its_own_files_keep(saver):
     def state(value):
         model = {"a.weight": torch.full((2,), value), "list": [torch.full((1,), value), value]}
-        return {"model": model, "optimizer": {"state": {0: {"step": value}}, "betas": [value]}}
+        return {"model": model, "optimizer": {"state": {"0": {"step": value}}, "betas": [value]}}
 
     dcp.save(state(1.0), checkpoint_id="theirs", no_dist=True)
     if saver == "dcp":

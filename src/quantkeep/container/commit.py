@@ -123,7 +123,7 @@ class Draft:
         return access.within(path for path in paths if not remote.is_remote(path))
 
     def staged(self, name: str) -> str:
-        return f".{name[:24]}.{_short(self.target.single + name + self._tag)}{STAGED}"
+        return f".{_short(self.target.single + name + self._tag)}.{name[-32:]}{STAGED}"
 
     def slot(self, name: str, access: Access | None = None) -> Slot:
         return Slot(self.target.folder / name, access or self.access, self.target.durable)
