@@ -53,7 +53,7 @@ def verify(
     Raises ``CorruptCheckpointError`` or ``CheckpointNotFoundError`` with the file and the tensor
     at fault. Checksums detect corruption, not tampering.
     """
-    checkpoint = open_any(locate(path, revision))
+    checkpoint = open_any(locate(path, revision, everything=True))
     verify_checksums(checkpoint, keep=False, progress=progress)
     return VerifyReport(
         path=str(path),
@@ -66,7 +66,7 @@ def verify(
 
 def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
     """List a checkpoint's layers from its headers alone, without importing torch."""
-    checkpoint = open_any(locate(path, revision))
+    checkpoint = open_any(locate(path, revision, download=False))
     try:
         checkpoint = described(checkpoint)
     except (CorruptCheckpointError, UnsupportedError) as error:

@@ -1,20 +1,33 @@
 """Finding a checkpoint on the Hugging Face hub, where no local path has its name."""
 
+import fnmatch
+import glob
 import os
+import posixpath
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from quantkeep.container.layout import as_path, known_heads, read_index
-from quantkeep.errors import CheckpointNotFoundError, StorageError, UsageError
-
-_CONFIGS = ("config.json", "generation_config.json")
-_TOKENIZERS = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "added_tokens.json"),
-    *("chat_template.jinja", "preprocessor_config.json", "processor_config.json"),
+from quantkeep.container.layout import SUFFIX, as_path, known_heads, read_index
+from quantkeep.errors import (
+    CheckpointNotFoundError,
+    QuantkeepError,
+    StorageError,
+    UsageError,
+    listing,
 )
+
+WEIGHT_FILES = (
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.ckpt.*", "*.gguf", "*.ggml"),
+    *("*.h5", "*.keras", "*.pb", "*.tflite", "*.msgpack", "*.onnx", "*.onnx[._]data", "*.ot"),
+    *("*.mlmodel", "*.nemo", "*.pdparams", "*.index.json", "*.index.*.json"),
+)
+"""Weights in any format, and their indexes. Every other file beside them is a side file."""
+_SETTINGS = ("config.json", "generation_config.json", "*quant*.json")
+"""The side files that a reader opens."""
 
 
 def is_hub_id(path: object) -> bool:
@@ -34,52 +47,213 @@ def locate(
     subfolder: str | None = None,
     variant: str | None = None,
     everything: bool = False,
+    download: bool = True,
     **options: Any,
 ) -> Path:
-    """Return a local path, after downloading the weights and the config if it is a hub id.
+    """Return a path to read, after downloading the weights and their settings if it is a hub id.
 
-    ``everything`` brings the tokenizer and other small files too.
+    ``everything`` brings all the side files too. Without ``download``, weights that are not in the
+    cache stay on the hub, and the path reads them by ranges.
     """
     if not is_hub_id(path):
         if revision is not None:
             raise UsageError(f"{path} is not a hub id, so it has no revision {revision!r}.")
         return as_path(path) / subfolder if subfolder else as_path(path)
-    where = {"subfolder": subfolder, **options}
-    for name in known_heads(variant):
-        if head := fetch(str(path), name, revision, **where):
-            break
-    else:
-        raise CheckpointNotFoundError(
-            f"{path} is not a local path, and the hub has no safetensors checkpoint of that name, "
-            "or is out of reach."
+    with _reporting(str(path), options):
+        snapshot = _find_snapshot(str(path), revision, subfolder, everything, options)
+        head = _choose_head(snapshot, variant)
+        wanted = [
+            name
+            for name in snapshot.names
+            if _matches(name, _SETTINGS)
+            or (everything and not _matches(name, (".*", *WEIGHT_FILES)))
+        ]
+        weights = [head]
+        if head.endswith(".json"):
+            weights += set(read_index(snapshot.fetch([head]) / head).weight_map.values())
+        if download or all(map(snapshot.is_cached, weights)):
+            return snapshot.fetch([*wanted, *weights])
+        return snapshot.in_place([*wanted, weights[-1]])
+
+
+def side_file(
+    repository: str, name: str, revision: str | None, subfolder: str | None, **options: Any
+) -> Path:
+    """Download one small file."""
+    with _reporting(repository, options):
+        from huggingface_hub import hf_hub_download
+
+        where: dict[str, Any] = {"revision": revision, "subfolder": subfolder}
+        return Path(hf_hub_download(repository, name, **where, **options))
+
+
+def file_names(
+    repository: str, revision: str | None, subfolder: str | None, **options: Any
+) -> list[str]:
+    with _reporting(repository, options):
+        return _find_snapshot(repository, revision, subfolder, False, options).names
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """One folder of one commit. Keeping to the commit rules out a mix of two uploads."""
+
+    repository: str
+    commit: str
+    folder: str
+    names: list[str]
+    options: dict[str, Any]
+
+    def fetch(self, names: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape(posixpath.join(self.folder, name)) for name in names]
+        root = snapshot_download(
+            self.repository, revision=self.commit, allow_patterns=patterns, **self.options
         )
-    # The cache names each snapshot after its commit. Keeping to it rules out a mix of two uploads.
-    commit = head.parents[len(Path(subfolder or "").parts)].name
-    if head.suffix == ".json":
-        for shard in sorted(set(read_index(head).weight_map.values())):
-            fetch(str(path), shard, commit, **where)
-    for name in _CONFIGS + _TOKENIZERS * everything:
-        fetch(str(path), name, commit, **where)
-    return head.parent
+        return Path(cast(str, root), self.folder)
+
+    def is_cached(self, name: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        name, cache = posixpath.join(self.folder, name), self.options.get("cache_dir")
+        return isinstance(try_to_load_from_cache(self.repository, name, cache, self.commit), str)
+
+    def in_place(self, needed: list[str]) -> Path:
+        """The hub's file system takes any failure for an absent file, so failures are met here."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+        from upath import UPath
+
+        if self.options.get("local_files_only"):
+            raise errors.LocalEntryNotFoundError(f"{needed[-1]} is not in the cache")
+        token = self.options.get("token")
+        for name in needed:
+            url = hf_hub_url(self.repository, name, subfolder=self.folder, revision=self.commit)
+            get_hf_file_metadata(url, token=token)
+        root: Any = UPath(f"hf://{self.repository}@{self.commit}/{self.folder}", token=token)
+        root.fs.ls(root.path)  # A commit never changes, so its listing may be kept.
+        return cast(Path, root)
 
 
-def fetch(repository: str, name: str, revision: str | None, **options: Any) -> Path | None:
-    """Download one file, or return ``None`` if the repository lacks it."""
+def _find_snapshot(
+    repository: str,
+    revision: str | None,
+    subfolder: str | None,
+    complete: bool,
+    options: dict[str, Any],
+) -> _Snapshot:
+    from huggingface_hub import HfApi, errors
+
+    api, cache = HfApi(token=options.get("token")), options.get("cache_dir")
+
+    def resolve(offline: bool) -> str:
+        return api.resolve_revision(
+            repository, revision=revision, cache_dir=cache, local_files_only=offline
+        ).resolved
+
+    try:
+        commit = resolve(bool(options.get("local_files_only")))
+    except errors.RevisionNotFoundError:
+        raise
+    except errors.HfHubHTTPError as error:  # Neither a rate limit nor a lapsed token voids a cache.
+        try:
+            commit = resolve(offline=True)
+        except errors.RevisionResolutionError:
+            raise error from None
+    folder = Path(subfolder).as_posix() if subfolder and Path(subfolder).parts else ""
+    paths = map(posixpath.split, _list_files(api, repository, commit, complete, options))
+    names = sorted(name for parent, name in paths if parent == folder)
+    return _Snapshot(repository, commit, folder, names, options)
+
+
+def _list_files(
+    api: Any, repository: str, commit: str, complete: bool, options: dict[str, Any]
+) -> list[str]:
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+
+    where: dict[str, Any] = {"revision": commit, "cache_dir": options.get("cache_dir")}
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(repository, **where)]
+
+    def cached() -> list[str]:
+        """Other clients fill the cache file by file, so it cannot tell what it lacks."""
+        root = Path(snapshot_download(repository, local_files_only=True, **where))
+        return [file.relative_to(root).as_posix() for file in root.rglob("*") if file.is_file()]
+
+    if options.get("local_files_only"):
+        return cached()
+    try:
+        return api.list_repo_files(repository, revision=commit)
+    except Exception:
+        if not complete:
+            with suppress(errors.LocalEntryNotFoundError):
+                return cached()
+        raise
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name.lower(), pattern) for pattern in patterns)
+
+
+def _choose_head(snapshot: _Snapshot, variant: str | None) -> str:
+    """Choose as in a folder: a usual name, or else the only checkpoint that is there."""
+    names = [name for name in snapshot.names if not name.startswith(".")]
+    if usual := [name for name in known_heads(variant) if name in names]:
+        return usual[0]
+    others = fnmatch.filter(names, f"*{SUFFIX}.index.json") or [
+        name
+        for name in fnmatch.filter(names, f"*{SUFFIX}")
+        if not re.search(r"-\d+-of-\d+\.", name)
+    ]
+    if variant is None and len(others) == 1:
+        return others[0]
+    found = f" Download the one that you want of {listing(others)}." if others else ""
+    raise CheckpointNotFoundError(
+        f"{snapshot.repository} is not a local path, and that model on the hub has neither "
+        f"{' nor '.join(known_heads(variant)[:2])}.{found}"
+    )
+
+
+@contextmanager
+def _reporting(repository: str, options: dict[str, Any]) -> Iterator[None]:
     missing = f"{repository} is not a local path"
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import constants, errors
     except ImportError:
         raise CheckpointNotFoundError(
             f"{missing}. To read it from the hub, run `pip install huggingface_hub`."
         ) from None
+    absent = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
     try:
-        with suppress(errors.EntryNotFoundError):
-            return Path(hf_hub_download(repository, name, revision=revision, **options))
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        yield
+    except QuantkeepError:
+        raise
+    except errors.GatedRepoError as error:
+        raise StorageError(
+            f"{repository} is a gated model. Ask for access at {constants.ENDPOINT}/{repository}, "
+            "and log in with `hf auth login` or set HF_TOKEN."
+        ) from error
+    except (*absent, errors.RemoteEntryNotFoundError, errors.HFValidationError) as error:
         raise CheckpointNotFoundError(
-            f"{missing}, and the hub has no such model or revision that you may read ({cause})."
+            f"{missing}, and the hub has no such model, revision or file ({_summary(error)}). "
+            "Check the name, and for a private model log in with `hf auth login`."
         ) from error
     except Exception as error:  # Each HTTP client has a family of its own.
-        raise StorageError(f"{missing}, and downloading {name} failed ({error}).") from error
-    return None
+        offline = constants.is_offline_mode() or options.get("local_files_only")
+        if offline and isinstance(error, OSError | errors.RevisionResolutionError):
+            raise CheckpointNotFoundError(
+                f"{missing}, the hub is switched off, and its cache may lack files that this call "
+                "needs. Make the call once online, or give the path of the cached folder."
+            ) from error
+        raise StorageError(
+            f"{missing}, and reading it from the hub failed ({_summary(error)}). Try again, or "
+            "give the path of a downloaded folder."
+        ) from error
+
+
+def _summary(error: BaseException) -> str:
+    """The client puts advice around the failure, and a download's address holds a signature."""
+    while error.__cause__ is not None and not hasattr(error, "response"):
+        error = error.__cause__
+    text = " ".join(str(error).strip().splitlines()[:3])
+    return re.sub(r"\?[^\s'\"]*|(?<=://)[^/\s]*@", "", f"{type(error).__name__}: {text}")
