@@ -64,6 +64,8 @@ def test_pefts_own_saver_writes_the_same_adapter(path, tmp_path):
     first, second = (load_file(folder / "adapter_model.safetensors") for folder in folders)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     first, second = (peft.LoraConfig.from_pretrained(folder) for folder in folders)
+    assert second.base_model_name_or_path is None, "a checkpoint holds no local path"
+    first.base_model_name_or_path = None
     assert first == second
 
 

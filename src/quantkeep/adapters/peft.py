@@ -21,6 +21,7 @@ from torch import nn
 
 from quantkeep.adapters.peft_floats import trained_copy, updates
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank
+from quantkeep.container.local_paths import without_local_paths
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import ValueType, enum_type, record_type, require_known
 
@@ -60,7 +61,17 @@ def _encode_config(config: Any) -> dict[str, Any]:
             "This LoraConfig selects Megatron or custom layer classes, and classes cannot be "
             "stored. Call merge_and_unload() first, or use PEFT's own save_pretrained."
         )
-    return _present(config, _CONFIG_FIELDS)
+    return _portable(_present(config, _CONFIG_FIELDS))
+
+
+def _portable(fields: dict[str, Any]) -> dict[str, Any]:
+    """PEFT fills in a base model's path from the model itself when it next saves."""
+    return {name: without_local_paths(value, name) for name, value in fields.items()}
+
+
+def _settings(tag: str, cls: type) -> ValueType:
+    record = record_type(tag, cls)
+    return dataclasses.replace(record, encode=lambda value: _portable(record.encode(value)))
 
 
 def _decode_config(fields: dict[str, Any]) -> Any:
@@ -336,10 +347,10 @@ ADAPTER = Adapter(
     "peft",
     [
         ValueType("peft.lora_config", peft.LoraConfig, _encode_config, _decode_config),
-        record_type("peft.runtime_config", lora_config.LoraRuntimeConfig),
-        record_type("peft.eva_config", lora_config.EvaConfig),
-        record_type("peft.corda_config", lora_config.CordaConfig),
-        record_type("peft.lora_ga_config", lora_config.LoraGAConfig),
+        _settings("peft.runtime_config", lora_config.LoraRuntimeConfig),
+        _settings("peft.eva_config", lora_config.EvaConfig),
+        _settings("peft.corda_config", lora_config.CordaConfig),
+        _settings("peft.lora_ga_config", lora_config.LoraGAConfig),
         enum_type("peft.method", peft.PeftType),
         enum_type("peft.task", peft.TaskType),
         ModuleType(
