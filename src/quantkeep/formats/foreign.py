@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.manifest import Blueprint
 from quantkeep.container.reader import Checkpoint, open_checkpoint
 from quantkeep.container.references import check_references
@@ -126,7 +127,7 @@ def blueprint_of(config: dict[str, Any], quantized: Collection[str] = ()) -> Blu
     """Describe the float model of another tool's config."""
     if not config:
         return None
-    config = without_quantization(config)
+    config = without_local_paths(without_quantization(config))
     if "_class_name" in config:
         return Blueprint("diffusers", str(config["_class_name"]), config)
     if "lm_head.weight" in quantized:  # A head that was quantized is tied no longer.

@@ -7,6 +7,7 @@ from torch import nn
 
 from quantkeep.adapters.modelopt import quantizers, weights
 from quantkeep.adapters.protocol import Claim, ModuleType
+from quantkeep.container.local_paths import without_local_paths
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import require_known
 
@@ -79,7 +80,8 @@ def _capture(model: nn.Module) -> Claim | None:
                 "quantizing, or use mto.save."
             )
         metadata = _encode_metadata(state["metadata"], pool)
-        modes.append({"mode": mode, "config": state["config"], "metadata": metadata})
+        config = without_local_paths(state["config"])
+        modes.append({"mode": mode, "config": config, "metadata": metadata})
     history = {"version": attributes[_VERSION][0], "modes": modes, "snapshots": pool.entries}
     return Claim(history, [_MODES, _VERSION])
 
