@@ -1,6 +1,7 @@
 """Opening whatever a user names as a source: safetensors, GGUF or a legacy state dict."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from quantkeep.api import sources
@@ -29,5 +30,6 @@ def open_source(src: StrPath, revision: str | None = None, everything: bool = Fa
     path = locate(src, revision, everything=everything)
     if files := legacy_files(path):
         return Opened(path, files, legacy=read_legacy(files))
-    checkpoint = described(open_any(path), weight_shapes)
+    checkpoint = open_any(path)
+    checkpoint = described(checkpoint, partial(weight_shapes, checkpoint))
     return Opened(path, [shard.path for shard in checkpoint.shards], checkpoint)

@@ -13,29 +13,22 @@ from torch import nn
 
 from quantkeep.adapters.libraries import class_libraries
 from quantkeep.container.layout import Names
-from quantkeep.container.limits import MAX_LAYERS, MAX_TENSORS
+from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.manifest import Blueprint
-from quantkeep.errors import LibraryError, ModelMismatchError, UnsupportedError, listing
+from quantkeep.container.reader import Checkpoint
+from quantkeep.errors import LibraryError, UnsupportedError
 from quantkeep.formats.foreign import blueprint_of
+from quantkeep.models.confine import Refused, build_confined
 from quantkeep.tensors.memory import dtype_name, is_wide_float
 
 QUANT_METHOD = "quantkeep"
 
 _LOCAL_KEYS = {"_name_or_path", "quantization_config", "_pre_quantization_dtype"}
-_CODE_KEYS = ("auto_map", "trust_remote_code", "_implementation", "_implementation_internal")
+_KERNEL_KEYS = ("_implementation", "_implementation_internal")
+_CODE_KEYS = ("auto_map", "trust_remote_code", *_KERNEL_KEYS)
 """Config keys that can make a library fetch and run code."""
-_COUNTS = {
-    ("layer", "layers", "depths", "blocks"): MAX_LAYERS,
-    ("experts", "labels"): MAX_TENSORS,
-}
-_BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
+BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
-_DECISIVE_KEYS = (
-    *("_eps", "_epsilon", "_heads", "n_head", "hidden_act", "sliding_window", "rope_parameters"),
-    *("_scalar", "_softcapping", "_multiplier", "logit_scale", "scale_attn_weights", "_layer_idx"),
-    *("is_decoder", "layer_types", "experts_per_tok"),
-)
-"""Config keys that change the outputs and no tensor's shape."""
 
 
 def library_of_model(model: nn.Module) -> str | None:
@@ -59,26 +52,28 @@ def float_dtype(model: nn.Module) -> torch.dtype | None:
 
 
 def safe_config(blueprint: Blueprint) -> dict[str, Any]:
-    _require_buildable(blueprint.config)
     return _without(blueprint.config, set(), _CODE_KEYS)
 
 
-def _require_buildable(value: Any, key: str = "") -> None:
-    """Weights cost nothing on the meta device, but each layer and each label is a Python object."""
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
-            _require_buildable(item, name)
-    elif isinstance(value, int):
-        limit = next((most for ends, most in _COUNTS.items() if key.endswith(ends)), value)
-        if value > limit:
-            raise UnsupportedError(
-                f"The config's {key} of {value:,} is past the limit of {limit:,}"
-            )
+def without_kernels(config: dict[str, Any]) -> dict[str, Any]:
+    """Any other implementation than a built-in one may name code on the hub."""
+    return {
+        key: without_kernels(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not str(key).endswith(_KERNEL_KEYS) or value in BUILT_IN
+    }
+
+
+def plain_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Give a config as JSON data, without what is true only of this machine or this process."""
+    return json.loads(
+        json.dumps(without_local_paths(_without(config, _LOCAL_KEYS)), default=_listed)
+    )
 
 
 def implementations(blueprint: Blueprint) -> dict[str, str]:
     saved = blueprint.implementations
-    return {key: saved[key] for key in IMPLEMENTATIONS if saved.get(key) in _BUILT_IN}
+    return {key: saved[key] for key in IMPLEMENTATIONS if saved.get(key) in BUILT_IN}
 
 
 def draw_blueprint(model: Any) -> Blueprint | None:
@@ -90,14 +85,12 @@ def draw_blueprint(model: Any) -> Blueprint | None:
     classes = [cls for cls in type(model).__mro__ if _is_architecture(cls)]
     name = classes[0].__name__
     if library == "diffusers":
-        config = {k: v for k, v in model.config.items() if not k.startswith("_")}
-        config = json.loads(json.dumps(_without(config, _LOCAL_KEYS), default=_listed))
+        config = plain_config({k: v for k, v in model.config.items() if not k.startswith("_")})
         version = sys.modules["diffusers"].__version__
         return Blueprint(
             library, name, config | {"_class_name": name, "_diffusers_version": version}
         )
-    config = _without(model.config.to_diff_dict(), _LOCAL_KEYS)
-    config = json.loads(json.dumps(config, default=_listed)) | {"architectures": [name]}
+    config = plain_config(model.config.to_diff_dict()) | {"architectures": [name]}
     if dtype := float_dtype(model):
         config["dtype"] = dtype_name(dtype)
     generation = getattr(model, "generation_config", None) if model.can_generate() else None
@@ -106,8 +99,8 @@ def draw_blueprint(model: Any) -> Blueprint | None:
         library,
         name,
         dict(sorted(config.items())),
-        None if generation is None else json.loads(generation.to_json_string()),
-        {key: value for key, value in chosen.items() if value in _BUILT_IN},
+        None if generation is None else plain_config(json.loads(generation.to_json_string())),
+        {key: value for key, value in chosen.items() if value in BUILT_IN},
         dict(declared_ties(model)),
     )
 
@@ -138,34 +131,28 @@ def config_files(blueprint: Blueprint | None, quantized: bool) -> dict[str, byte
     }
 
 
-def require_same_config(model: nn.Module, saved: Blueprint | None, where: object) -> None:
-    if saved is None or library_of_model(model) != "transformers":
-        return
-    config: Any = model.config
-    found = json.loads(json.dumps(config.to_dict(), default=_listed))
-    if differences := list(_differences(found, saved.config)):
-        raise ModelMismatchError(
-            f"{where} does not fit this model, whose config has {listing(differences)}. "
-            "Leave out the model to build the saved one, or pass strict=False."
-        )
+def build_skeleton(
+    blueprint: Blueprint,
+    where: object,
+    buffers: bool = False,
+    checkpoint: Checkpoint | None = None,
+) -> nn.Module:
+    """Build the float model without weights. No code is run but the library's own.
 
-
-def _differences(found: dict[str, Any], saved: dict[str, Any]) -> Iterator[str]:
-    for key, value in saved.items():
-        if key.endswith(_DECISIVE_KEYS) and found.get(key, value) != value:
-            yield f"{key}={found[key]!r} where {value!r} was saved"
-        elif isinstance(value, dict) and isinstance(found.get(key), dict):
-            yield from _differences(found[key], value)
-
-
-def build_skeleton(blueprint: Blueprint, where: object, buffers: bool = False) -> nn.Module:
-    """Build the float model without weights. No code is run but the library's own."""
+    What it may cost is in proportion to ``checkpoint``, so give that for any config from a file.
+    """
     if blueprint.library not in ("transformers", "diffusers"):
         raise UnsupportedError(f"{where} has a config of {blueprint.library!r}. Pass a model.")
-    try:
-        build = _transformers if blueprint.library == "transformers" else _diffusers
+
+    def build(settings: dict[str, Any]) -> nn.Module | None:
+        construct = _transformers if blueprint.library == "transformers" else _diffusers
         with without_weights(buffers):
-            model = build(blueprint, safe_config(blueprint))
+            return construct(blueprint, settings)
+
+    try:
+        model = build_confined(build, safe_config(blueprint), where, checkpoint)
+    except Refused:
+        raise
     except ImportError as error:
         raise LibraryError(
             f"Building the model of {where} needs {blueprint.library} ({error}). "
@@ -198,11 +185,13 @@ def without_weights(buffers: bool) -> AbstractContextManager[object]:
     return nn.modules.module.register_module_parameter_registration_hook(to_meta)
 
 
-def weight_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+def weight_shapes(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     """Give the shapes in a config's architecture, or none where that cannot be built."""
     try:
         found = blueprint_of(config)
-        state = build_skeleton(found, "the config").state_dict() if found else {}
+        state = (
+            build_skeleton(found, checkpoint.path, False, checkpoint).state_dict() if found else {}
+        )
     except (LibraryError, UnsupportedError):
         return {}
     return {key: tuple(value.shape) for key, value in state.items()}
