@@ -16,6 +16,7 @@ from quantkeep.errors import QuantkeepError
 from quantkeep.models import blueprint
 from quantkeep.models.attachments import adopt, tensor_tables, unwrap
 from quantkeep.models.floats import float_nodes
+from quantkeep.models.groups import require_own_weights
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.models.strip import require_strippable, strip
 from quantkeep.models.survey import Node, survey
@@ -51,6 +52,7 @@ def dequantize(
     <class 'torch.nn.parameter.Parameter'>
     """
     require_float_dtype(dtype)
+    require_own_weights(model, "dequantize")
     registry = Registry()
     nodes = survey(model, registry)
     require_strippable(nodes, registry)
@@ -111,6 +113,7 @@ def dequantize_parameter(module: nn.Module, name: str) -> bool:
         raise _NoParameter(f"{name!r} is a {type(old).__name__}, not a parameter.")
     if type(old) is nn.Parameter and not old.is_quantized:
         return False
+    require_own_weights(module, "dequantize")
     if any(local in claim.layers for claim in survey(owner, Registry())[0].claims.values()):
         adopt(owner, dequantize(owner))
     else:
@@ -153,6 +156,9 @@ def dequantized_state_dict(
 def dequantize_on_save(model: nn.Module) -> RemovableHandle:
     """Make ``model.state_dict()`` give floats, until the handle is removed or its block ends.
 
+    Only quantized weights change. LoRA adapters keep their own keys and are not merged, since PEFT
+    and diffusers take an adapter's file from the state dict.
+
     >>> model = nn.Linear(8, 8)
     >>> with dequantize_on_save(model):
     ...     state = model.state_dict()
@@ -164,8 +170,25 @@ def saves_floats(model: nn.Module) -> bool:
     return _give_floats in model._state_dict_hooks.values()
 
 
+def _with_plain_adapters(nodes: list[Node]) -> list[Node]:
+    """Take PEFT's wrappers for modules of the float model, so that none is merged or left out."""
+    plain: dict[str, Node] = {}
+    for node in nodes:
+        above, _, name = node.path.rpartition(".")
+        float_path = ""
+        if node.path:
+            parent = plain[above]
+            wraps = any(name in claim.transparent for claim in parent.claims.values())
+            float_path = parent.float_path if wraps else join(parent.float_path, name)
+        claims = {tag: claim for tag, claim in node.claims.items() if not tag.startswith("peft.")}
+        plain[node.path] = replace(node, float_path=float_path, claims=claims)
+    return list(plain.values())
+
+
 def _give_floats(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    weights = sources.from_model(model).admit(strict=False).weights
+    registry = Registry()
+    nodes = _with_plain_adapters(survey(model, registry))
+    weights = sources.from_nodes(nodes, registry).admit(strict=False).weights
     for key in [key for key in state if key.startswith(prefix)]:
         del state[key]
     made: dict[Hashable, torch.Tensor] = {}

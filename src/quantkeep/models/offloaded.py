@@ -1,4 +1,4 @@
-"""Reading the weights that accelerate keeps off a model, one tensor at a time."""
+"""Reading the weights that accelerate or diffusers keeps off a model, one tensor at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -11,6 +11,7 @@ from xxhash import xxh3_64
 from quantkeep.errors import UnsupportedError
 from quantkeep.models.attachments import all_tensors, offloading_hooks, tensor_tables
 from quantkeep.models.blueprint import declared_ties
+from quantkeep.models.groups import real_values
 from quantkeep.tensors.encoder import PLAIN, Absent
 from quantkeep.tensors.memory import pieces
 from quantkeep.tensors.storage import leaves
@@ -31,6 +32,13 @@ def find_absent(model: nn.Module) -> Absent:
     # Our own offloading, which is the kind that releases, keeps ties by itself.
     for module in model.modules() if absent.readers and not absent.releases else ():
         _restore_ties(module, absent)
+    # These outlast a forward, which empties the model's own tensors again.
+    for tensor, value in real_values(model):
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if type(tensor) in PLAIN:
+            absent.substitutes[id(tensor)] = (
+                nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+            )
     return absent
 
 
