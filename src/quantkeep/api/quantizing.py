@@ -12,6 +12,7 @@ from quantkeep.api.selection import Patterns, is_head, select
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError, UsageError, listing
 from quantkeep.models import attachments, blueprint
+from quantkeep.models.groups import require_own_weights
 from quantkeep.models.offloaded import bring_back, fetch_weight, find_absent
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.quant import fake
@@ -114,6 +115,7 @@ def freeze(model: nn.Module) -> nn.Module:
     }
     if not layers:
         raise UsageError("This model has no layer from fake_quantize, so there is none to freeze.")
+    require_own_weights(model, "freeze")
     inputs = [layer.input_quantizer for layer in layers.values() if layer.input_quantizer.enabled]
     if unready := [q.name for q in inputs if q.calibrating or (q.amax is None and not q.dynamic)]:
         raise UsageError(f"Cannot freeze before {listing(unready)} are calibrated or disabled.")
@@ -141,6 +143,7 @@ def freeze(model: nn.Module) -> nn.Module:
 def _layers(model: nn.Module, exclude: Patterns, include_head: bool) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a module, but got a {type(model).__name__}.")
+    require_own_weights(model, "quantize")
     root: Any = attachments.unwrap(model)
     found: dict[str, Any] = {
         path: module

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -27,8 +28,10 @@ from quantkeep.formats.store import Store
 from quantkeep.models import blueprint
 from quantkeep.models.assign import records_for
 from quantkeep.models.attachments import unwrap
+from quantkeep.models.groups import require_own_weights
 from quantkeep.models.placement import Device, skeleton_placement
 from quantkeep.models.restore import restore
+from quantkeep.models.same_config import require_same_config
 from quantkeep.progress import Progress
 from quantkeep.tensors.decoder import Decoder
 
@@ -55,9 +58,12 @@ def restore_model(
     """Do the work of ``load``. With a device map, the checkpoint must have spare mappings."""
     if max_memory is not None and not isinstance(device_map, str):
         raise UsageError("max_memory only applies to a device_map such as 'auto'.")
+    if model is not None:
+        require_own_weights(model, "load into")
     hidden: dict[str, str] = {}
     if portable:
-        checkpoint, hidden = as_portable(described(checkpoint, blueprint.weight_shapes))
+        shapes = partial(blueprint.weight_shapes, checkpoint)
+        checkpoint, hidden = as_portable(described(checkpoint, shapes))
     elif checkpoint.manifest.state and (
         checkpoint.manifest.floats or Store(checkpoint).method not in (None, "quantkeep")
     ):
@@ -71,7 +77,7 @@ def restore_model(
     if model is None:
         model = _build_model(checkpoint)
     elif strict:
-        blueprint.require_same_config(unwrap(model), manifest.blueprint, checkpoint.path)
+        require_same_config(unwrap(model), checkpoint)
     plan = None
     if device_map is not None:
         plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
@@ -104,13 +110,13 @@ def _dispatcher() -> Any:
 def _build_model(checkpoint: Checkpoint) -> nn.Module:
     if saved := checkpoint.manifest.blueprint:
         if checkpoint.manifest.state:
-            return blueprint.build_skeleton(saved, checkpoint.path, buffers=True).eval()
-        return blueprint.build_skeleton(saved, checkpoint.path)
+            return blueprint.build_skeleton(saved, checkpoint.path, True, checkpoint).eval()
+        return blueprint.build_skeleton(saved, checkpoint.path, False, checkpoint)
     config = {} if checkpoint.sealed else Store(checkpoint).config
     match config:
         case {"architectures": [str(name), *_]}:
             found = Blueprint("transformers", name, config)
-            return blueprint.build_skeleton(found, checkpoint.path, buffers=True).eval()
+            return blueprint.build_skeleton(found, checkpoint.path, True, checkpoint).eval()
     raise UsageError(
         f"{checkpoint.path} has no transformers or diffusers config to build a model from. "
         "Pass a float model to load into, or use load_state_dict."

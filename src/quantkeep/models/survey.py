@@ -12,6 +12,7 @@ from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import unwrap
+from quantkeep.models.groups import map_offloaded
 from quantkeep.models.traces import Trace, describe, find_traces, require_complete
 
 
@@ -55,6 +56,7 @@ def activate_adapters(model: nn.Module, registry: Registry) -> dict[int, list[Tr
 
 def survey(model: nn.Module, registry: Registry) -> list[Node]:
     """List the modules in the order of ``state_dict``, refusing any with unaccounted state."""
+    map_offloaded(model)
     traces = activate_adapters(model, registry)
     module_types = list(registry.module_types)
 
