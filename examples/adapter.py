@@ -14,7 +14,7 @@ class SignLinear(nn.Module):
         super().__init__()
         self.register_buffer("positive", linear.weight > 0)
         self.scale = linear.weight.abs().mean().item()  # State that no state dict holds.
-        self.bias = linear.bias
+        self.register_parameter("bias", linear.bias)
 
     def forward(self, x):
         return nn.functional.linear(x, self.scale * (2 * self.positive - 1), self.bias)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import runpy
 
 import diffusers
 import modelopt.torch.quantization as mtq
@@ -200,3 +201,13 @@ def test_a_diffusers_pipeline_with_quantized_components():
 
 def test_the_example_on_a_real_model():
     assert run_python(ROOT / "examples" / "pretrained.py").endswith("identical: True\n")
+
+
+def test_a_registered_adapters_layer_is_saved(monkeypatch):
+    monkeypatch.setattr("quantkeep.adapters.registry._registered", {})
+    sign_linear = runpy.run_path(ROOT / "examples" / "adapter.py")["SignLinear"]
+    model = LLAMA.build()
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = sign_linear(mlp.up_proj).eval()
+    model.save_pretrained("saved")
+    assert_same(AutoModelForCausalLM.from_pretrained("saved"), model)

@@ -8,7 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from quantkeep.adapters.libraries import LIBRARIES
+from quantkeep.adapters.registry import Registry
 from quantkeep.container.layout import known_heads
+from quantkeep.container.manifest import Manifest
 from quantkeep.container.reader import open_checkpoint
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import all_tensors
@@ -61,9 +64,11 @@ def refuse_options(options: Mapping[str, Any], method: str) -> None:
 
 def is_quantized(model: nn.Module) -> bool:
     """Whether the model has anything that a plain state dict would lose."""
+    registered = Registry().module_types
     return any(
         any(trace.library not in _NOT_QUANTIZERS for trace in find_traces(module))
         or any(_is_special(tensor) for tensor in all_tensors(module).values())
+        or any(kind.capture(module) for kind in registered)
         for module in model.modules()
     )
 
@@ -76,4 +81,10 @@ def _is_special(tensor: Any) -> bool:
 def holds_model(path: Path) -> bool:
     """Whether quantkeep wrote a model there that only quantkeep loads. Damage is an error."""
     heads = [path / name for name in known_heads()] if path.is_dir() else [path]
-    return any(head.exists() for head in heads) and open_checkpoint(path).manifest.quantized
+    return any(head.exists() for head in heads) and needs_quantkeep(open_checkpoint(path).manifest)
+
+
+def needs_quantkeep(manifest: Manifest) -> bool:
+    """A registered adapter may restore a mere hook, which leaves every weight a float."""
+    tags = {tag for record in manifest.modules for tag in record.adapters}
+    return manifest.quantized or any(tag.partition(".")[0] not in LIBRARIES for tag in tags)

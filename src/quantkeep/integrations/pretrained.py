@@ -1,8 +1,6 @@
 """``save_pretrained`` and ``from_pretrained``, for transformers, diffusers and PEFT."""
 
-import copy
 import itertools
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,12 +17,19 @@ from quantkeep.api.restoring import restore_model
 from quantkeep.api.saving import plan_save
 from quantkeep.container import hub
 from quantkeep.container.layout import as_path, parse_size
-from quantkeep.container.manifest import Blueprint
 from quantkeep.container.reader import open_checkpoint
 from quantkeep.container.references import check_references
-from quantkeep.errors import ModelMismatchError, QuantkeepError, UnsupportedError
+from quantkeep.errors import QuantkeepError, UnsupportedError
 from quantkeep.formats.store import read_json
-from quantkeep.integrations.call import Call, holds_model, is_quantized, refuse_options
+from quantkeep.integrations import variants
+from quantkeep.integrations.call import (
+    Call,
+    holds_model,
+    is_quantized,
+    needs_quantkeep,
+    refuse_options,
+)
+from quantkeep.integrations.skeletons import declares_quantkeep, make_skeleton
 from quantkeep.models import blueprint
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.storage import leaves, storage_id
@@ -58,7 +63,9 @@ def save(call: Call) -> Any:
             plan = plan_export(sources.from_model(model).admit(strict=False), None)
         else:
             plan = plan_save(model)
-        write_plan(plan, folder, limit, variant=variant)
+        write_plan(
+            variants.sharing_config(plan, model, folder, variant), folder, limit, variant=variant
+        )
         if (
             getattr(model, "_auto_class", None)
             and blueprint.library_of_model(model) == "transformers"
@@ -89,9 +96,28 @@ def save_with_adapter(call: Call) -> Any:
         return call.proceed()
     limit = parse_size(options.get("max_shard_size") or "5GB")
     require_own_state(model, options.get("state_dict"))
-    folder = Path(options["save_directory"])
-    write_plan(plan_save(model), folder, limit, variant=options.get("variant"))
+    folder, variant = Path(options["save_directory"]), options.get("variant")
+    plan = variants.sharing_config(plan_save(model), model, folder, variant)
+    write_plan(plan, folder, limit, variant=variant)
     return call.proceed()
+
+
+def load_with_adapter(call: Call) -> Any:
+    """A restored model does not know its base's local path. Its folder holds that base instead."""
+    options = call.options()
+    source = options.pop("pretrained_model_name_or_path")
+    if not _is_ours(source, options):
+        return call.proceed()
+    if _side_json(source, "adapter_config.json", options).get("base_model_name_or_path"):
+        return call.proceed()
+    trains = options.pop("is_trainable", False)
+    options.pop("import_allowlist", None)
+    if options.get("adapter_name") == "default":
+        del options["adapter_name"]
+    model = _restore(source, None, options, call.trusted)
+    loaded = model[0] if isinstance(model, tuple) else model
+    loaded.train(trains).set_requires_grad(loaded.active_adapters, trains)
+    return model
 
 
 def require_own_state(model: nn.Module, state: Mapping[str, Any] | None) -> None:
@@ -122,7 +148,13 @@ def load(call: Call) -> Any:
     source = next((source for source in names if source and _is_ours(source, options)), None)
     if source is None:
         return call.proceed()
+    if names[0] not in (None, source):
+        options["a separate PEFT adapter"] = names[0]
+    return _restore(source, call.receiver, options, call.trusted)
 
+
+def _restore(source: Any, cls: Any, options: dict[str, Any], trusted: tuple[type, ...]) -> Any:
+    """Without ``cls``, the model is of the class that was saved."""
     revision, variant = options.pop("revision", None), options.pop("variant", None)
     folder = hub.locate(
         source,
@@ -131,8 +163,6 @@ def load(call: Call) -> Any:
         variant=variant,
         **{key: options.pop(key) for key in _HUB_OPTIONS if key in options},
     )
-    if names[0] not in (None, source):
-        options["a separate PEFT adapter"] = names[0]
     for key in _MET_ANYWAY:
         options.pop(key, None)
     if options.pop("use_safetensors", None) is False:
@@ -146,89 +176,52 @@ def load(call: Call) -> Any:
     saved = checkpoint.manifest.blueprint
     if saved is None:
         raise UnsupportedError(f"{folder} was saved without a config. Use quantkeep.load.")
-    skeleton = _skeleton(call.receiver, saved, options, folder, bool(checkpoint.manifest.state))
+    cls = cls or type(blueprint.build_skeleton(saved, folder, False, checkpoint))
+    skeleton = make_skeleton(cls, saved, checkpoint, options)
     refuse_options(options, "from_pretrained")
     model = restore_model(
-        checkpoint, skeleton, device_map=device_map, max_memory=max_memory, trusted=call.trusted
+        checkpoint, skeleton, device_map=device_map, max_memory=max_memory, trusted=trusted
     ).eval()
     _require_dtype(model, dtypes, folder)
     if saved.library == "diffusers":
         skeleton.register_to_config(_name_or_path=str(source))
     else:
         skeleton.name_or_path = skeleton.config.name_or_path = str(source)
-        if type(skeleton) is not call.receiver and type(skeleton.base_model) is call.receiver:
+        if type(skeleton) is not cls and type(skeleton.base_model) is cls:
             model = skeleton.base_model
+    for config in vars(skeleton).get("peft_config", {}).values():
+        # PEFT would replace None with this folder, and so name the adapted model as its own base.
+        config.base_model_name_or_path = config.base_model_name_or_path or ""
     return (model, {key: [] for key in _LOADING_INFO}) if with_info else model
 
 
 def _is_ours(source: Any, options: dict[str, Any]) -> bool:
-    subfolder = options.get("subfolder") or None
-    if not hub.is_hub_id(source):
-        folder = hub.locate(source, subfolder=subfolder)
-        if not folder.is_dir():
-            return False
-        try:
-            return open_checkpoint(folder, options.get("variant")).manifest.quantized
-        except QuantkeepError:
-            # Where the files are damaged, the config tells whose error it should be.
-            return _declares_quantkeep(folder / "config.json")
+    subfolder, variant = options.get("subfolder") or None, options.get("variant")
+    revision = options.get("revision")
     where = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    try:
-        config = hub.fetch(
-            source, "config.json", options.get("revision"), subfolder=subfolder, **where
-        )
-    except QuantkeepError:
-        return False  # The library meets the same failure, and reports it in its own words.
-    return config is not None and _declares_quantkeep(config)
+    # On a failure the library meets the same one, and reports it in its own words.
+    with suppress(QuantkeepError):
+        if not hub.is_hub_id(source):
+            folder = hub.locate(source, subfolder=subfolder)
+            return folder.is_dir() and needs_quantkeep(open_checkpoint(folder, variant).manifest)
+        # A config that several variants share speaks for none of them, so the headers must tell.
+        if variant or variants.others(hub.file_names(source, revision, subfolder, **where), None):
+            folder = hub.locate(
+                source, revision, subfolder=subfolder, variant=variant, download=False, **where
+            )
+            return needs_quantkeep(open_checkpoint(folder, variant).manifest)
+    # Where the files are damaged, the config tells whose error it should be.
+    return declares_quantkeep(_side_json(source, "config.json", options))
 
 
-def _declares_quantkeep(config: Path) -> bool:
-    try:
-        method = json.loads(config.read_bytes())["quantization_config"]["quant_method"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-    return bool(method == blueprint.QUANT_METHOD)
-
-
-def _skeleton(
-    cls: Any, saved: Blueprint, options: dict[str, Any], folder: Path, buffers: bool
-) -> Any:
-    """Build the float model, taking from ``options`` those that set its config."""
-    if saved.library == "diffusers":
-        with blueprint.without_weights(buffers):
-            return cls.from_config(saved.config)
-    from transformers import GenerationConfig, PreTrainedConfig
-
-    chosen = blueprint.implementations(saved)
-    chosen |= {key: options.pop(key) for key in blueprint.IMPLEMENTATIONS if options.get(key)}
-    generation = options.pop("generation_config", None)
-    if isinstance(options.get("config"), PreTrainedConfig):
-        config = copy.deepcopy(options.pop("config"))
-        vars(config).pop("quantization_config", None)
-        chosen |= {k: v for k in blueprint.IMPLEMENTATIONS if (v := getattr(config, f"_{k}", None))}
-    else:
-        config = cls.config_class.from_dict(blueprint.safe_config(saved))
-        for key in [
-            key for key in options if key != "quantization_config" and hasattr(config, key)
-        ]:
-            setattr(config, key, options.pop(key))
-
-    architecture = cls
-    if cls.__name__ != saved.class_name:
-        # AutoModel asks for the body of a model that was saved with a head.
-        architecture = type(blueprint.build_skeleton(saved, folder))
-    with blueprint.without_weights(buffers):
-        model = architecture._from_config(config, **chosen)
-    if cls not in (type(model), type(model.base_model)):
-        raise ModelMismatchError(
-            f"{folder} holds a quantized {saved.class_name}, and cannot make a {cls.__name__} "
-            "without random weights. Load it as it was saved, and then change its head."
-        )
-    if generation is None and model.can_generate() and (folder / "generation_config.json").exists():
-        generation = GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
-    if generation is not None:
-        model.generation_config = generation
-    return model
+def _side_json(source: Any, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    subfolder = options.get("subfolder") or None
+    where = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    with suppress(QuantkeepError):
+        if not hub.is_hub_id(source):
+            return read_json(hub.locate(source, subfolder=subfolder) / name)
+        return read_json(hub.side_file(source, name, options.get("revision"), subfolder, **where))
+    return {}
 
 
 def _require_dtype(model: nn.Module, asked: list[Any], folder: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from quantkeep.adapters.libraries import installed_version
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
-from quantkeep.integrations import pretrained, training
+from quantkeep.integrations import pretrained, skeletons, training
 from quantkeep.integrations.call import Call
 
 
@@ -28,9 +28,11 @@ _LOAD = ("pretrained_model_name_or_path",)
 _SITES = (
     _Site("transformers", "PreTrainedModel", "save_pretrained", _SAVE, pretrained.save),
     _Site("transformers", "PreTrainedModel", "from_pretrained", _LOAD, pretrained.load),
+    _Site("transformers", "PreTrainedConfig", "from_dict", ("config_dict",), skeletons.read_config),
     _Site("diffusers", "ModelMixin", "save_pretrained", _SAVE, pretrained.save),
     _Site("diffusers", "ModelMixin", "from_pretrained", _LOAD, pretrained.load),
     _Site("peft", "PeftModel", "save_pretrained", _SAVE, pretrained.save_with_adapter),
+    _Site("peft", "AutoPeftModel", "from_pretrained", _LOAD, pretrained.load_with_adapter),
     _Site("transformers", "Trainer", "_save", ("output_dir", "state_dict"), training.save),
     _Site(
         "transformers",

@@ -1,0 +1,49 @@
+"""Several variants of a model in one folder, which share its ``config.json``."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from quantkeep.api.plans import Plan
+from quantkeep.errors import UsageError, listing
+from quantkeep.formats.foreign import blueprint_of
+from quantkeep.formats.store import read_json
+from quantkeep.integrations.skeletons import declares_quantkeep
+from quantkeep.models.blueprint import config_files
+from quantkeep.models.same_config import differences
+
+_HEAD = re.compile(
+    r"(?:(?:diffusion_)?pytorch_)?model"
+    r"(?:(?:\.([^.]+))?(?<!\d{5})\.(?:safetensors|bin)|\.(?:safetensors|bin)\.index(?:\.(.+))?\.json)"
+)
+
+
+def others(names: Iterable[str], variant: str | None) -> list[str]:
+    """Pick the files that head the weights of another variant."""
+    heads = filter(None, map(_HEAD.fullmatch, names))
+    return [head[0] for head in heads if (head[1] or head[2]) != variant]
+
+
+def sharing_config(plan: Plan, model: nn.Module, folder: Path, variant: str | None) -> Plan:
+    """Keep the shared config true of the other variants. Guard tensors still stop other loaders."""
+    beside = others((file.name for file in folder.iterdir()) if folder.is_dir() else (), variant)
+    if plan.manifest.blueprint is None or not (variant or beside):
+        return plan
+    files = plan.side_files | config_files(plan.manifest.blueprint, quantized=False)
+    config = read_json(folder / "config.json") if variant and beside else {}
+    if not config:
+        return replace(plan, side_files=files)
+    if found := differences(model, blueprint_of(config), folder):
+        raise UsageError(
+            f"The variant {variant!r} would share {folder / 'config.json'} with {beside[0]}, but "
+            f"its config has {listing(found)}. Save it to another folder."
+        )
+    files = {name: data for name, data in files.items() if not (folder / name).exists()}
+    if declares_quantkeep(config) and not plan.manifest.quantized:
+        del config["quantization_config"]
+        files["config.json"] = json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
+    return replace(plan, side_files=files)
