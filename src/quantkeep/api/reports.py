@@ -58,7 +58,7 @@ def verify(
     One that only differs may be an edit, and is named in the report.
     Checksums detect corruption, not tampering.
     """
-    checkpoint = open_any(locate(path, revision))
+    checkpoint = open_any(locate(path, revision, everything=True))
     with reporting("read", checkpoint.path):
         edited = verify_side_files(checkpoint) if checkpoint.path.is_dir() else ()
     verify_checksums(checkpoint, progress=progress)
@@ -74,7 +74,7 @@ def verify(
 
 def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
     """List a checkpoint's layers from its headers alone, without importing torch."""
-    checkpoint = open_any(locate(path, revision))
+    checkpoint = open_any(locate(path, revision, download=False))
     try:
         checkpoint = described(checkpoint)
     except (CorruptCheckpointError, UnsupportedError) as error:

@@ -57,6 +57,17 @@ def known_heads(variant: str | None = None) -> list[str]:
     return [name for names in known for name in (names.single, names.index)]
 
 
+def other_heads(names: Iterable[str]) -> list[str]:
+    """The files that could head a checkpoint where none has a usual name."""
+    # Hidden files are no checkpoints: macOS keeps each file's attributes in a `._` twin.
+    visible = sorted(name for name in names if not name.startswith("."))
+    return [name for name in visible if name.lower().endswith(f"{SUFFIX}.index.json")] or [
+        name
+        for name in visible
+        if name.lower().endswith(SUFFIX) and not re.search(r"-\d+-of-\d+\.", name)
+    ]
+
+
 class Index(msgspec.Struct, kw_only=True):
     metadata: dict[str, Any] | None = None
     weight_map: dict[str, str]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from quantkeep.container import remote
 from quantkeep.container.layout import is_single_file, known_heads
-from quantkeep.container.side_files import QUANTIZATION_FILES, is_model_config, matches
+from quantkeep.container.side_files import QUANTIZATION_FILES, WEIGHTS, is_model_config, matches
 from quantkeep.container.swap import CONFIG, STAGED, pending_swap, read_json
 from quantkeep.errors import (
     CorruptCheckpointError,
@@ -20,11 +20,6 @@ from quantkeep.errors import (
     listing,
 )
 
-WEIGHTS = (
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.ggml", "*.npz", "*.ot"),
-    *("*.h5", "*.keras", "*.msgpack", "*.tflite", "*.pb", "*.mlmodel", "*.nemo", "*.pdparams"),
-    *("*.onnx", "*.onnx_data", "*.onnx.data", "*.index.json", "*.index.*.json", "*.ckpt.*"),
-)
 _OF_THE_OLD_LAYOUT = (*QUANTIZATION_FILES, "adapter_config.json", "recipe.yaml")
 _MOST_LINKS = 40
 

@@ -1,7 +1,6 @@
 """Opening a checkpoint: find its files, check that they belong together, and read from them."""
 
 import os
-import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +13,14 @@ from quantkeep.container import remote, system
 from quantkeep.container.chunks import Chunk, find_chunks
 from quantkeep.container.files import File, Opener, changed_error
 from quantkeep.container.header import DAMAGE_REMEDY, Entry, Header, read_header
-from quantkeep.container.layout import SUFFIX, Index, Names, as_path, known_heads, read_index
+from quantkeep.container.layout import (
+    Index,
+    Names,
+    as_path,
+    known_heads,
+    other_heads,
+    read_index,
+)
 from quantkeep.container.limits import MAX_TENSORS
 from quantkeep.container.manifest import Manifest, StateRecord
 from quantkeep.container.seals import sealed_manifest
@@ -191,17 +197,11 @@ def find_head(path: Path, variant: str | None = None) -> Path:
             return head
     if not path.is_dir():
         raise CheckpointNotFoundError(f"{path} does not exist. Check the path.")
-    # Hidden files are no checkpoints: macOS keeps each file's attributes in a `._` twin.
-    files = [(file.name.lower(), file) for file in sorted(path.iterdir()) if file.name[:1] != "."]
-    others = [file for name, file in files if name.endswith(f"{SUFFIX}.index.json")] or [
-        file
-        for name, file in files
-        if name.endswith(SUFFIX) and not re.search(r"-\d+-of-\d+\.", name)
-    ]
+    others = other_heads(file.name for file in path.iterdir())
     if variant is None and len(others) == 1:
-        return others[0]
+        return path / others[0]
     if variant is None and others:
-        found = listing(file.name for file in others)
+        found = listing(others)
         raise UsageError(f"{path} holds several checkpoints ({found}). Give the path of one.")
     names = Names(variant=variant)
     raise CheckpointNotFoundError(

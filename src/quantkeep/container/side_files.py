@@ -22,6 +22,12 @@ from quantkeep.errors import (
 )
 
 GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = (
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.ggml", "*.npz", "*.ot"),
+    *("*.h5", "*.keras", "*.msgpack", "*.tflite", "*.pb", "*.mlmodel", "*.nemo", "*.pdparams"),
+    *("*.onnx", "*.onnx_data", "*.onnx.data", "*.index.json", "*.index.*.json", "*.ckpt.*"),
+)
+"""In any format, with their indexes. Every other file beside them is a side file."""
 QUANTIZATION_FILES = (
     *("hf_quant_config.json", "quantize_config.json", "quantization_config.json"),
     *("quantization_map.json", "quanto_qmap.json", "quant_config.json"),
