@@ -1,5 +1,8 @@
 """Every width of the C kernel gives the bits that torch gives."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -72,3 +75,8 @@ def test_a_grid_that_is_too_small_never_reaches_the_kernel():
         kernel.decode_into(
             Affine(codes, (1, 16), torch.ones(4, 3), torch.float32), torch.empty(4, 64)
         )
+
+
+def test_the_compiler_is_asked_only_for_features_that_gcc_10_knows():
+    source = Path(kernel.__file__).with_name("_kernel.c").read_text()
+    assert set(re.findall(r'__builtin_cpu_supports\("(\w+)"\)', source)) <= {"avx2", "avx512f"}

@@ -104,18 +104,28 @@ static void decode_portable(const Job *job) { FOR_EACH_BLOCK(job, decode_singly)
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAS_VECTORS 1
 #include "_kernel_x86.h"
+#include <cpuid.h>
+
+/* __builtin_cpu_supports knows "f16c" only from GCC 11 on. */
+static int has_f16c(void) {
+    unsigned int a, b, c, d;
+    return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+}
 #endif
 
 /* How many floats this processor takes at once. */
 static int widest(void) {
 #ifdef HAS_VECTORS
     if (__builtin_cpu_supports("avx512f")) return 16;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) return 8;
+    if (__builtin_cpu_supports("avx2") && has_f16c()) return 8;
 #endif
     return 1;
 }
 
-static PyObject *py_widest(PyObject *self, PyObject *unused) { return PyLong_FromLong(widest()); }
+/* Asked once, since a virtual machine traps each cpuid. */
+static int most;
+
+static PyObject *py_widest(PyObject *self, PyObject *unused) { return PyLong_FromLong(most); }
 
 /* The arguments are addresses and sizes that kernel.py has checked. */
 static PyObject *py_decode(PyObject *self, PyObject *args) {
@@ -136,7 +146,7 @@ static PyObject *py_decode(PyObject *self, PyObject *args) {
     job.out = (char *)(uintptr_t)out;
     void (*decode)(const Job *) = decode_portable;
 #ifdef HAS_VECTORS
-    if (width > widest()) width = widest();
+    if (width > most) width = most;
     if (width >= 8) decode = width == 16 ? decode_avx512 : decode_avx2;
 #endif
     Py_BEGIN_ALLOW_THREADS
@@ -153,4 +163,7 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 0, methods};
 
-PyMODINIT_FUNC PyInit__kernel(void) { return PyModule_Create(&module); }
+PyMODINIT_FUNC PyInit__kernel(void) {
+    most = widest();
+    return PyModule_Create(&module);
+}
