@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import pickle
+from pathlib import Path
 
 import peft
 import pytest
@@ -204,3 +205,48 @@ def test_other_tools_checkpoints_run_packed(name):
     floats = transformers.AutoModelForCausalLM.from_pretrained("floats")
     model, inputs = qk.load(FIXTURES / name, portable=True), torch.arange(3, 9)[None]
     assert torch.equal(model(inputs).logits, floats(inputs).logits)
+
+
+@pytest.mark.parametrize(
+    "compile_",
+    [
+        lambda model, data: torch.jit.script(model),
+        lambda model, data: torch.jit.trace(model, data),
+        lambda model, data: torch.jit.trace(lambda x: model(x), data),
+    ],
+    ids=["script", "trace", "function"],
+)
+def test_a_torchscript_file_is_refused_until_the_model_is_dequantized(compile_):
+    model = qk.quantize(nn.Sequential(nn.Linear(64, 8)), "int8").requires_grad_(False)
+    data = torch.randn(2, 64)
+    expected = model(data)
+    compiled = compile_(model, data)
+    assert torch.equal(compiled(data), expected)
+    for target in ("model.pt", io.BytesIO()):
+        with pytest.raises(qk.UnsupportedError, match="TorchScript file cannot hold"):
+            torch.jit.save(compiled, target)
+    assert not Path("model.pt").exists()
+    torch.jit.save(compile_(qk.dequantize(model), data), "model.pt")
+    assert torch.equal(torch.jit.load("model.pt")(data), expected)
+
+
+ON_META = """
+import importlib, pkgutil, sys, torch
+with torch.device("meta"):
+    import quantkeep.quant
+    for module in pkgutil.walk_packages(quantkeep.quant.__path__, "quantkeep.quant."):
+        importlib.import_module(module.name)
+    quantkeep.quantize
+for name, module in [*sys.modules.items()]:
+    for key, value in vars(module).items() if name.startswith("quantkeep") else ():
+        for item in value.values() if isinstance(value, dict) else [value]:
+            assert not (isinstance(item, torch.Tensor) and item.is_meta), (name, key)
+torch.manual_seed(0)
+print(quantkeep.quantize(torch.nn.Linear(64, 8), "mxfp4")(torch.ones(64)).tolist())
+"""
+
+
+def test_a_first_use_on_the_meta_device_leaves_the_tables_real():
+    torch.manual_seed(0)
+    expected = qk.quantize(nn.Linear(64, 8), "mxfp4")(torch.ones(64)).tolist()
+    assert run_python("-c", ON_META).strip() == str(expected)

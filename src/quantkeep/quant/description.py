@@ -107,7 +107,9 @@ def floats(dtype: torch.dtype) -> torch.Tensor:
 
 
 E2M1 = torch.tensor(
-    [sign * v for sign in (1, -1) for v in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+    [sign * v for sign in (1, -1) for v in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)],
+    dtype=torch.float32,
+    device="cpu",
 )
 
 

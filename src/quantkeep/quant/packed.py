@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from quantkeep.errors import UnsupportedError
 from quantkeep.quant.recipe import Recipe, decode, parse
+from quantkeep.quant.torchscript import refuse_in_torchscript_files
 from quantkeep.quant.weights import chunks
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float, span
 
@@ -150,6 +151,7 @@ def _rebuild(
 
 
 torch.serialization.add_safe_globals([_rebuild])
+refuse_in_torchscript_files(QuantizedTensor)
 
 
 @lru_cache(maxsize=4096)

@@ -24,14 +24,18 @@ from quantkeep.quant.bits import bit_stream
 from quantkeep.quant.description import E2M1, Affine, Codes, Description, byte_codes
 from quantkeep.quant.encodings import Encoded, Encoding, require_part
 
-_POWERS_OF_TWO = torch.tensor([2.0 ** (e - 127) for e in range(256)], dtype=torch.float64)
+_POWERS_OF_TWO = torch.tensor(
+    [2.0 ** (e - 127) for e in range(256)], dtype=torch.float64, device="cpu"
+)
 _E2M3 = torch.tensor(
     [
         sign * (8 * (e > 0) + m) / 8 * 2 ** max(e - 1, 0)
         for sign in (1.0, -1.0)
         for e in range(4)
         for m in range(8)
-    ]
+    ],
+    dtype=torch.float32,
+    device="cpu",
 )
 _BYTES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
