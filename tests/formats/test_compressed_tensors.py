@@ -263,7 +263,7 @@ ROTATION = {"config_groups": {"r4": {"type": "hadamard", "apply": [{"location": 
         ("weights", {"type": "codebook"}, "the type 'codebook'"),
         ("group", {"format": "marlin-24"}, "the format 'marlin-24'"),
         ("group", {"targets": ["re:("]}, "is no regular expression"),
-        ("group", {"targets": ["re:(.*)*x"]}, "nests repetitions"),
+        ("group", {"targets": [r"re:(.?|.?){40}\d"]}, "nests repetitions"),
         ("group", {"targets": ["up"]}, "'down.weight_packed' belongs"),
         ("config", {"config_groups": {"W4A16": ["Linear"]}}, "only names a preset"),
         ("config", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse format"),

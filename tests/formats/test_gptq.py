@@ -155,7 +155,7 @@ def test_overrides_by_exact_name():
         ({"quant_method": "awq"}, "scales' has shape"),
         ({"dynamic": {"-:.*down_proj": {}}}, "down_proj.qweight'.*the config leaves its layer out"),
         ({"dynamic": {"(": {}}}, "is no regular expression"),
-        ({"dynamic": {"(.*)*x": {}}}, "nests repetitions"),
+        ({"dynamic": {r"(.?|.?){40}\d": {}}}, "nests repetitions"),
         ({"dynamic": ["q_proj"]}, "settings are not valid"),
     ],
 )

@@ -1,13 +1,13 @@
 """compressed-tensors' config: its groups, which modules they take, and what they do to inputs."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.patterns import Patterns
 from quantkeep.formats.store import is_embedding
-from quantkeep.formats.traits import layer_pattern, positive
+from quantkeep.formats.traits import positive
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
@@ -119,36 +119,34 @@ class Groups:
         for name, fields in (config.get("config_groups") or {}).items():
             self.all.append(group := _group(name, fields, config, where))
             self._targets |= dict.fromkeys(_strings(fields["targets"]), group)
-        self._patterns = [
-            (_compile(target), self._targets[target])
-            for target in sorted(self._targets)
-            if target.startswith("re:")
-        ]
-        self._classes = sorted(t for t in self._targets if t.isidentifier() and t[0].isupper())
         self._ignored = set(_strings(config.get("ignore") or []))
-        self._ignoring = [_compile(target) for target in self._ignored if target.startswith("re:")]
+        rules: list[tuple[str, Group | None]] = [(name, None) for name in sorted(self._ignored)]
+        rules += [(name, self._targets[name]) for name in sorted(self._targets)]
+        rules = [rule for rule in rules if rule[0].startswith("re:")]
+        self._patterns = Patterns(name.removeprefix("re:") for name, _ in rules)
+        self._matched = [group for _, group in rules]
+        classes = sorted(t for t in self._targets if t.isidentifier() and t[0].isupper())
+        self._by_class = {
+            likely: [*dict.fromkeys(self._targets[t] for t in sorted(classes, key=likely.__ne__))]
+            for likely in ("Embedding", "Linear")
+        }
 
     def candidates(self, module: str) -> list[Group]:
         """A file does not record classes, so there may be several. The likeliest is first."""
-        if module in self._ignored or any(pattern.match(module) for pattern in self._ignoring):
+        if module in self._ignored:
             return []
-        if module in self._targets:
-            return [self._targets[module]]
-        for pattern, group in self._patterns:
-            if pattern.match(module):
-                return [group]
-        likely = "Embedding" if is_embedding(module) else "Linear"
-        return [self._targets[name] for name in sorted(self._classes, key=likely.__ne__)]
+        at = self._patterns.first(module)
+        if at is not None and self._matched[at] is None:
+            return []
+        if group := self._targets.get(module) or (None if at is None else self._matched[at]):
+            return [group]
+        return self._by_class["Embedding" if is_embedding(module) else "Linear"]
 
 
 def _strings(values: Any) -> list[str]:
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
         raise TypeError(f"{values!r} is not a list of module names")
     return values
-
-
-def _compile(target: str) -> re.Pattern[str]:
-    return layer_pattern(target.removeprefix("re:"))
 
 
 def _group(name: str, fields: Any, config: Mapping[str, Any], where: object) -> Group:

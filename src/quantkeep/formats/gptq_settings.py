@@ -1,13 +1,12 @@
 """The settings of GPTQ and AWQ checkpoints, which the same tools write in the same places."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
+from quantkeep.formats.patterns import Patterns
 from quantkeep.formats.store import Store
-from quantkeep.formats.traits import layer_pattern
 
 _FILES = ("quantization_config.json", "quant_config.json", "quantize_config.json")
 _SYNONYMS = {
@@ -29,43 +28,31 @@ _AUTO_ROUND = {
 }
 """The family and the layout that each ``packing_format`` stands for."""
 _ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
-_LITERAL = re.compile(r"(\.\*|\^?)((?:\w|\\[.-])+)(\.\*|\$)")
 _EXCLUDED = {"bits": 16}
 
 REMEDY = "Restore the config that was saved with the weights"
 OTHER_EXPORT = "Export the model as plain GPTQ or as AWQ GEMM with the tool that made it"
 
 
-class _Overrides:
-    """Finds the first pattern that matches a module.
-
-    Tools write a pattern for each layer that differs, so literal ones are looked up, not tried.
-    """
+class Overrides:
+    """The settings of the first pattern that matches a module."""
 
     def __init__(self, patterns: list[tuple[str, Any]], *, anywhere: bool) -> None:
         self._settings = [_canonical(settings) for _, settings in patterns]
-        self._exact: dict[str, int] = {}
-        self._inside: dict[str, int] = {}
-        self._tried: list[tuple[int, Any]] = []
-        for index, (pattern, _) in enumerate(patterns):
-            literal = _LITERAL.fullmatch(pattern)
-            if literal and literal[1] == literal[3] == ".*":
-                self._inside.setdefault(literal[2].replace("\\", ""), index)
-            elif literal and literal[3] == "$" and literal[1] == "^":
-                self._exact.setdefault(literal[2].replace("\\", ""), index)
-            else:
-                compiled = layer_pattern(pattern)
-                self._tried.append((index, compiled.search if anywhere else compiled.match))
-        self._lengths = {len(text) for text in self._inside}
+        self._patterns = Patterns((pattern for pattern, _ in patterns), anywhere=anywhere)
 
     def find(self, module: str) -> dict[str, Any]:
-        none = len(self._settings)
-        first = self._exact.get(module, none)
-        for length in self._lengths:
-            for start in range(len(module) - length + 1):
-                first = min(first, self._inside.get(module[start : start + length], none))
-        first = next((i for i, match in self._tried if i < first and match(module)), first)
-        return self._settings[first] if first < none else {}
+        at = self._patterns.first(module)
+        return {} if at is None else self._settings[at]
+
+
+def dynamic_overrides(settings: Mapping[str, Any]) -> Overrides:
+    """GPTQModel's ``dynamic``, where a pattern that starts with ``-:`` leaves layers out."""
+    patterns = [
+        (key[2:], _EXCLUDED) if key.startswith("-:") else (key.removeprefix("+:"), value)
+        for key, value in (settings.get("dynamic") or {}).items()
+    ]
+    return Overrides(patterns, anywhere=False)
 
 
 @dataclass(frozen=True)
@@ -75,7 +62,7 @@ class Settings:
     layout: str
     common: Mapping[str, Any]
     named: Mapping[str, Mapping[str, Any]]
-    overrides: _Overrides
+    overrides: Overrides
 
     def of(self, store: Store, prefix: str, widths: tuple[int, ...]) -> dict[str, Any]:
         """Return one layer's settings, with ``bits`` and ``group_size`` checked."""
@@ -128,12 +115,8 @@ def read_settings(store: Store, modules: list[str]) -> Settings:
         named = {key: _canonical(value) for key, value in extra.items() if key in names}
         patterns = [(k, v) for k, v in extra.items() if k not in names and v]
         patterns = [(k, v) for k, v in patterns if f"{k}.weight" not in store]
-        return Settings(family, layout, common, named, _Overrides(patterns, anywhere=True))
-    patterns = [
-        (key[2:], _EXCLUDED) if key.startswith("-:") else (key.removeprefix("+:"), value)
-        for key, value in common.get("dynamic", {}).items()
-    ]
-    return Settings(family, layout, common, {}, _Overrides(patterns, anywhere=False))
+        return Settings(family, layout, common, named, Overrides(patterns, anywhere=True))
+    return Settings(family, layout, common, {}, dynamic_overrides(common))
 
 
 def _packing(common: Mapping[str, Any]) -> tuple[str, str]:
