@@ -20,6 +20,7 @@ from tests.formats.folders import digests, floats_of, schemes
 from tests.formats.gguf_files import Type, settings_of, tensors_of, write
 
 K_QUANTS = Path(__file__).parent / "fixtures/gguf/k_quants.gguf"
+ORIGINAL_SHAPE = "comfy.gguf.orig_shape.conv.weight"
 NATIVE = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.MXFP4]
 SIZES = {
     "vocab_size": 48,
@@ -264,3 +265,54 @@ def test_a_missing_package_is_named(monkeypatch):
     for source in (K_QUANTS, "copy"):
         with pytest.raises(qk.LibraryError, match=r'pip install "quantkeep\[gguf\]"'):
             floats_of(source)
+
+
+@pytest.mark.parametrize("kind", [Type.F32, Type.Q8_0])
+@pytest.mark.parametrize("name", ["llama", "biases", "qwen2", "qwen3", "mixtral", "gemma3"])
+def test_fused_attention_is_cut_into_the_weights_of_an_unfused_file(name, kind):
+    path, model = write_model(name, kind)
+    expected = digests(converted(path).state_dict())
+    tensors = tensors_of(model, MODELS[name][0], kind)
+    for key in [key for key in tensors if ".attn_q." in key]:
+        parts = [tensors.pop(key.replace("attn_q", f"attn_{role}")) for role in "qkv"]
+        rows = np.concatenate([part[0] if isinstance(part, tuple) else part for part in parts])
+        tensors[key.replace("attn_q", "attn_qkv")] = (rows, kind) if rows.ndim > 1 else rows
+    fused = write(Path("fused.gguf"), MODELS[name][0], tensors, settings_of(model.config))
+    assert digests(converted(fused).state_dict()) == expected
+    assert qk.diff(fused, path).equal
+
+
+@pytest.mark.parametrize("name", ["sha256-0123abcd", "model.bin", "model.safetensors"])
+def test_a_file_is_known_by_its_first_bytes(name):
+    path, _ = write_model("llama", Type.Q8_0)
+    expected = digests(loaded_by_transformers(path).state_dict())
+    path = path.rename(name)
+    assert digests(converted(path).state_dict()) == expected
+    assert set(schemes(path).values()) == {"gguf Q8_0"}
+    qk.convert(path, "copy", to="quantkeep")
+    assert digests(qk.dequantized_state_dict(qk.load("copy", portable=True))) == expected
+    with pytest.raises(RuntimeError, match="mismatched"):
+        transformers.LlamaForCausalLM.from_pretrained("copy")
+
+
+@pytest.mark.filterwarnings("ignore:.*keep GGUF's names")
+@pytest.mark.parametrize("kind", [Type.F32, Type.Q8_0, Type.TQ2_0])
+@pytest.mark.parametrize("shape", [[16, 16, 3, 3], [768, 3], [2304], [4096, 32, 3, 3]])
+def test_comfyui_s_tensors_get_their_shapes_back(kind, shape):
+    blocks, _ = tensor = quantized(kind, np.prod(shape) // 256, 256)
+    path = write(Path("m.gguf"), "sd1", {"conv.weight": tensor}, {ORIGINAL_SHAPE: shape})
+    expected = {"conv.weight": torch.from_numpy(gguf.dequantize(blocks, kind)).view(shape)}
+    assert [layer.shape for layer in qk.inspect(path).layers] == [tuple(shape)]
+    qk.convert(path, "copy", to="quantkeep")
+    assert digests(floats_of(path)) == digests(floats_of("copy")) == digests(expected)
+    if len(shape) == 2 and kind == Type.Q8_0:
+        qk.convert(path, "served", to="compressed-tensors", allow_lossy=True)
+        torch.testing.assert_close(floats_of("served"), expected)
+
+
+@pytest.mark.parametrize("shape", [[16, 16, 3], [-16, -16, 9], [16.0, 144.0], "16x144"])
+def test_an_original_shape_must_have_as_many_values(shape):
+    tensors = {"conv.weight": quantized(Type.Q8_0, 9, 256)}
+    path = write(Path("m.gguf"), "sd1", tensors, {ORIGINAL_SHAPE: shape})
+    with pytest.raises(qk.CorruptCheckpointError, match="no shape for the 2,304 values"):
+        qk.inspect(path)

@@ -1,6 +1,7 @@
 """Planning a checkpoint in the format of compressed-tensors."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,11 +20,13 @@ from quantkeep.errors import UnsupportedError, listing
 from quantkeep.formats.store import is_embedding
 from quantkeep.models.blueprint import config_files
 from quantkeep.quant import transcode
+from quantkeep.quant.activations import activation_of, input_of
 from quantkeep.quant.compare import difference
 from quantkeep.quant.encodings import Encoded
 from quantkeep.quant.matrix import Matrix, as_matrix, first_rows, requantized
+from quantkeep.quant.scales import bad_scale
 from quantkeep.quant.transcode import Layout, Part, UnfitError, constant, find_layout
-from quantkeep.quant.weights import Weight, blame, check, describe, float_runs
+from quantkeep.quant.weights import Weight, blame, describe, float_runs
 from quantkeep.tensors.memory import CODE_BY_DTYPE, bytes_of
 
 
@@ -65,7 +68,7 @@ def plan_compressed_tensors(
         *(
             key.removesuffix(".weight")
             for key, weight in source.weights.items()
-            if key not in served and _activation(weight)
+            if key not in served and activation_of(weight)
         ),
     ]
     losses = dict.fromkeys(dropped, "its activation quantization cannot be carried over")
@@ -133,7 +136,7 @@ def _choices(source: Source) -> dict[str, _Choice]:
 
 def _choose(weight: Weight, source: Source) -> _Choice:
     try:
-        check(weight)
+        source.check(weight)
         if not isinstance(weight.base, Encoded) or 0 in weight.shape:
             return _Choice()
         with blame(weight), torch.no_grad():
@@ -172,38 +175,19 @@ def _choose_for_codes(weight: Weight, source: Source) -> _Choice:
     return _Choice(matrix, layout, loss if layout.rounds_zeros else None, keeps_inputs)
 
 
-def _activation(weight: Weight) -> Any:
-    return weight.base.attributes.get("activation") if isinstance(weight.base, Encoded) else None
-
-
 def _inputs(weight: Weight) -> tuple[dict[str, Any], dict[str, Part]] | None:
     """Return the config and the tensors of a layer's input, if the format can express it."""
-    found = _activation(weight)
-    if not isinstance(found, dict) or not isinstance(weight.base, Encoded):
+    if (found := input_of(weight)) is None:
         return None
-    with blame(weight):
-        held = weight.base.parts
-        value = {k.removeprefix("activation_"): held[k].item() for k in held if "activation_" in k}
-        args = {key: found[key] for key in ("type", "symmetric", "dynamic", "strategy")}
-        args |= {"num_bits": found["bits"], "group_size": found.get("group_size")}
-        kind = (found["type"], found["bits"])
-        if found["bits"] not in range(1, 33):
-            raise ValueError(f"its inputs cannot have {found['bits']!r} bits")
-        largest = {("float", 8): 448, ("float", 4): 6}.get(kind, 2 ** (found["bits"] - 1) - 1)
-        if found.get("exponents"):
-            return args | {"scale_dtype": "torch.uint8"}, {}
-        if found["dynamic"] and value:
-            divisor = value.get("divisor") or 1 / (value.get("scale") or value["amax"] / 448 / 6)
-            args |= {"strategy": "tensor_group", "dynamic": "local"}
-            args |= {"scale_dtype": "torch.float8_e4m3fn"}
-            return args, {"input_global_scale": constant([divisor], torch.float32)}
-        if found["dynamic"]:
-            return args, {}
-        scale = value["scale"] if "scale" in value else value["amax"] / largest
-        parts = {"input_scale": constant([scale], torch.float32)}
-        if not found["symmetric"]:
-            parts["input_zero_point"] = constant([int(value["zero_point"])], torch.int8)
-        return args, parts
+    for value in found.values.values():
+        if not math.isfinite(value):
+            raise bad_scale(weight, found.role, "not finite")
+    return found.args, {
+        name: constant([int(value)], torch.int8)
+        if name == "input_zero_point"
+        else constant([value], torch.float32)
+        for name, value in found.values.items()
+    }
 
 
 def _scheme(layout: Layout, inputs: dict[str, Any] | None) -> dict[str, Any]:

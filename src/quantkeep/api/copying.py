@@ -9,10 +9,13 @@ import torch
 
 from quantkeep.adapters.registry import Registry
 from quantkeep.api.plans import Plan, guard
+from quantkeep.api.sources import layer_weight
 from quantkeep.container.manifest import Chunked, Dense, Manifest, model_state
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.writer import Blob, slices
+from quantkeep.formats.foreign import is_gguf
 from quantkeep.models.blueprint import config_files
+from quantkeep.quant.scales import check_scales
 from quantkeep.tensors.decoder import Decoder
 from quantkeep.tensors.encoder import to_blob
 from quantkeep.tensors.memory import bytes_of
@@ -20,6 +23,10 @@ from quantkeep.tensors.memory import bytes_of
 
 def plan_copy(checkpoint: Checkpoint) -> Plan:
     manifest, chunks = checkpoint.manifest, checkpoint.chunks
+    for key, layer in manifest.layers.items():
+        if layer.encoding:
+            check_scales(layer_weight(checkpoint, key, layer), checkpoint.release)
+            checkpoint.release()
     pieces = {chunk.key for own in chunks.values() for chunk in own}
     blobs = [
         Blob(key, entry.dtype, entry.shape, entry.nbytes, partial(_stored, checkpoint, [key]))
@@ -32,7 +39,7 @@ def plan_copy(checkpoint: Checkpoint) -> Plan:
     # The config of a safetensors folder is copied, so that the tool that wrote it still opens it.
     configs: dict[str, bytes | Path] = {}
     added: list[Blob] = []
-    if checkpoint.path.suffix.lower() == ".gguf":
+    if is_gguf(checkpoint.path):
         added = [guard(key) for key in manifest.floats or () if key not in checkpoint.homes]
         configs |= config_files(manifest.blueprint, quantized=True)
     elif chunks:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from quantkeep.api.sources import check_state_scales, refuse_loose
 from quantkeep.container.layout import known_heads, read_index
 from quantkeep.container.manifest import Blueprint
 from quantkeep.container.remote import is_remote
@@ -19,8 +20,8 @@ from quantkeep.errors import (
     UntrustedError,
     listing,
 )
-from quantkeep.formats.foreign import blueprint_of, is_quantization_key
-from quantkeep.formats.store import read_json
+from quantkeep.formats.foreign import blueprint_of, is_gguf
+from quantkeep.formats.store import quantization_of, read_json
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _HEADS = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
@@ -34,7 +35,7 @@ class Legacy(NamedTuple):
 def legacy_files(path: Path) -> list[Path]:
     """Return the pickled files that ``path`` stands for. Safetensors beside them come first."""
     if not path.is_dir():
-        return [path] if path.suffix in _SUFFIXES else []
+        return [path] if path.suffix in _SUFFIXES and not is_gguf(path) else []
     if not any((path / name).exists() for name in known_heads()):
         for name in _HEADS:
             if (path / name).exists():
@@ -53,13 +54,11 @@ def read_legacy(files: list[Path]) -> Legacy:
         if repeated := state.keys() & shard.keys():
             raise CorruptCheckpointError(f"{file} repeats {listing(sorted(repeated))}.")
         state |= shard
-    if packed := [repr(key) for key, value in state.items() if is_quantization_key(key)]:
-        raise UnsupportedError(
-            f"{files[0]} holds loose codes or scales ({listing(packed)}). Load it with the tool "
-            "that wrote it, and save the model with quantkeep."
-        )
     described = files[0].name.startswith(("pytorch_model", "diffusion_pytorch_model"))
     config = read_json(files[0].parent / "config.json") if described else {}
+    remedy = "Load it with the tool that wrote it, and save the model with quantkeep"
+    refuse_loose(state, files[0], remedy, quantized=bool(quantization_of(config)))
+    check_state_scales(state, files[0])
     return Legacy(state, blueprint_of(config))
 
 

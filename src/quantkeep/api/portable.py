@@ -21,17 +21,18 @@ from quantkeep.container.manifest import (
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepWarning, listing
 from quantkeep.quant.recipe import Recipe
-from quantkeep.quant.weights import Weight, check
+from quantkeep.quant.weights import Weight
 from quantkeep.tensors.memory import dtype_name, is_wide_float
 
 
 def as_portable(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
     """Return the checkpoint with a new manifest, and the names of its non-persistent buffers."""
-    manifest, weights = checkpoint.manifest, sources.from_checkpoint(checkpoint).weights
+    source = sources.from_checkpoint(checkpoint)
+    manifest, weights = checkpoint.manifest, source.weights
     names, dtype = sources.float_names(checkpoint), _shared_dtype(manifest, weights)
     records, values, made = dict(manifest.tensors), dict[str, Value](), dict[object, str]()
     for key, weight in weights.items():
-        check(weight)
+        source.check(weight)
         name = names[key]
         # A bias must have the dtype that its layer computes in.
         follows = name is None or f"{key.removesuffix('bias')}weight" in manifest.layers

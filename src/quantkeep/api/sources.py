@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -23,17 +22,18 @@ from quantkeep.container.manifest import (
 )
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
-from quantkeep.formats.foreign import is_quantization_key
+from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.models import blueprint
 from quantkeep.models.floats import FloatView, float_view
 from quantkeep.models.offloaded import find_absent
 from quantkeep.models.survey import Node, float_root, survey
 from quantkeep.quant.encodings import Encoded
+from quantkeep.quant.scales import check_scales
 from quantkeep.quant.weights import Weight, check
 from quantkeep.tensors.decoder import Decoder
 from quantkeep.tensors.encoder import Absent, Encoder
 from quantkeep.tensors.layer import Layer
-from quantkeep.tensors.memory import DTYPE_BY_NAME
+from quantkeep.tensors.memory import CODE_BY_DTYPE, DTYPE_BY_NAME
 from quantkeep.tensors.storage import leaves, storage_id
 
 
@@ -46,11 +46,16 @@ class Source:
     embeddings: frozenset[str] = frozenset()
     """The modules that a saved model records as embeddings."""
 
+    def check(self, weight: Weight) -> None:
+        """Refuse a weight that cannot be decoded, or would not be finite."""
+        check(weight)
+        check_scales(weight, self.release)
+        self.release()
+
     def admit(self, strict: bool, stacklevel: int = 3) -> "Source":
         """Check every weight, and report what floats cannot hold."""
         for weight in self.weights.values():
-            check(weight)
-            self.release()
+            self.check(weight)
         if self.calibrated:
             layers = listing([path or "the root module" for path in self.calibrated], 1000)
             message = f"Floats cannot hold the calibrated activation scales of {layers}."
@@ -79,15 +84,36 @@ def from_state(state: Mapping[str, Any]) -> Source:
         raise UnsupportedError(
             f"{listing(others)} are not tensors, and have no float meaning. Pass the model itself."
         )
-    if loose := [repr(key) for key in state if is_quantization_key(key)]:
-        raise UnsupportedError(
-            f"{listing(loose)} are loose codes or scales. Pass the model itself."
-        )
+    refuse_loose(state, "The state dict", "Pass the model itself")
     encoder.learn_float_dtype(state.values())
     view = FloatView({key: encoder.describe(tensor) or tensor for key, tensor in state.items()})
     layers = {key: entry for key, entry in view.entries.items() if isinstance(entry, Layer)}
     calibrated = [key for key, layer in layers.items() if layer.activations]
     return Source(_Live(encoder, Absent()).weights(view), calibrated)
+
+
+def refuse_loose(
+    state: Mapping[str, Any], where: object, remedy: str, quantized: bool = False
+) -> None:
+    """Refuse codes and scales among plain tensors, or among the weights that stand for such."""
+    tensors = {
+        key: Stored(CODE_BY_DTYPE.get(value.dtype, ""), tuple(value.shape))
+        for key, value in state.items()
+        if isinstance(value, torch.Tensor | Weight)
+    }
+    for key, cause in find_loose(tensors, quantized=quantized):
+        raise UnsupportedError(
+            f"{where} has loose codes or scales: tensor {key!r} {cause}. {remedy}."
+        )
+
+
+def check_state_scales(state: Mapping[str, Any], path: object) -> None:
+    """Check the scales of a state dict's quantized tensors, whatever else it holds."""
+    live = _Live(Encoder(Registry()), Absent())
+    for key, value in state.items():
+        layer = live.encoder.describe(value) if isinstance(value, torch.Tensor) else None
+        if layer and layer.encoding:
+            check_scales(replace(live.weights(FloatView({key: layer}))[key], path=str(path)))
 
 
 def _no_meaning(
@@ -186,42 +212,58 @@ class _Live:
         return Encoded(layer.encoding or "", _Fetched(parts), attributes, shape, dtype)
 
 
+def _fetcher(checkpoint: Checkpoint, name: str) -> Callable[[], torch.Tensor]:
+    return lambda: Decoder(checkpoint, Registry()).tensor(name).detach()
+
+
+def _encoded(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Encoded:
+    if layer.encoding is None:
+        remedy = "Load the model, and pass it to quantkeep.save with dequantize=True"
+        raise _no_meaning(key, f"{layer.scheme} without its library", remedy)
+    names = leaf_parts(checkpoint.manifest, layer)
+    parts = {role: _fetcher(checkpoint, name) for role, name in names.items()}
+    if layer.dtype not in DTYPE_BY_NAME:
+        raise checkpoint.corrupt(f"{key!r} has the unknown dtype {layer.dtype!r}")
+    dtype = DTYPE_BY_NAME[layer.dtype]
+    return Encoded(layer.encoding, _Fetched(parts), layer.attributes, layer.shape, dtype)
+
+
+def layer_weight(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Weight:
+    """A layer by itself, without its ties or what is merged into it."""
+    base, names = _encoded(checkpoint, key, layer), leaf_parts(checkpoint.manifest, layer)
+    path = str(checkpoint.path)
+    return Weight(
+        key, base.shape, base.dtype, base, key, scheme=layer.scheme, path=path, names=names
+    )
+
+
 def from_checkpoint(checkpoint: Checkpoint) -> Source:
     """Read the neutral descriptions. No quantization library is imported."""
     manifest = checkpoint.manifest
-
-    def fetcher(name: str) -> Callable[[], torch.Tensor]:
-        return lambda: Decoder(checkpoint, Registry()).tensor(name).detach()
-
-    def encoded(key: str, layer: LayerRecord) -> Encoded:
-        if layer.encoding is None:
-            remedy = "Load the model, and pass it to quantkeep.save with dequantize=True"
-            raise _no_meaning(key, f"{layer.scheme} without its library", remedy)
-        parts = {role: fetcher(name) for role, name in leaf_parts(manifest, layer).items()}
-        if layer.dtype not in DTYPE_BY_NAME:
-            raise checkpoint.corrupt(f"{key!r} has the unknown dtype {layer.dtype!r}")
-        dtype = DTYPE_BY_NAME[layer.dtype]
-        return Encoded(layer.encoding, _Fetched(parts), layer.attributes, layer.shape, dtype)
-
     weights, turned = {}, set(manifest.turned)
     for key, name in float_names(checkpoint).items():
         _require_mergeable(key, manifest.updates.get(key, []))
-        updates = tuple(encoded(key, update) for update in manifest.updates.get(key, []))
+        updates = tuple(
+            _encoded(checkpoint, key, update) for update in manifest.updates.get(key, [])
+        )
         identity: Hashable
         if name is None:
             if (layer := manifest.layers.get(key)) is None:
                 raise checkpoint.corrupt(f"the manifest does not describe {key!r}")
-            base = encoded(key, layer)
             parts = [_stored_identity(manifest, part) for part in layer.parts.values()]
             identity = (layer.scheme, repr(layer.attributes), *parts)
-            weight = partial(Weight, key, base.shape, base.dtype, base, scheme=layer.scheme)
+            weight = layer_weight(checkpoint, key, layer)
         elif isinstance(record := manifest.tensors.get(name), Wrapper):
             raise _no_meaning(key, f"a {record.type.removeprefix('class:')}")
         else:
             like = Decoder(checkpoint, Registry()).tensor(name, torch.device("meta"))
-            weight = partial(Weight, key, tuple(like.shape), like.dtype, fetcher(name))
+            weight = Weight(key, tuple(like.shape), like.dtype, _fetcher(checkpoint, name), key)
             identity = _stored_identity(manifest, name)
-        weights[key] = weight(key if updates else identity, updates, key in turned)
+        identity = key if updates else identity
+        weights[key] = replace(weight, identity=identity, updates=updates, turned=key in turned)
+    # A model's classes give its tensors their meaning, and a reader has seen to another tool's.
+    if manifest.state and manifest.floats is None:
+        refuse_loose(weights, checkpoint.path, "Save the model itself")
     tables = frozenset(
         place.float_path for place in places(manifest.modules) if "Embed" in place.record.class_name
     )

@@ -9,15 +9,19 @@ from typing import Any
 
 import msgspec
 
+from quantkeep.container import remote
 from quantkeep.container.manifest import Blueprint
 from quantkeep.container.reader import Checkpoint, open_checkpoint
 from quantkeep.container.references import check_references
+from quantkeep.container.system import collector_paused
 from quantkeep.errors import CorruptCheckpointError, QuantkeepError, UnsupportedError, listing
+from quantkeep.formats.loose import LOOSE_REMEDY, Stored, find_loose
 from quantkeep.formats.store import Found, Shapes, Store, without_quantization
-from quantkeep.formats.traits import FLOAT8
+from quantkeep.formats.traits import require_conventions
 
 # Each module has METHODS, the values of quant_method that it answers to, and read(store). Files
 # often have no config, so all are asked, and each takes only the tensors that it recognizes.
+# CONVENTIONS, where there is one, has the settings about scales that it reads, with their values.
 _READERS = (
     "compressed_tensors",
     "modelopt",
@@ -31,18 +35,27 @@ _READERS = (
     "hqq",
     "comfy",
 )
-_SCALES = re.compile(
-    r"(^|\.)(weight_scale\w*|weight_global_scale|weight_zero_point|weight_g_idx|scale_weight"
-    r"|qzeros|g_idx|SCB|weight\.(nested_)?absmax|weight\._scale|weight\._shift|_weight_scale"
-    r"|\w*weight_quantizer\._amax|weight_fake_quant\.scale)$"
+_CONVENTION = re.compile(
+    r"^weight_scale_(?!dtype)|(scale|zero)\w*(semantic|convention|inver|recipro|divi|swizzl|transpos)"
+    r"|(inver|recipro|divi|swizzl|transpos)\w*scale"
 )
-_CODES = re.compile(r"(^|\.)(qweight|weight_packed|W_q|weight\._data(\._data)?|_weight_qdata)$")
-_CODE_DTYPES = ("I8", "U8", "I32", "U32", "F4")
+"""Settings that would give the same tensors other values, whatever the method."""
+
+
+def is_gguf(path: Path) -> bool:
+    """By its first bytes, since Ollama's files have no suffix. A damaged one has only its name."""
+    with remote.reporting("read", path):
+        if not path.is_file():
+            return False
+        if path.suffix.lower() == ".gguf":
+            return True
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
 
 
 def open_any(located: Path, spare: bool = False) -> Checkpoint:
     """Open a checkpoint of any readable format, without describing its layers yet."""
-    if located.suffix.lower() == ".gguf" and located.is_file():
+    if is_gguf(located):
         from quantkeep.formats.gguf import open_gguf
 
         return open_gguf(located)
@@ -51,6 +64,7 @@ def open_any(located: Path, spare: bool = False) -> Checkpoint:
     return checkpoint
 
 
+@collector_paused()
 def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Checkpoint:
     """Give a checkpoint of bare tensors a manifest that says which of them make up which weight."""
     manifest = checkpoint.manifest
@@ -59,7 +73,9 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
     store = Store(checkpoint, shapes)
     found = _read(store)
     taken = found.used | {key for layer in found.layers.values() for key in layer.parts.values()}
-    _refuse_leftovers(store, [key for key in checkpoint.homes if key not in taken])
+    _refuse_leftovers(
+        store, found, [k for k in manifest.state.keys if k in store and k not in taken]
+    )
     if checkpoint.sealed and not found.layers:
         return checkpoint
 
@@ -103,23 +119,17 @@ def _read(store: Store) -> Found:
                 f"not valid ({type(error).__name__}: {error})."
             ) from error
         if found.layers or found.used:
+            conventions = getattr(reader, "CONVENTIONS", {})
+            require_conventions(store, store.quantization, conventions, _CONVENTION)
             return found
     return Found()
 
 
-def _refuse_leftovers(store: Store, keys: list[str]) -> None:
-    for key in keys:
-        entry = store.entry(key)
-        # Without a method, 8-bit floats are a storage dtype, as in many diffusion checkpoints.
-        packed = _CODE_DTYPES + (tuple(FLOAT8) if store.method else ())
-        matrix = f".{key}".endswith(".weight") and len(entry.shape) > 1
-        if _CODES.search(key) or (matrix and entry.dtype in packed):
-            raise store.error(
-                key, "holds codes, but no scale or setting that decodes them is there"
-            )
-    for key in keys:
-        if _SCALES.search(key):
-            raise store.error(key, "is a scale that no quantized weight uses")
+def _refuse_leftovers(store: Store, found: Found, keys: list[str]) -> None:
+    entries = ((key, store.entry(key)) for key in keys)
+    tensors = {key: Stored(entry.dtype, entry.shape) for key, entry in entries}
+    for key, cause in find_loose(tensors, quantized=bool(store.method), decoded=found.layers):
+        raise store.error(key, f"{cause}. {LOOSE_REMEDY}")
 
 
 def blueprint_of(config: dict[str, Any], quantized: Collection[str] = ()) -> Blueprint | None:
@@ -135,8 +145,3 @@ def blueprint_of(config: dict[str, Any], quantized: Collection[str] = ()) -> Blu
         case {"architectures": [str(name), *_]}:
             return Blueprint("transformers", name, config)
     return Blueprint("transformers", "", config)
-
-
-def is_quantization_key(key: str) -> bool:
-    """Whether some library stores codes or scales under such a key."""
-    return bool(_CODES.search(key) or _SCALES.search(key))

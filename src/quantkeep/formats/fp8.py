@@ -1,23 +1,42 @@
-"""FP8 with a scale for each block, row or tensor: DeepSeek, Qwen, Mistral, AutoFP8 and FBGEMM."""
+"""FP8 with a scale for each block, row or tensor.
+
+DeepSeek, Qwen, Mistral, AutoFP8 and FBGEMM multiply by it, though most call it ``scale_inv``.
+GPTQModel has the same method and names, and divides.
+"""
 
 import math
+import re
+import struct
 from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
+from quantkeep.formats.gptq_settings import dynamic_overrides
 from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOAT8, FLOATS, float_dtype
+from quantkeep.formats.traits import (
+    FLOAT8,
+    FLOATS,
+    float_dtype,
+    require_conventions,
+    squeezed,
+    unsupported,
+)
 
 METHODS: tuple[str, ...] = ("fp8", "fbgemm-fp8", "mxfp8")
+CONVENTIONS = {
+    "weight_scale_semantics": ("inverse",),
+    "weight_scale_method": ("tensor", "row", "block"),
+    "scale_fmt": ("float", "float32", "fp32", "ue8m0", "e8m0"),
+}
 
 SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")
 
-# What follows the weight's key, and what follows its module's. Despite its name, scale_inv
-# multiplies.
+# What follows the weight's key, and what follows its module's.
 _SCALES = ("_scale_inv", "_scale"), ("scale", "qscale_weight")
 _INPUT_SCALES = ("_activation_scale",), ("activation_scale", "input_scale", "qscale_act")
 _CACHE_SCALES = ("kv_scale", "k_scale", "v_scale", "q_scale", "prob_scale", "output_scale")
 _DEFAULT_BLOCKS = {"fp8": [128, 128], "mxfp8": [1, 32]}
+_OF_WEIGHTS = re.compile(r"^(?!act|input|output|kv)(?!.*dtype).*(scale|zero|rotat|hadamard)")
 
 
 def read(store: Store) -> Found:
@@ -26,10 +45,20 @@ def read(store: Store) -> Found:
     if store.method not in METHODS and not any(key.endswith("_scale_inv") for key in keys):
         return Found()
     found, dtype, scheme = Found(), float_dtype(store, "bfloat16"), _activation_scheme(store)
+    settings = _settings(store)
+    divides = any(settings.get(f"weight_scale_{name}") for name in ("semantics", "method"))
+    overrides = dynamic_overrides(settings if divides else {})
     for key in keys:
         code, scale = store.entry(key).dtype, _companion(store, key, _SCALES)
+        if code in FLOAT8 and scale and divides:
+            own = overrides.find(key.rpartition(".")[0])
+            found.layers[key] = _divided(store, key, dtype, settings, own)
+            found.turned.extend([key] if store.is_conv1d(key) else [])
+            continue
         if code in FLOAT8 and scale:
-            layer = _fp8(store, key, scale, dtype)
+            layer = _fp8(store, key, scale, dtype, settings)
+            if not settings:
+                _require_multiplier(store, scale)
         elif code in ("I8", "U8", "F4") and scale:
             layer = _fp4(store, key, scale, dtype)
         elif code in FLOAT8 and len(store.entry(key).shape) > 1:
@@ -66,21 +95,67 @@ def _companion(store: Store, key: str, names: tuple[tuple[str, ...], ...]) -> st
     return next((candidate for candidate in candidates if candidate in store), None)
 
 
-def _fp8(store: Store, key: str, scale: str, dtype: str) -> LayerRecord:
+def _settings(store: Store) -> dict[str, Any]:
+    """GPTQModel keeps a copy of its settings in a file of their own."""
+    side = store.side_json("quantize_config.json") if store.has_side_files else {}
+    named = str(side.get("quant_method", side.get("method"))).lower()
+    settings = (side if named == "fp8" else {}) | store.quantization
+    require_conventions(store, settings, CONVENTIONS, _OF_WEIGHTS)
+    return settings
+
+
+def _require_multiplier(store: Store, scale: str) -> None:
+    """No weight exceeds the largest code, so a multiplier is at most one and a divisor is more."""
+    entry = store.entry(scale)
+    if scale.endswith("_scale_inv") and entry.dtype == "F32":
+        data = store.checkpoint.homes[scale].data(entry)[:4096]
+        if any(1 < value < math.inf for (value,) in struct.iter_unpack("<f", data)):
+            raise unsupported(
+                store,
+                scale,
+                "may multiply its codes, as in DeepSeek's files, or divide them, as in "
+                "GPTQModel's, and no config says which. Open the folder that has its config.json",
+            )
+
+
+def _divided(
+    store: Store, key: str, dtype: str, common: dict[str, Any], own: dict[str, Any]
+) -> LayerRecord:
+    require_conventions(store, own, CONVENTIONS, _OF_WEIGHTS)
+    if own.get("bits", 8) != 8:
+        raise store.error(key, "holds codes, but the config leaves its layer out. Restore it")
+    # A layer's own block size implies its method, and its own method implies no block size.
+    grouping = own if own.keys() & {"weight_scale_method", "weight_block_size"} else common
+    method = str(grouping.get("weight_scale_method")).strip().lower()
+    block = None if method in ("tensor", "row") else (common | own).get("weight_block_size")
+    scale = f"{key}_scale_inv"
+    if method in ("tensor", "row"):
+        rows = store.entry(key).shape[:1] if method == "row" else ()
+        if squeezed(store.entry(scale).shape) != squeezed(rows):
+            store.entry(scale, rows)
+    store.entry(scale, None, *FLOATS)
+    layer = _fp8(store, key, scale, dtype, {"weight_block_size": block})
+    layer.encoding = "fp8.divided"
+    return layer
+
+
+def _fp8(store: Store, key: str, scale: str, dtype: str, settings: dict[str, Any]) -> LayerRecord:
     entry = store.entry(key)
     if len(entry.shape) < 2 or 0 in entry.shape:
         raise store.error(key, f"has a scale, but the shape {list(entry.shape)} is no matrix")
-    label, block = _block(store, key, scale)
+    label, block = _block(store, key, scale, settings)
     parts, attributes = {"weight": key, "scale": scale}, {"block": block} if block else {}
     scheme = f"fp8 {FLOAT8[entry.dtype]} {label}"
     return LayerRecord(scheme, dtype, entry.shape, parts, "fp8.scaled", attributes)
 
 
-def _block(store: Store, key: str, scale: str) -> tuple[str, list[int] | None]:
+def _block(
+    store: Store, key: str, scale: str, settings: dict[str, Any]
+) -> tuple[str, list[int] | None]:
     """Return a label, and the rows and columns that share a scale unless all of them do."""
     *stack, rows, columns = store.entry(key).shape
     shape = store.entry(scale, None, *SCALE_DTYPES).shape
-    block = store.quantization.get("weight_block_size")
+    block = settings.get("weight_block_size")
     if block is None:
         # These need no block size: each is a whole tensor, matrix, row or column.
         if math.prod(shape) == 1:
@@ -93,7 +168,7 @@ def _block(store: Store, key: str, scale: str) -> tuple[str, list[int] | None]:
             return "channel", [1, columns]
         if shape == (*stack, 1, columns) and store.method == "fbgemm-fp8":
             return "channel", [rows, 1]  # Llama 4's experts are inputs by outputs.
-        if "weight_block_size" not in store.quantization:
+        if "weight_block_size" not in settings:
             block = _DEFAULT_BLOCKS.get(store.method or "")
     match block:
         case [int(tall), int(wide)] if type(tall) is type(wide) is int and min(tall, wide) > 0:

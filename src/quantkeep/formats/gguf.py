@@ -22,8 +22,16 @@ from quantkeep.container.limits import MAX_TENSORS
 from quantkeep.container.manifest import Blueprint, LayerRecord, Manifest, StateRecord
 from quantkeep.container.reader import Checkpoint, Shard
 from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
-from quantkeep.formats.gguf_header import Contents, Tensor, damaged, read_contents, shortest
-from quantkeep.formats.gguf_models import ARCHITECTURES, ROPE_TENSORS, Model, Target, find_model
+from quantkeep.formats.gguf_header import Array, Contents, Tensor, damaged, read_contents, shortest
+from quantkeep.formats.gguf_models import (
+    ARCHITECTURES,
+    ROPE_TENSORS,
+    Model,
+    Target,
+    find_model,
+    without_fusion,
+)
+from quantkeep.formats.traits import is_count
 
 _SPLIT = re.compile(r"-\d{5}-of-(?!00001)\d{5}$")
 _MAX_ROPE_BYTES = 1 << 16
@@ -46,6 +54,7 @@ def open_gguf(path: Path) -> Checkpoint:
     if contents.metadata.get("split.count", 0) not in (0, 1):
         raise _split(path)
     _refuse_outer_scales(contents)
+    contents = without_fusion(contents)
     model = find_model(contents, partial(_numbers, contents, memory))
     entries, manifest = _describe(contents, model)
     system.release(memory)
@@ -99,12 +108,25 @@ def _warn_of_names(contents: Contents, model: Model | None) -> None:
     warnings.warn(message, QuantkeepWarning, stacklevel=3)
 
 
+def _original_shape(contents: Contents, name: str) -> tuple[int, ...] | None:
+    """ComfyUI-GGUF reshapes a tensor whose rows are not whole blocks, and records what it was."""
+    setting = f"comfy.gguf.orig_shape.{name}"
+    match contents.metadata.get(setting):
+        case None:
+            return None
+        case Array(numbers=tuple(shape)) if all(map(is_count, shape)):
+            if math.prod(shape) == math.prod(contents.tensors[name].shape):
+                return shape
+    count = math.prod(contents.tensors[name].shape)
+    raise damaged(contents.path, f"{setting} is no shape for the {count:,} values of {name!r}")
+
+
 def _weights(contents: Contents, model: Model | None) -> Iterator[tuple[Target, Tensor]]:
     """Yield the tensors of the float model. Each expert is a run of its stack's bytes."""
     for name, tensor in contents.tensors.items():
         target = (model and model.target(name)) or Target(name)
         if not target.stacked:
-            yield target, tensor
+            yield replace(target, shape=_original_shape(contents, name)), tensor
             continue
         size = tensor.nbytes // tensor.shape[0]
         for number in range(tensor.shape[0]):
@@ -117,7 +139,7 @@ def _describe(contents: Contents, model: Model | None) -> tuple[dict[str, Entry]
     floats: dict[str, str | None] = {}
     manifest = Manifest(floats=floats)
     for target, tensor in _weights(contents, model):
-        key, shape, plain = target.key, tensor.shape, tensor.type in DTYPES
+        key, shape, plain = target.key, target.shape or tensor.shape, tensor.type in DTYPES
         unchanged = plain and not target.head and not target.raised
         stored = key if unchanged else f"{key}.{tensor.type.lower()}"
         if any(name in entries or name in floats for name in (key, stored)):
@@ -139,13 +161,16 @@ def _describe(contents: Contents, model: Model | None) -> tuple[dict[str, Entry]
                     record("row order", parts=parts, encoding="gguf.reorder", attributes=head)
                 )
         else:
-            width = tensor.nbytes // math.prod(shape[:-1])
-            entries[stored], floats[key] = Entry("U8", (*shape[:-1], width), span), None
+            *rows, columns = tensor.shape
+            width = tensor.nbytes // math.prod(rows)
+            entries[stored], floats[key] = Entry("U8", (*rows, width), span), None
             manifest.layers[key] = record(
                 f"gguf {tensor.type}",
                 parts={"blocks": stored},
                 encoding="gguf.blocks",
-                attributes={"type": tensor.type} | head,
+                attributes={"type": tensor.type}
+                | head
+                | ({"columns": columns} if columns != shape[-1] else {}),
             )
         if target.raised:
             updates.append(record("less one", parts={}, encoding="gguf.decrement"))

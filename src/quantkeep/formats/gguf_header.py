@@ -18,6 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from quantkeep.container.header import DAMAGE_REMEDY
 from quantkeep.container.limits import MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS
 from quantkeep.errors import CorruptCheckpointError, LibraryError, UnsupportedError
@@ -31,9 +33,11 @@ _MAX_RANK = 8
 
 @dataclass(frozen=True)
 class Array:
-    """Stands for a list in the metadata. Those hold the tokenizer, and are passed over."""
+    """A list in the metadata. The long ones hold the tokenizer, and are passed over."""
 
     length: int
+    numbers: tuple[Any, ...] | None = None
+    """The items of a list of numbers that is short enough to be a shape."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class _Cursor:
         if kind != _ARRAY or depth > MAX_NESTING:
             raise damaged(self.path, f"the value at byte {self.at:,} has no valid type")
         kind, length = self.number(_UINT32), self.number(_UINT64)
+        if kind in _SCALARS and length <= _MAX_RANK:
+            return Array(length, tuple(self.number(kind) for _ in range(length)))
         if kind in _SCALARS:
             self.skip(length * _SCALARS[kind].size)
         elif kind == _STRING:
@@ -113,12 +119,7 @@ class _Cursor:
 
 def shortest(value: float) -> float:
     """The shortest decimal that gives this float32, so that ``1e-05`` comes back as itself."""
-    layout = _SCALARS[_FLOAT32]
-    if abs(value) < 1e38:  # Rounding a larger one up could overflow.
-        for digits in range(1, 10):
-            if layout.pack(rounded := float(f"{value:.{digits}g}")) == layout.pack(value):
-                return rounded
-    return value
+    return float(str(numpy.float32(value)))
 
 
 def read_contents(memory: mmap.mmap, path: Path) -> Contents:

@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.formats.gguf_header import Contents, damaged
+from quantkeep.formats.gguf_header import Contents, Tensor, damaged
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 """Tensors that transformers holds in its config."""
@@ -192,6 +192,8 @@ class Target:
     head: int | None = None
     """The rows in a head, where those are interleaved."""
     raised: bool = False
+    shape: tuple[int, ...] | None = None
+    """The float model's, where the file has another."""
 
 
 @dataclass(frozen=True)
@@ -212,6 +214,32 @@ class Model:
         interleaved = architecture.interleaved and module in ("attn_q", "attn_k")
         raised = architecture.raised_norms and name.endswith("norm.weight")
         return Target(key, "{}" in key, self.config["head_dim"] if interleaved else None, raised)
+
+
+def without_fusion(contents: Contents) -> Contents:
+    """Cut each ``attn_qkv`` that the converter fused into the rows of its q, k and v."""
+    name = contents.metadata.get("general.architecture")
+    if name not in ARCHITECTURES or "attn_qkv" in ARCHITECTURES[name].modules:
+        return contents
+    if contents.metadata.get("general.type", "model") != "model":
+        return contents
+    settings, tensors = Settings(contents, name, lambda name: []), {}
+    for key, tensor in contents.tensors.items():
+        if not (match := _NAME.fullmatch(key)) or match[2] != "attn_qkv":
+            tensors[key] = tensor
+            continue
+        heads = settings.count("attention.head_count")
+        shared, start = settings.count("attention.head_count_kv", heads), tensor.start
+        total = heads + 2 * shared
+        if not tensor.shape or tensor.shape[0] % total or tensor.nbytes % tensor.shape[0]:
+            raise damaged(contents.path, f"tensor {key!r} does not hold the rows of {total} heads")
+        for role, count in (("q", heads), ("k", shared), ("v", shared)):
+            if (own := key.replace("qkv", role)) in contents.tensors:
+                raise damaged(contents.path, f"it has both {key!r} and {own!r}")
+            shape = (tensor.shape[0] // total * count, *tensor.shape[1:])
+            tensors[own] = Tensor(tensor.type, shape, start, tensor.nbytes // total * count)
+            start += tensors[own].nbytes
+    return replace(contents, tensors=tensors)
 
 
 def find_model(contents: Contents, numbers: Callable[[str], list[float]]) -> Model | None:

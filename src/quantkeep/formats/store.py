@@ -60,20 +60,20 @@ class Store:
         return read_json(self.checkpoint.shards[0].path.parent / name)
 
     @cached_property
-    def config(self) -> dict[str, Any]:
-        """``config.json``, unless the path names one file that the config is not for."""
+    def has_side_files(self) -> bool:
+        """False where the path names one file that its folder's configs are not for."""
         head = self.checkpoint.shards[0].path.name
         described = head.startswith(("model", "diffusion_pytorch_model", "pytorch_model"))
-        return self.side_json("config.json") if described or self.checkpoint.path.is_dir() else {}
+        return described or self.checkpoint.path.is_dir()
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.side_json("config.json") if self.has_side_files else {}
 
     @cached_property
     def quantization(self) -> dict[str, Any]:
         """The config's ``quantization_config``."""
-        for holder in (self.config, self.config.get("text_config")):
-            for key in ("quantization_config", "compression_config"):
-                if isinstance(holder, dict) and isinstance(holder.get(key), dict):
-                    return holder[key]
-        return {}
+        return quantization_of(self.config)
 
     @property
     def method(self) -> str | None:
@@ -141,6 +141,14 @@ def is_conv1d(config: Mapping[str, Any], key: str) -> bool:
 def is_embedding(module: str) -> bool:
     """A file records no classes, so this goes by the usual names."""
     return bool(re.search(_EMBEDDINGS, module))
+
+
+def quantization_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    for holder in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(holder, dict) and isinstance(holder.get(key), dict):
+                return holder[key]
+    return {}
 
 
 def without_quantization(config: Any) -> Any:

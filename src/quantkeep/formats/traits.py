@@ -3,15 +3,15 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
-from quantkeep.errors import UnsupportedError
+from quantkeep.errors import UnsupportedError, listing
 from quantkeep.formats.store import Store
 
 FLOATS: tuple[str, ...] = ("F32", "BF16", "F16")
 FLOAT8 = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
 FLOAT8 |= {"F8_E4M3FNUZ": "e4m3fnuz", "F8_E5M2FNUZ": "e5m2fnuz"}
-_NESTED_REPETITION = re.compile(r"[*+?|}][^()]*\)+[*+{]")
 
 
 def is_count(value: object) -> TypeGuard[int]:
@@ -25,13 +25,27 @@ def positive(value: Any, what: str) -> int:
     return value
 
 
-def layer_pattern(pattern: str) -> re.Pattern[str]:
-    if _NESTED_REPETITION.search(pattern):
-        raise ValueError(f"the layer pattern {pattern!r} nests repetitions, and may never finish")
-    try:
-        return re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"the layer pattern {pattern!r} is no regular expression") from error
+def require_conventions(
+    store: Store,
+    settings: Mapping[str, Any],
+    known: Mapping[str, tuple[str, ...]],
+    suspect: re.Pattern[str],
+) -> None:
+    """Refuse a setting that may change what a scale means, unless it and its value are known."""
+    for name, value in settings.items():
+        if name in known:
+            if value is None or str(value).strip().lower() in known[name]:
+                continue
+            rest = f"The known values are {listing(known[name])}. "
+        elif value and suspect.search(name.lower()):
+            rest = ""
+        else:
+            continue
+        raise UnsupportedError(
+            f"{store.checkpoint.path}: its config sets {name} to {repr(value)[:200]}, and "
+            f"quantkeep does not know what that makes of the scales. {rest}Dequantize the model "
+            "with the tool that wrote it, or upgrade quantkeep."
+        )
 
 
 def float_dtype(store: Store, otherwise: str) -> str:

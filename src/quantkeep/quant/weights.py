@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -38,6 +38,10 @@ class Weight:
     """Whether the float model holds the transpose of all this."""
     scheme: str = ""
     """The label of a quantized weight."""
+    path: str = ""
+    """The checkpoint that holds it, for messages."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The name that each part has there."""
 
     def dtype_for(self, dtype: torch.dtype | None) -> torch.dtype:
         """Only floats follow an override. Counters, masks and 8-bit floats keep their type."""

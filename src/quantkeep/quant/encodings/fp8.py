@@ -1,4 +1,4 @@
-"""8-bit floats that are multiplied by a scale for each block, row or tensor."""
+"""8-bit floats with a scale for each block, row or tensor."""
 
 import math
 
@@ -19,7 +19,7 @@ def scale_values(scale: torch.Tensor) -> torch.Tensor:
     return scale
 
 
-def scaled(encoded: Encoded) -> Description:
+def scaled(encoded: Encoded, divide: bool = False) -> Description:
     """``weight`` holds the codes, and ``scale`` a row-major grid for each of its matrices.
 
     Attributes:
@@ -41,7 +41,8 @@ def scaled(encoded: Encoded) -> Description:
     bands = -(-height // tall)
     grid = scale.reshape(rows // height * bands, -(-columns // wide))
     scale_values(grid[:1])
-    compute = encoded.dtype if encoded.attributes.get("narrow") else torch.float32
+    narrow = encoded.attributes.get("narrow") or (divide and _fits(scale, encoded.dtype))
+    compute = encoded.dtype if narrow else torch.float32
     # In a stack, a short band would put the next matrix's blocks out of step, so bands are split.
     step = tall if rows == height else math.gcd(tall, height)
 
@@ -53,9 +54,22 @@ def scaled(encoded: Encoded) -> Description:
         else:
             firsts = torch.arange(start, stop, step, device=grid.device)
             cut = grid.index_select(0, firsts // height * bands + firsts % height // tall)
-        return Affine(byte_codes(data[start:stop]), (step, wide), scale_values(cut), compute)
+        codes = byte_codes(data[start:stop])
+        return Affine(codes, (step, wide), scale_values(cut), compute, divide=divide)
 
     return Description(rows, columns, read, step=step if len(grid) > 1 else 1)
 
 
-ENCODINGS: dict[str, Encoding] = {"fp8.scaled": scaled}
+def divided(encoded: Encoded) -> Description:
+    """The parts and the ``block`` of ``scaled``, but the scale divides, in the weight's dtype.
+
+    Where a scale overflows float16, which would make zeros of its block, all is done in float32.
+    """
+    return scaled(encoded, divide=True)
+
+
+def _fits(scale: torch.Tensor, dtype: torch.dtype) -> bool:
+    return dtype != torch.float16 or scale.is_meta or bool(scale.to(dtype).isfinite().all())
+
+
+ENCODINGS: dict[str, Encoding] = {"fp8.scaled": scaled, "fp8.divided": divided}

@@ -5,16 +5,18 @@ are read here. The others are decoded by the ``gguf`` package, a few rows at a t
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.gguf_header import gguf_package
+from quantkeep.formats.traits import positive
 from quantkeep.quant.description import E2M1, Affine, Codes, Description, integers
 from quantkeep.quant.encodings import Encoded, Encoding, Update
 from quantkeep.quant.encodings.fp8 import scale_values
+from quantkeep.quant.evaluate import evaluate
 
 _BLOCK = 32
 
@@ -111,16 +113,44 @@ def blocks(encoded: Encoded) -> Description:
     Attributes:
         type: GGML's name for the blocks, such as ``"Q4_K"``.
         head: If rows are interleaved for rotary embeddings, the rows in an attention head.
+        columns: The values in a stored row, if the weight was reshaped to fill whole blocks.
     """
     name, head = encoded.attributes["type"], encoded.attributes.get("head")
     count, size, decode = (_BLOCK, *_NATIVE[name]) if name in _NATIVE else _by_package(name)
-    rows, columns = math.prod(encoded.shape[:-1]), encoded.shape[-1]
+    columns = positive(encoded.attributes.get("columns", encoded.shape[-1]), "columns")
+    rows = math.prod(encoded.shape) // columns
     stored = encoded.parts["blocks"]
     if stored.dtype != torch.uint8 or columns % count:
         raise ValueError(f"{stored.dtype} does not hold {columns} columns of {name}")
     data = stored.reshape(rows, columns // count, size)
     _rows(data, head, 0, 0)
     return Description(rows, columns, lambda start, stop: decode(_rows(data, head, start, stop)))
+
+
+_HALVES = {
+    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ1_S"), (0, 2)),
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), (0, 2)),
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 4)),
+    **dict.fromkeys(("Q3_K", "Q6_K", "TQ1_0", "TQ2_0"), (-2, None)),
+    "Q2_K": (-4, None),
+}
+"""The bytes of a block that hold its float16 scale, and its offset if it has one."""
+
+
+def block_scales(encoded: Encoded, nbytes: int) -> Iterator[torch.Tensor]:
+    """Yield the scales in each run of about so many bytes. Rare types give their values instead."""
+    name = encoded.attributes["type"]
+    try:
+        size, decode = _NATIVE[name] if name in _NATIVE else _by_package(name)[1:]
+    except UnsupportedError:
+        return  # Such a weight can be copied, and nothing else.
+    for run in encoded.parts["blocks"].reshape(-1, size).split(nbytes // size):
+        if name in _HALVES:
+            yield run[:, slice(*_HALVES[name])].view(torch.float16).contiguous()
+        elif name == "MXFP4":
+            yield run[:, 0].view(torch.float8_e8m0fnu)
+        else:
+            yield from (evaluate(decode(piece[None])) for piece in run.split(4096))
 
 
 def reorder(encoded: Encoded, values: torch.Tensor, first: int) -> torch.Tensor:

@@ -1,0 +1,113 @@
+"""Recognizing codes and scales that no reader has explained, by their names, dtypes and shapes."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+_KNOWN_SCALES = re.compile(
+    r"(^|\.)(weight_scale\w*|weight_global_scale|weight_zero_point|weight_g_idx|scale_weight"
+    r"|qzeros|g_idx|SCB|weight\.(nested_)?absmax|weight\._scale|weight\._shift|_weight_scale"
+    r"|\w*weight_quantizer\._amax|weight_fake_quant\.scale)$"
+)
+_KNOWN_CODES = re.compile(
+    r"(^|\.)(qweight|weight_packed|W_q|weight\._data(\._data)?|_weight_qdata)$"
+)
+_SCALE = re.compile(r"[a-z]?scal(es?|ers?|ing)\d*|sf|a(bs)?max|[a-z]?zeros?|zp", re.IGNORECASE)
+_FILLER = re.compile(
+    r"|[a-z]?weights?|kernel|q?data|codes|packed|quant\w*|inv|global|block|factors?|points?|fp8"
+)
+"""The words in which the keys of codes and of their scales may differ."""
+_OF_ACTIVATIONS = re.compile(r"act|in|out|(k|v|kv|q|prob)_scale|scale_input")
+_NO_WEIGHT = re.compile(r"bias|mask")
+_INTEGERS = ("I8", "U8", "I16", "U16", "I32", "U32", "F4", "F6_E2M3", "F6_E3M2")
+
+LOOSE_REMEDY = (
+    "Open the folder that has its config, or load the model with the tool that wrote it and save "
+    "that with quantkeep"
+)
+
+
+class Stored(NamedTuple):
+    dtype: str
+    """As safetensors names it."""
+    shape: tuple[int, ...]
+
+
+def is_scale_name(name: str) -> bool:
+    return any(map(_SCALE.fullmatch, re.split(r"[._]", name)))
+
+
+def find_loose(
+    tensors: Mapping[str, Stored], *, quantized: bool = False, decoded: Iterable[str] = ()
+) -> Iterator[tuple[str, str]]:
+    """Yield each tensor that cannot pass as it is into a float model, with the reason.
+
+    Args:
+        tensors: Those that are no part of a described weight.
+        quantized: Whether a config says so. Otherwise 8-bit floats without a scale are a storage
+            dtype, as in many diffusion checkpoints.
+        decoded: The keys of the described weights.
+    """
+    matrices = {
+        key: tensor
+        for key, tensor in tensors.items()
+        if len(tensor.shape) > 1 and (tensor.dtype in _INTEGERS or tensor.dtype.startswith("F8"))
+        if not _NO_WEIGHT.search(_name(key))
+    }
+    scales = _scales_of(matrices, tensors) if matrices else {}
+    for key, tensor in tensors.items():
+        is_weight = key in matrices and _name(key) == "weight"
+        if key in scales:
+            yield key, f"holds codes, but no config says how {scales[key]!r} beside it scales them"
+        elif _KNOWN_CODES.search(key) or (is_weight and (quantized or tensor.dtype in _INTEGERS)):
+            yield key, "holds codes, but no scale or setting that decodes them is there"
+    layers = {_module(key) for key in decoded if _name(key) == "weight"}
+    for key in tensors:
+        beside = _module(key) in layers and not _OF_ACTIVATIONS.match(_name(key))
+        if _KNOWN_SCALES.search(key) or (beside and is_scale_name(_name(key))):
+            yield key, "is a scale that no quantized weight uses"
+
+
+def _scales_of(matrices: Mapping[str, Stored], tensors: Mapping[str, Stored]) -> dict[str, str]:
+    """Find a scale for each matrix that has one: by their keys, or as a neighbour in its module."""
+    by_stem: dict[tuple[str, ...], list[str]] = {}
+    by_module: dict[str, list[str]] = {}
+    named: dict[str, list[str]] = {}
+    for key in tensors:
+        if is_scale_name(key):
+            by_stem.setdefault(_stem(key), []).append(key)
+        if is_scale_name(_name(key)):
+            named.setdefault(_module(key), []).append(key)
+        elif not _NO_WEIGHT.search(_name(key)):
+            by_module.setdefault(_module(key), []).append(key)
+    found = {}
+    for key, (dtype, shape) in matrices.items():
+        near = by_stem.get(_stem(key), [])[:8]
+        # A module with other matrices may have scales of its own, such as CLIP's logit_scale.
+        if _name(key) == "weight" or dtype in _INTEGERS:
+            near += named.get(_module(key), [])[:8]
+        if _name(key) == "weight":
+            others = by_module.get(_module(key), [])
+            near += [k for k in others if math.prod(tensors[k].shape) < math.prod(shape)]
+        # Where a whole model was cast to 8-bit floats, its own scales were too.
+        if scale := next((k for k in near if k != key and _apart(tensors[k].dtype, dtype)), None):
+            found[key] = scale
+    return found
+
+
+def _apart(scale: str, codes: str) -> bool:
+    return scale != codes or codes in _INTEGERS
+
+
+def _stem(key: str) -> tuple[str, ...]:
+    words = re.split(r"[._]", key)
+    return tuple(word for word in words if not (_FILLER.fullmatch(word) or _SCALE.fullmatch(word)))
+
+
+def _module(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _name(key: str) -> str:
+    return key.rpartition(".")[2]
