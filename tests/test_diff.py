@@ -1,15 +1,19 @@
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from torchao.quantization.utils import compute_error
 
 import quantkeep as qk
 from quantkeep.cli.main import main
-from tests.architectures import LLAMA
+from tests.architectures import CONVNET, LLAMA, images
+from tests.cases import all_cases
+from tests.formats.folders import write_folder
 
 
 def test_errors_are_the_librarys_own_and_the_worst_comes_first():
@@ -62,3 +66,78 @@ def test_names_stay_text_in_the_table_and_the_plot(capsys):
     assert main(["diff", "a", "a", "--plot", "plot.png"]) == 0
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
     assert main(["diff", "a", "b", "--plot", "plot.txt"]) == 2
+
+
+def calibrated(size, activations="int8"):
+    torch.manual_seed(0)
+    model, data = nn.Sequential(nn.Linear(64, 8)), torch.randn(4, 64) * size
+    options = {"activations": activations, "calibrate": lambda model: model(data)}
+    return qk.freeze(qk.fake_quantize(model, "int8", **options))
+
+
+def test_two_calibrations_differ_in_every_format(capsys):
+    for name, size in (("a", 1), ("b", 0.01)):
+        qk.save(calibrated(size), name)
+        qk.convert(name, f"{name} served", to="compressed-tensors")
+        assert qk.diff(name, f"{name} served").equal
+    for pair in (("a", "b"), ("a", "b served"), ("a served", "b served")):
+        assert main(["diff", *pair]) == 1
+        assert "0 (activations)" in capsys.readouterr().out
+    scales = [qk.load_state_dict(f"{name} served")["0.input_scale"] for name in "ab"]
+    assert qk.diff("a", "b").layers[0].max_error == pytest.approx((scales[0] - scales[1]).item())
+
+
+def test_activations_of_another_kind_differ_and_on_one_side_are_mentioned(capsys):
+    qk.save(calibrated(1), "a")
+    qk.save(calibrated(1, qk.TensorQuantizer("int8", dynamic=True)), "dynamic")
+    assert not qk.diff("a", "dynamic").equal
+    assert main(["dequantize", "a", "floats"]) == main(["diff", "floats", "a"]) == 0
+    assert "only a quantizes activations" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "quanto-w8a8_convnet",
+        "modelopt-int8_convnet",
+        "torch_ao-static",
+        "torch_ao-qat",
+        "fx-converted",
+        "fx-pt2e",
+    ],
+)
+def test_each_library_s_calibrations_are_compared(name):
+    case = replace(all_cases()[name], architecture=CONVNET)
+    for folder, size in (("a", 1), ("again", 1), ("b", 3)):
+        model = case.quantize(CONVNET.build(), lambda model, size=size: model(images() * size))
+        qk.save(model, folder)
+    assert qk.diff("a", "again").equal
+    assert any(layer.name.endswith("(activations)") for layer in qk.diff("a", "b").layers)
+
+
+@pytest.mark.parametrize("name", ["a.input_scale", "attention.k_scale"])
+def test_another_tool_s_activation_scales_are_compared(name):
+    tensors = {"a.weight": torch.ones(4, 4).to(torch.float8_e4m3fn)}
+    tensors |= dict.fromkeys(
+        ["a.weight_scale", "a.input_scale", "attention.k_scale"], torch.ones(1)
+    )
+    config = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
+    first = write_folder(tensors, config)
+    assert qk.diff(first, write_folder(tensors, config)).equal
+    (layer,) = qk.diff(first, write_folder(tensors | {name: torch.ones(1) * 3}, config)).layers
+    assert (layer.name, layer.max_error) == (f"{name.split('.')[0]} (activations)", 2)
+
+
+def test_all_else_that_both_sides_hold_is_compared():
+    model = LLAMA.build()
+    qk.save(model, "bare")
+    for name, moment in (("a", 1.0), ("again", 1.0), ("b", 2.0)):
+        qk.save(model, name, extra={"moments": [torch.tensor([moment])]})
+    assert qk.diff("a", "again").equal
+    assert qk.diff("a", "bare").equal
+    assert [layer.name for layer in qk.diff("a", "b").layers] == ["extra"]
+    model.config.rms_norm_eps *= 2
+    model.model.rotary_emb.inv_freq *= 2
+    qk.save(model, "other")
+    names = {layer.name for layer in qk.diff("bare", "other").layers}
+    assert names >= {"config.rms_norm_eps", "model.rotary_emb.inv_freq"}

@@ -5,22 +5,34 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from quantkeep.api.beyond_weights import (
+    APART,
+    SAME,
+    Gap,
+    Side,
+    activation_gap,
+    activations,
+    gap_of,
+    other_differences,
+)
 from quantkeep.api.opening import open_source
 from quantkeep.api.sources import Source
 from quantkeep.container.checksums import verify_checksums
-from quantkeep.container.manifest import StateRecord, Value
+from quantkeep.container.manifest import Inline, StateRecord, Value
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.references import Reach
 from quantkeep.container.system import collector_paused
 from quantkeep.progress import Progress, track
-from quantkeep.quant.compare import difference
-from quantkeep.quant.weights import Weight, check, float_runs
+from quantkeep.quant.weights import Weight, float_runs
 from quantkeep.tensors.memory import dtype_name
 
 
 @dataclass(frozen=True)
 class LayerDiff:
-    """A tensor that both checkpoints have, with other values or another scheme."""
+    """A tensor, value or setting that both checkpoints have, with other values or another scheme.
+
+    A module's activation scales are one entry, named as in ``"fc (activations)"``.
+    """
 
     name: str
     position: int
@@ -39,20 +51,24 @@ class DiffReport:
 
     paths: tuple[str, str]
     equal: bool
-    """Whether both have the same tensors with the same values, in whatever schemes."""
+    """Whether both have the same tensors with the same values, in whatever schemes, and agree in
+    all else that both hold."""
     compared: int
     missing: tuple[str, ...]
     """The tensors that only the first has."""
     extra: tuple[str, ...]
     layers: tuple[LayerDiff, ...]
     """The worst first."""
+    activations_only_in: str | None = None
+    """The path of the one side that quantizes activations, where the other has none to compare."""
 
 
 @collector_paused()
 def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
     """Compare two checkpoints of any readable formats by their dequantized values, streaming.
 
-    Activation scales and what was saved as ``extra`` are not compared.
+    Activation scales, config settings, non-persistent buffers and ``extra`` are compared where both
+    sides hold them.
 
     >>> import torch
     >>> from quantkeep import save
@@ -61,7 +77,8 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
     >>> diff("a", "b").layers[0].max_error
     0.5
     """
-    (first, first_values), (second, second_values) = _open(a, progress), _open(b, progress)
+    (left, first_values), (right, second_values) = _open(a, progress), _open(b, progress)
+    first, second = left.source, right.source
     old, new = _with_ties(first, second), _with_ties(second, first)
     shared = sorted(old.keys() & new.keys(), key=_natural)
     layers = []
@@ -78,27 +95,41 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
                 )
             advance(_nbytes(pair[0]))
     values = [key for key in first_values if key in second_values]
+    others = [(key, first_values[key] != second_values[key]) for key in values]
+    others += other_differences(left, right)
+    gaps = [(name, "value", APART if differs else SAME) for name, differs in others]
+    ours, theirs = activations(left), activations(right)
+    for module in ours | theirs if ours and theirs else ():
+        gap = activation_gap(ours.get(module), theirs.get(module))
+        gaps.append((f"{module} (activations)".strip(), "scales", gap))
     layers += [
-        LayerDiff(key, at, ("value", "value"), ((), ()), math.inf, -math.inf)
-        for at, key in enumerate(values, len(shared))
-        if first_values[key] != second_values[key]
+        LayerDiff(name, at, (kind, kind), ((), ()), *gap)
+        for at, (name, kind, gap) in enumerate(gaps, len(shared))
+        if gap != SAME
     ]
-    missing = (*(k for k in old if k not in new), *(k for k in first_values if k not in values))
-    extra = (*(k for k in new if k not in old), *(k for k in second_values if k not in values))
+    lone = None if bool(ours) == bool(theirs) else str(a if ours else b)
+    missing = (
+        *(k for k in old if k not in new),
+        *(k for k in first_values if k not in second_values),
+    )
+    extra = (
+        *(k for k in new if k not in old),
+        *(k for k in second_values if k not in first_values),
+    )
     equal = not (missing or extra or any(layer.max_error for layer in layers))
     layers.sort(key=lambda layer: layer.snr_db)
     return DiffReport(
-        (str(a), str(b)), equal, len(shared) + len(values), missing, extra, (*layers,)
+        (str(a), str(b)), equal, len(shared) + len(gaps), missing, extra, (*layers,), lone
     )
 
 
-def _open(path: StrPath, progress: Progress) -> tuple[Source, dict[str, Value]]:
+def _open(path: StrPath, progress: Progress) -> tuple[Side, dict[str, Value]]:
     opened, values = open_source(path), dict[str, Value]()
     if opened.checkpoint:
         verify_checksums(opened.checkpoint, keep=False, progress=progress)
         checkpoint, values = _without_values(opened.checkpoint)
         opened = replace(opened, checkpoint=checkpoint)
-    return opened.source(), values
+    return Side(opened.source(), opened.checkpoint), values
 
 
 def _without_values(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Value]]:
@@ -106,7 +137,8 @@ def _without_values(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Value
     if (state := checkpoint.manifest.state) is None:
         return checkpoint, {}
     values = {k: v for k, v in state.values.items() if not (isinstance(v, dict) and "tensor" in v)}
-    inside = sorted(Reach(checkpoint).add_values(values.values()).keys)
+    reach, records = Reach(checkpoint).add_values(values.values()), checkpoint.manifest.tensors
+    inside = sorted(reach.keys | {name for name in reach.records if type(records[name]) is Inline})
     keys = [key for key in dict.fromkeys(state.keys + inside) if key not in values]
     manifest = msgspec.structs.replace(checkpoint.manifest, state=StateRecord(keys, state.values))
     return replace(checkpoint, manifest=manifest), values
@@ -122,14 +154,12 @@ def _with_ties(source: Source, other: Source) -> dict[str, Weight]:
     return weights | {key: weights[ties[key]] for key in wanted if ties[key] in weights}
 
 
-def _measure(old: Weight, new: Weight, first: Source, second: Source) -> tuple[float, float]:
+def _measure(old: Weight, new: Weight, first: Source, second: Source) -> Gap:
     if _shape(old) != _shape(new):
-        return math.inf, -math.inf
-    check(old)
-    check(new)
-    found = difference(float_runs(old, None, first.release), float_runs(new, None, second.release))
-    ratio = found.signal / found.noise if found.noise else math.inf
-    return found.largest, 10 * math.log10(ratio) if ratio > 0 else -math.inf
+        return APART
+    first.check(old)
+    second.check(new)
+    return gap_of(float_runs(old, None, first.release), float_runs(new, None, second.release))
 
 
 def _natural(key: str) -> list[tuple[int, str]]:

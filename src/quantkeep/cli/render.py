@@ -107,6 +107,8 @@ def comparison(report: "DiffReport", every: bool) -> str:
         for path, names in zip(report.paths, (report.missing, report.extra), strict=True)
         if names
     ]
+    if path := report.activations_only_in:
+        lines.append(f"only {path} quantizes activations, so its outputs may differ")
     schemes = Counter(layer.schemes for layer in report.layers if len(set(layer.schemes)) > 1)
     lines += [f"{a} -> {b}: {_counted(count, 'tensor')}" for (a, b), count in schemes.items()]
     shown = changed if every else changed[:_WORST]
