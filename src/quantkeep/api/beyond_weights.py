@@ -27,7 +27,7 @@ _QPARAM = re.compile(r"scale|zero_point|amax|amin|min_val|max_val|^[kv]_bias$|bi
 _ROUNDING = 1e-6
 """Formats store a scale, its inverse or its range in float32, and each rounds in its own place."""
 _INCIDENTAL = re.compile(
-    r"^_|dtype$|_version$|_token_ids?$|^(architectures|tie_\w+|use_cache|return_dict"
+    r"^_|dtype$|_version$|_token_ids?$|^(architectures|model_type|tie_\w+|use_cache|return_dict"
     r"|output_(attentions|hidden_states)|initializer_\w+|auto_map|name_or_path|pretraining_tp)$"
 )
 """Config keys that writers fill in differently, and that leave the model what it is."""

@@ -22,6 +22,8 @@ _OF_ACTIVATIONS = re.compile(r"act|in|out|(k|v|kv|q|prob)_scale|scale_input")
 _NO_WEIGHT = re.compile(r"bias|mask")
 _INTEGERS = ("I8", "U8", "I16", "U16", "I32", "U32", "F4", "F6_E2M3", "F6_E3M2")
 
+_NEAREST = 8
+"""One scale is enough to refuse, and trying all would be quadratic in a flat state dict."""
 LOOSE_REMEDY = (
     "Open the folder that has its config, or load the model with the tool that wrote it and save "
     "that with quantkeep"
@@ -59,7 +61,7 @@ def find_loose(
     for key, tensor in tensors.items():
         is_weight = key in matrices and _name(key) == "weight"
         if key in scales:
-            yield key, f"holds codes, but no config says how {scales[key]!r} beside it scales them"
+            yield key, f"holds codes, and {scales[key]!r} is a scale that no config explains"
         elif _KNOWN_CODES.search(key) or (is_weight and (quantized or tensor.dtype in _INTEGERS)):
             yield key, "holds codes, but no scale or setting that decodes them is there"
     layers = {_module(key) for key in decoded if _name(key) == "weight"}
@@ -83,10 +85,10 @@ def _scales_of(matrices: Mapping[str, Stored], tensors: Mapping[str, Stored]) ->
             by_module.setdefault(_module(key), []).append(key)
     found = {}
     for key, (dtype, shape) in matrices.items():
-        near = by_stem.get(_stem(key), [])[:8]
+        near = by_stem.get(_stem(key), [])[:_NEAREST]
         # A module with other matrices may have scales of its own, such as CLIP's logit_scale.
         if _name(key) == "weight" or dtype in _INTEGERS:
-            near += named.get(_module(key), [])[:8]
+            near += named.get(_module(key), [])[:_NEAREST]
         if _name(key) == "weight":
             others = by_module.get(_module(key), [])
             near += [k for k in others if math.prod(tensors[k].shape) < math.prod(shape)]
