@@ -14,8 +14,8 @@ from typing import NamedTuple
 import regex
 
 MAX_SECONDS = 0.5
-"""How far matching may fall behind what the modules so far have earned."""
 SECONDS_PER_MODULE = 0.0005
+"""Matching may take this long in all, or this long for each module if that is more."""
 MAX_LENGTH = 30_000
 """Of an expression with its counted repetitions written out, since compiling cannot be stopped."""
 
@@ -47,7 +47,7 @@ class Patterns:
         self._texts, self._anywhere = list(patterns), anywhere
         self._anchored, self._floating, self._whole = _Node(), _Node(), list[int]()
         self._compiled: dict[str, regex.Pattern[str]] = {}
-        self._left = MAX_SECONDS
+        self._left, self._modules = MAX_SECONDS, 0
         for position, text in enumerate(self._texts):
             self._add(position, text)
 
@@ -70,8 +70,10 @@ class Patterns:
         """Return the position of the first pattern that matches."""
         if not self._texts:
             return None
-        # Processor time, so that a busy machine refuses nothing.
-        deadline = time.thread_time() + min(self._left + SECONDS_PER_MODULE, MAX_SECONDS)
+        self._modules += 1
+        earned = SECONDS_PER_MODULE * (self._modules * SECONDS_PER_MODULE > MAX_SECONDS)
+        # Processor time, so that a busy machine refuses nothing. It cannot be saved up.
+        deadline = time.thread_time() + min(self._left + earned, MAX_SECONDS)
         best = len(self._texts)
         for position, text, start in self._candidates(module, deadline):
             if position < best and self._matches(position, text, module, start, deadline):
