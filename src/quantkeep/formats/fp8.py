@@ -108,7 +108,7 @@ def _require_multiplier(store: Store, scale: str) -> None:
     """No weight exceeds the largest code, so a multiplier is at most one and a divisor is more."""
     entry = store.entry(scale)
     if scale.endswith("_scale_inv") and entry.dtype == "F32":
-        data = store.checkpoint.homes[scale].data(entry)[:4096]
+        data = store.checkpoint.view(scale)[:4096]
         if any(1 < value < math.inf for (value,) in struct.iter_unpack("<f", data)):
             raise unsupported(
                 store,
