@@ -1,8 +1,9 @@
 """Undoing a restore that fails halfway."""
 
-import copy
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -16,13 +17,15 @@ def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
     modules = [(module, type(module), dict(vars(module))) for module in model.modules()]
     # Containers are refilled rather than replaced, because hook handles refer to them.
     containers = [
-        (value, copy.copy(value))
+        (value, _contents(value))
         for _, _, attributes in modules
         for value in attributes.values()
         if isinstance(value, dict | set | list)
     ]
     configs = {id(config): config for *_, found in modules for config in [found.get("config")]}
-    containers += [(vars(c), dict(vars(c))) for c in configs.values() if hasattr(c, "__dict__")]
+    containers += [
+        (vars(c), _contents(vars(c))) for c in configs.values() if hasattr(c, "__dict__")
+    ]
     parameters = [
         (parameter, parameter.data, parameter.requires_grad, parameter.grad)
         for parameter in model.parameters()
@@ -36,8 +39,27 @@ def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
             vars(module).clear()
             vars(module).update(attributes)
         for container, contents in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
+            _refill(container, contents)
         for parameter, data, requires_grad, grad in parameters:
             parameter.data, parameter.requires_grad, parameter.grad = data, requires_grad, grad
         raise
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return list((OrderedDict if isinstance(container, OrderedDict) else dict).items(container))
+    return list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    """Go by the built-in classes, since a subclass may be frozen, as diffusers' configs are."""
+    if isinstance(container, list):
+        list.__setitem__(container, slice(None), contents)
+    elif isinstance(container, set):
+        set.clear(container)
+        set.update(container, contents)
+    else:
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        base.clear(container)
+        for key, value in contents:
+            base.__setitem__(container, key, value)
