@@ -27,7 +27,9 @@ from quantkeep.formats.store import Store
 from quantkeep.models import blueprint
 from quantkeep.models.assign import records_for
 from quantkeep.models.attachments import unwrap
+from quantkeep.models.choices import Choices, choices_of, no_choices
 from quantkeep.models.placement import Device, skeleton_placement
+from quantkeep.models.reinstate import Reinstatement
 from quantkeep.models.restore import restore
 from quantkeep.progress import Progress
 from quantkeep.tensors.decoder import Decoder
@@ -51,11 +53,16 @@ def restore_model(
     portable: bool = False,
     progress: Progress = False,
     provided: Provided = NONE_PROVIDED,
+    needs_code: bool = True,
 ) -> nn.Module:
-    """Do the work of ``load``. With a device map, the checkpoint must have spare mappings."""
+    """Do the work of ``load``. With a device map, the checkpoint must have spare mappings.
+
+    ``needs_code`` is False for a caller whose user has no way to supply any, and is only warned.
+    """
     if max_memory is not None and not isinstance(device_map, str):
         raise UsageError("max_memory only applies to a device_map such as 'auto'.")
     hidden: dict[str, str] = {}
+    saved = checkpoint.manifest.modules
     if portable:
         checkpoint, hidden = as_portable(described(checkpoint, blueprint.weight_shapes))
     elif checkpoint.manifest.state and (
@@ -67,11 +74,17 @@ def restore_model(
         )
     manifest = checkpoint.manifest
     reach = Reach(checkpoint, provided).add_model().add_tensors(hidden.values())
+    if portable:
+        reach.add_values(v for r in saved for v in (r.attributes, *r.rank_attributes))
     registry = audited(reach, trusted, {tag for r in manifest.modules for tag in r.adapters})
+    choices: Choices = no_choices
     if model is None:
         model = _build_model(checkpoint)
-    elif strict:
-        blueprint.require_same_config(unwrap(model), manifest.blueprint, checkpoint.path)
+    else:
+        if strict:
+            blueprint.require_same_config(unwrap(model), manifest.blueprint, checkpoint.path)
+        if any(record.attributes for record in saved):
+            choices = choices_of(model, manifest.blueprint)
     plan = None
     if device_map is not None:
         plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
@@ -81,11 +94,12 @@ def restore_model(
     decoder = Decoder(checkpoint, registry, for_model=True, drift=registry.drift())
     decoder.provide(provided)
     placement = plan.placement if plan else skeleton_placement(model, device)
+    steps = Reinstatement(saved, decoder, placement, choices, portable, strict and needs_code)
     records = manifest.modules
     if manifest.state is not None:
         records, leftovers = records_for(model, manifest.state, decoder, placement, hidden)
         _report_leftovers(checkpoint, leftovers, strict)
-    model = restore(model, records, decoder, registry, placement, strict)
+    model = restore(model, records, decoder, registry, placement, strict, steps)
     if plan:
         _dispatcher().dispatch(model, records, plan, checkpoint.on_spare_mappings(), registry)
     return model

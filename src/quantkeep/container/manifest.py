@@ -91,7 +91,11 @@ class ModuleRecord(_Record):
     custom_state: Value = None
     """What the class adds to its state dict besides parameters and buffers."""
     attributes: Value = None
-    """Plain attributes that change together with the module's buffers."""
+    """A dict of plain attributes. An empty string stands for an item that was left out."""
+    rank_attributes: list[Value] = []
+    """Where the ranks differ, the attributes of each after the first that are its own."""
+    code: dict[str, list[str]] = {}
+    """The names of the hooks and functions that a skeleton must supply, by where they go."""
 
 
 class LayerRecord(_Record):
@@ -171,6 +175,16 @@ class Place(NamedTuple):
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def named_values(value: Value) -> dict[str, Value]:
+    """Open a stored dict with names for keys, and leave its values as they are stored."""
+    match value:
+        case None:
+            return {}
+        case {"dict": list(items)} if all(isinstance(name, str) for name in items[::2]):
+            return dict(zip(items[::2], items[1::2], strict=True))
+    raise ValueError("it is not a dict of names")
 
 
 def encode_manifest(manifest: Manifest) -> str:

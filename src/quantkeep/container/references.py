@@ -46,7 +46,7 @@ class Reach:
             self.add_values([*state.values.values(), state.metadata])
         for record in manifest.modules:
             self.add_values([*record.adapters.values(), record.settings])
-            self.add_values([record.custom_state, record.attributes])
+            self.add_values([record.custom_state, record.attributes, *record.rank_attributes])
         return self.add_tensors(_module_tensors(manifest))
 
     def _limit(self, depth: int) -> None:

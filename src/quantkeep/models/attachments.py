@@ -99,6 +99,17 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     return attributes
 
 
+def without_autocast(module: nn.Module) -> dict[str, Any]:
+    """Like ``own_attributes``, and also without the mixed precision that accelerate prepared."""
+    attributes = own_attributes(module)
+    original = attributes.pop("_original_forward", None)
+    if original is not None and "_old_forward" not in vars(module):
+        attributes["forward"] = original
+        if _is_class_forward(module, original):
+            del attributes["forward"]
+    return attributes
+
+
 def _is_class_forward(module: nn.Module, forward: Any) -> bool:
     """Accelerate leaves the class's own method bound on the instance, even once it is removed."""
     function = getattr(forward, "__func__", None)

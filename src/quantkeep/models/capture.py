@@ -11,8 +11,9 @@ from quantkeep.adapters.libraries import own_class
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import LayerRecord, ModuleRecord, join
 from quantkeep.models.attachments import all_tensors, tensor_tables, user_hooks
-from quantkeep.models.standard import STATEFUL, settings_of
+from quantkeep.models.standard import settings_of
 from quantkeep.models.survey import Node, children
+from quantkeep.models.unregistered import add_unregistered
 from quantkeep.tensors.encoder import Encoder
 from quantkeep.tensors.layer import Layer
 
@@ -71,6 +72,8 @@ def capture(nodes: list[Node], encoder: Encoder, registry: Registry) -> Captured
                 encoder.add_as(tensor, key)
     positions = {identity: at for at, identity in enumerate(distinct)}
     modules = [_record(node, positions, encoder) for node in distinct.values()]
+    # These go last, so that they name no tensor that is also a buffer or an adapter's.
+    add_unregistered([*distinct.values()], modules, encoder, opens_elsewhere=not quantized)
     for tag in {tag for record in modules for tag in record.adapters}:
         registry.note(tag)
     records = {key: encoder.layer(layer, key) for key, layer in layers.items()}
@@ -115,9 +118,6 @@ def _record(node: Node, positions: dict[int, int], encoder: Encoder) -> ModuleRe
         adapters={tag: encoder.value(c.state, join(path, tag)) for tag, c in node.claims.items()},
         settings=None if node.rebuilt else encoder.value(settings_of(module), path),
         custom_state=encoder.value(custom_state, join(path, "custom_state")),
-        attributes=encoder.value(
-            {k: vars(module)[k] for k in STATEFUL if k in vars(module)} or None, path
-        ),
     )
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -19,13 +19,20 @@ from quantkeep.errors import (
 )
 from quantkeep.models import attachments, fit, standard
 from quantkeep.models.attachments import unwrap
+from quantkeep.models.attributes import carry_unsaved
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.models.traces import describe
 from quantkeep.tensors.decoder import Decoder
-from quantkeep.tensors.types import require_known
 
 Placement = Callable[[str], torch.device]
 """Gives the device for a module, by its path in the float model."""
+
+
+class Steps(Protocol):
+    """What goes before and after the modules are restored, and is undone with them."""
+
+    def prepare(self, skeleton: nn.Module) -> None: ...
+    def finish(self, model: nn.Module, fits: bool) -> None: ...
 
 
 def restore(
@@ -35,12 +42,14 @@ def restore(
     registry: Registry,
     placement: Placement,
     strict: bool,
+    steps: Steps,
 ) -> nn.Module:
     """Return the restored model. If this raises, the skeleton is as it was."""
     job = _Restore(records, decoder, registry, placement, strict)
     where = decoder.checkpoint.path
     with rolled_back_on_error(skeleton):
         parallel = _parallel_parameters(skeleton)
+        steps.prepare(skeleton)
         job.hooks = {id(module): _detached_hook(module) for module in skeleton.modules()}
         model = job.visit(Place("", "", 0, records[0]), skeleton, parent_is_new=False)
         if job.problems:
@@ -53,6 +62,7 @@ def restore(
             warnings.warn(message, QuantkeepWarning, stacklevel=3)
         if model is not None:
             _redirect_references(model, job.successors)
+            steps.finish(model, fits=not job.problems)
         if model is None or (dataless := _dataless(model, placement)):
             raise ModelMismatchError(
                 f"{where} has no data for the meta tensors {listing(dataless)}. Build the model "
@@ -175,6 +185,7 @@ class _Restore:
         if replaced is not None:
             if replaced is not module:
                 attachments.copy_user_hooks(replaced, module)
+                carry_unsaved(replaced, module)
             if (hook := self.hooks.pop(id(replaced), None)) is not None:
                 self.reattach.append((module, hook))
         return module
@@ -300,9 +311,6 @@ class _Restore:
             errors: list[str] = []
             module._load_from_state_dict(entries, "", {}, False, [], [], errors)
             self._note(place, errors)
-        attributes = self.decoder.value(place.record.attributes, describe(place.path), device) or {}
-        require_known(attributes, standard.STATEFUL, "A restored attribute")
-        vars(module).update(attributes)
         for hook in attachments.user_hooks(module, "_load_state_dict_post_hooks"):
             hook(module, nn.modules.module._IncompatibleKeys([], []))
         for tag, state in self._states[place.position].items():

@@ -35,9 +35,6 @@ _COMPARED: dict[type, tuple[str, ...]] = {
 """Classes that are too involved to build from settings, but are still compared."""
 _KNOWN = STANDARD | {cls.__name__: cls for cls in _COMPARED}
 
-STATEFUL = ("max_seq_len_cached",)
-"""Attributes that are restored. Transformers' dynamic RoPE changes this one with its buffers."""
-
 
 @by_class
 def _setting_names(cls: type) -> tuple[str, ...]:
@@ -75,6 +72,8 @@ def build_standard(class_name: str, settings: dict[str, Any]) -> nn.Module:
 
 def differing_settings(module: nn.Module, saved: dict[str, Any]) -> list[str]:
     found = settings_of(module) or {}
+    if isinstance(module, nn.Embedding):
+        found.pop("padding_idx", None)  # It only holds a gradient back, unlike that of a bag.
     return [
         f"{name}={found[name]!r} where {value!r} was saved"
         for name, value in saved.items()

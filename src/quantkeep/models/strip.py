@@ -9,6 +9,7 @@ from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError
 from quantkeep.models import attachments
+from quantkeep.models.attributes import carry_attributes
 from quantkeep.models.floats import float_nodes
 from quantkeep.models.survey import Node, children
 from quantkeep.models.traces import describe
@@ -86,6 +87,7 @@ def _strip(node: Node, kept: Mapping[str, Node], registry: Registry) -> nn.Modul
     elif not any(claim.transparent for claim in node.claims.values()):
         module.train(old.training)
         attachments.copy_user_hooks(old, module)
+        carry_attributes(old, module, {n for c in node.claims.values() for n in c.attributes})
     if hook is not None and "_hf_hook" not in vars(module):
         attachments.attach_accelerate(module, hook)
     return module

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from quantkeep.adapters.registry import Registry
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.models.attachments import unwrap
+from quantkeep.models.attachments import own_attributes, unwrap
 from quantkeep.models.traces import Trace, describe, find_traces, require_complete
 
 
@@ -26,6 +27,15 @@ class Node:
     claims: dict[str, Claim]
     rebuilt: bool
     """Whether an adapter makes it, in place of the skeleton."""
+
+
+def unclaimed(node: Node) -> dict[str, Any]:
+    """Return the attributes of a module that no adapter accounts for."""
+    attributes = own_attributes(node.module)
+    for claim in node.claims.values():
+        for name in claim.attributes:
+            attributes.pop(name, None)
+    return attributes
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
