@@ -122,6 +122,20 @@ def data_parallel():
     assert torch.equal(qk.load("replicated", other).module.fc.weight, model.module.fc.weight)
 
 
+def attributes_that_differ():
+    rank, model = dist.get_rank(), MLP.build()
+    own = {"seen": 10 + rank, "noise": torch.full((rank + 1,), 1.0), "seed": torch.tensor(rank)}
+    if rank:
+        own["table"] = torch.ones(200, 200)
+        model.register_forward_hook(lambda module, args, out: out + 0)
+    vars(model).update(own, temperature=0.07)
+    qk.save(nn.parallel.DistributedDataParallel(model), "attributes")
+    assert qk.verify("attributes").checksummed
+    restored = qk.load("attributes", MLP.build(seed=1))
+    torch.testing.assert_close({name: vars(restored)[name] for name in own}, own, rtol=0, atol=0)
+    assert restored.temperature == 0.07
+
+
 def tensor_parallel():
     shape = (2, 2) if dist.get_world_size() == 4 else (1, dist.get_world_size())
     both = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))

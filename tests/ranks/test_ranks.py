@@ -18,6 +18,7 @@ STEPS = {
     2: (
         *("save", "load_what_one_process_saved", "refuse_another_scheme", "resume"),
         *("data_parallel", "through_dcp", "cut_by_columns", "scales_that_differ"),
+        "attributes_that_differ",
         *("one_rank_fails", "one_chunk_is_damaged", "one_rank_is_killed"),
     ),
     1: ("load",),

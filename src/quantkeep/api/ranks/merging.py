@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from quantkeep.api.ranks.attributes import join_attributes
 from quantkeep.container.manifest import Manifest, StateRecord, decode_manifest
 from quantkeep.errors import UnsupportedError, listing
 
@@ -36,7 +37,9 @@ def check_replicas(witnesses: Sequence[Mapping[str, Witness]]) -> list[str]:
 
 def merge_manifests(texts: Sequence[str]) -> tuple[Manifest, list[str]]:
     """Ranks may add keys of their own. Also return the other values that they differ in."""
-    merged, *others = (decode_manifest(text, "A rank's plan") for text in dict.fromkeys(texts))
+    decoded = {text: decode_manifest(text, "A rank's plan") for text in dict.fromkeys(texts)}
+    join_attributes([decoded[text] for text in texts])
+    merged, *others = decoded.values()
     differing: list[str] = []
     for other in others:
         if (other.modules, other.floats) != (merged.modules, merged.floats):

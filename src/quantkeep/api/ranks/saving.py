@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from quantkeep.api.plans import Plan
+from quantkeep.api.ranks.attributes import attribute_tensors
 from quantkeep.api.ranks.merging import Witness
 from quantkeep.api.ranks.outcomes import first_cause
 from quantkeep.api.ranks.writer import Share, StorageWriter
@@ -62,6 +63,7 @@ class _Planner(dcp.DefaultSavePlanner):
         kept = planned.own | {item.index.fqn for item in plan.items}
         free, loose = _buffers(planned.manifest)
         loose = loose if parallel.broadcasts_buffers(self._source) else set()
+        loose |= attribute_tensors(planned.manifest)
         witnesses = {
             blob.key: Witness(
                 digest_of(blob), not (blob.key in loose or blob.key.startswith("extra."))
