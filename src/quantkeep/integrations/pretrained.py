@@ -149,7 +149,12 @@ def load(call: Call) -> Any:
     skeleton = _skeleton(call.receiver, saved, options, folder, bool(checkpoint.manifest.state))
     refuse_options(options, "from_pretrained")
     model = restore_model(
-        checkpoint, skeleton, device_map=device_map, max_memory=max_memory, trusted=call.trusted
+        checkpoint,
+        skeleton,
+        device_map=device_map,
+        max_memory=max_memory,
+        trusted=call.trusted,
+        needs_code=False,
     ).eval()
     _require_dtype(model, dtypes, folder)
     if saved.library == "diffusers":
