@@ -14,6 +14,7 @@ from quantkeep.container.manifest import Blueprint, Manifest, StateRecord
 from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError
 from quantkeep.models.blueprint import config_files
+from quantkeep.models.code import warn_of_patches
 from quantkeep.quant.weights import Weight, stream
 from quantkeep.tensors.encoder import to_blob
 from quantkeep.tensors.memory import CODE_BY_DTYPE, dtype_name
@@ -27,6 +28,7 @@ def require_float_dtype(dtype: object) -> None:
 
 
 def plan_export(source: Source, dtype: torch.dtype | None) -> Plan:
+    warn_of_patches(source.patched)
     drawn, omitted = true_ties(source.blueprint, source.weights)
     kept = [weight for key, weight in source.weights.items() if key not in omitted]
     dtypes = (w.dtype_for(dtype) for w in kept if w.dtype in FLOAT_DTYPES)

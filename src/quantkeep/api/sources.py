@@ -24,7 +24,7 @@ from quantkeep.container.manifest import (
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
 from quantkeep.formats.foreign import is_quantization_key
-from quantkeep.models import blueprint
+from quantkeep.models import blueprint, code
 from quantkeep.models.floats import FloatView, float_view
 from quantkeep.models.offloaded import find_absent
 from quantkeep.models.survey import Node, float_root, survey
@@ -45,6 +45,8 @@ class Source:
     release: Callable[[], None] = lambda: None
     embeddings: frozenset[str] = frozenset()
     """The modules that a saved model records as embeddings."""
+    patched: tuple[str, ...] = ()
+    """The modules whose forward was replaced from outside."""
 
     def admit(self, strict: bool, stacklevel: int = 3) -> "Source":
         """Check every weight, and report what floats cannot hold."""
@@ -70,7 +72,8 @@ def from_nodes(nodes: list[Node], registry: Registry) -> Source:
     encoder = Encoder(registry, absent=absent)
     view = float_view(nodes, encoder)
     found = blueprint.draw_blueprint(float_root(nodes))
-    return Source(_Live(encoder, absent).weights(view), view.calibrated, found, absent.release)
+    weights, patched = _Live(encoder, absent).weights(view), code.patched_nodes(nodes)
+    return Source(weights, view.calibrated, found, absent.release, patched=patched)
 
 
 def from_state(state: Mapping[str, Any]) -> Source:
@@ -225,7 +228,10 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
     tables = frozenset(
         place.float_path for place in places(manifest.modules) if "Embed" in place.record.class_name
     )
-    return Source(weights, manifest.calibrated, manifest.blueprint, checkpoint.release, tables)
+    patched = code.patched_records(manifest.modules)
+    return Source(
+        weights, manifest.calibrated, manifest.blueprint, checkpoint.release, tables, patched
+    )
 
 
 def leaf_parts(manifest: Manifest, layer: LayerRecord) -> dict[str, str]:
