@@ -32,8 +32,8 @@ class Plan:
     """The chunks that other ranks may hold too, each with whether an earlier box has it."""
     own: frozenset[str] = frozenset()
     """The chunks that only this rank holds."""
-    of_extra: frozenset[str] = frozenset()
-    """The names of the tensors that were added for ``extra``."""
+    personal: frozenset[str] = frozenset()
+    """The tensors in which ranks may differ: those of ``extra`` and of plain attributes."""
     require_unchanged: Callable[[], None] = lambda: None
     """Raises if what the blobs are read from has changed since the plan was made."""
     converted: bool = False

@@ -28,8 +28,10 @@ from quantkeep.formats.store import Store
 from quantkeep.models import blueprint
 from quantkeep.models.assign import records_for
 from quantkeep.models.attachments import unwrap
+from quantkeep.models.choices import Choices, choices_of, no_choices
 from quantkeep.models.groups import require_own_weights
 from quantkeep.models.placement import Device, skeleton_placement
+from quantkeep.models.reinstate import Reinstatement
 from quantkeep.models.restore import restore
 from quantkeep.models.same_config import require_same_config
 from quantkeep.progress import Progress
@@ -54,13 +56,19 @@ def restore_model(
     portable: bool = False,
     progress: Progress = False,
     provided: Provided = NONE_PROVIDED,
+    pretrained: bool = False,
 ) -> nn.Module:
-    """Do the work of ``load``."""
+    """Do the work of ``load``.
+
+    For ``from_pretrained``, the config may differ as the user asked, and missing code is a warning,
+    since the user has no way to supply any.
+    """
     if max_memory is not None and not isinstance(device_map, str):
         raise UsageError("max_memory only applies to a device_map such as 'auto'.")
     if model is not None:
         require_own_weights(model, "load into")
     hidden: dict[str, str] = {}
+    saved = checkpoint.manifest.modules
     if portable:
         shapes = partial(blueprint.weight_shapes, checkpoint)
         checkpoint, hidden = as_portable(described(checkpoint, shapes))
@@ -73,11 +81,17 @@ def restore_model(
         )
     manifest = checkpoint.manifest
     reach = Reach(checkpoint, provided).add_model().add_tensors(hidden.values())
+    if portable:
+        reach.add_values(v for r in saved for v in (r.attributes, *r.rank_attributes))
     registry = audited(reach, trusted, {tag for r in manifest.modules for tag in r.adapters})
+    choices: Choices = no_choices
     if model is None:
         model = _build_model(checkpoint)
-    elif strict:
-        require_same_config(unwrap(model), checkpoint)
+    else:
+        if strict and not pretrained:
+            require_same_config(unwrap(model), checkpoint)
+        if any(record.attributes for record in saved):
+            choices = choices_of(model, checkpoint)
     plan = None
     if device_map is not None:
         plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
@@ -89,11 +103,12 @@ def restore_model(
     decoder = Decoder(checkpoint, registry, for_model=True, drift=registry.drift())
     decoder.provide(provided)
     placement = plan.placement if plan else skeleton_placement(model, device)
+    steps = Reinstatement(saved, decoder, placement, choices, portable, strict and not pretrained)
     records = manifest.modules
     if manifest.state is not None:
         records, leftovers = records_for(model, manifest.state, decoder, placement, hidden)
         _report_leftovers(checkpoint, leftovers, strict)
-    model = restore(model, records, decoder, registry, placement, strict)
+    model = restore(model, records, decoder, registry, placement, strict, steps)
     if plan:
         _dispatcher().dispatch(model, records, plan, checkpoint, registry)
     return model

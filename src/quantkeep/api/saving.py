@@ -190,7 +190,8 @@ def _record_floats(manifest: Manifest, view: FloatView, encoder: Encoder) -> Non
 def _finish(
     manifest: Manifest, encoder: Encoder, registry: Registry, extra: dict[str, Any] | None
 ) -> list[Blob]:
-    manifest.extra = encoder.extra(extra)
+    with encoder.adding_personal():
+        manifest.extra = encoder.value(extra, "extra")
     blobs = encoder.finish()
     manifest.tensors, manifest.libraries = encoder.records, registry.versions()
     return blobs
@@ -226,5 +227,5 @@ def _plan(
     own = frozenset(encoder.chunks.keys() - shared.keys())
     watch = watch_versions(encoder.dense | {k: p.local for k, p in encoder.chunks.items()})
     return Plan(
-        manifest, decoys + blobs, dict(files), shared, own, frozenset(encoder.of_extra), watch
+        manifest, decoys + blobs, dict(files), shared, own, frozenset(encoder.personal), watch
     )

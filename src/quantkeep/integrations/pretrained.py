@@ -174,7 +174,12 @@ def _restore(source: Any, cls: Any, options: dict[str, Any], trusted: tuple[type
     skeleton = make_skeleton(cls, saved, checkpoint, options)
     refuse_options(options, "from_pretrained")
     model = restore_model(
-        checkpoint, skeleton, device_map=device_map, max_memory=max_memory, trusted=trusted
+        checkpoint,
+        skeleton,
+        device_map=device_map,
+        max_memory=max_memory,
+        trusted=trusted,
+        pretrained=True,
     ).eval()
     _require_dtype(model, dtypes, folder)
     if saved.library == "diffusers":

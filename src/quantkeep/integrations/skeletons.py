@@ -3,8 +3,6 @@
 import copy
 from typing import Any
 
-import msgspec
-
 from quantkeep.container.manifest import Blueprint
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.swap import read_json
@@ -63,7 +61,7 @@ def make_skeleton(
             f"{folder} holds a quantized {saved.class_name}, and cannot make a {cls.__name__} "
             "without random weights. Load it as it was saved, and then change its head."
         )
-    _accept_overrides(model, saved, checkpoint)
+    _require_overridable(model, saved, checkpoint)
     if generation is None and model.can_generate() and (folder / "generation_config.json").exists():
         generation = GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
     if generation is not None:
@@ -108,14 +106,10 @@ def _transformers(
     return model if local == chosen else build(config, chosen)
 
 
-def _accept_overrides(model: Any, saved: Blueprint, checkpoint: Checkpoint) -> None:
-    """The caller asked for what differs, so the restore is to compare the model with itself."""
+def _require_overridable(model: Any, saved: Blueprint, checkpoint: Checkpoint) -> None:
     changed = differences(model, saved, checkpoint.path, checkpoint)
     if fixed := [difference for difference in changed if difference.key.endswith(_FIXED)]:
         raise ModelMismatchError(
             f"from_pretrained cannot honour {listing(fixed)} in {checkpoint.path}. Leave that "
             "out, or undo it in config.json."
         )
-    if changed:
-        config = blueprint.plain_config(model.config.to_diff_dict())
-        checkpoint.manifest.blueprint = msgspec.structs.replace(saved, config=config)

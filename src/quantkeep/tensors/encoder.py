@@ -1,6 +1,7 @@
 """Turning tensors into manifest records and blobs to store."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -84,14 +85,14 @@ class Encoder:
         """By ``id``, the tensors that are one rank's box of a larger one."""
         self.chunks: dict[str, Piece] = {}
         """By key, the plain boxes that this rank holds."""
-        self.of_extra: set[str] = set()
-        """The names that were added for ``extra``."""
+        self.personal: set[str] = set()
+        """The names that were added for ``extra`` and for plain attributes."""
 
-    def extra(self, value: Any) -> Value:
-        before = len(self._seen)
-        encoded = self.value(value, "extra")
-        self.of_extra.update(name for name, _ in list(self._seen.values())[before:])
-        return encoded
+    @contextmanager
+    def adding_personal(self) -> Iterator[None]:
+        before = set(self._taken)
+        yield
+        self.personal |= self._taken - before
 
     def value(self, value: Any, name: str) -> Value:
         return encode_value(value, name, self)
@@ -235,8 +236,8 @@ class Encoder:
                 first = self.dense[members[0].name]
                 whole = first.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage())
                 base = self.add(whole[start:end], f"{members[0].name}.storage")
-                if members[0].name in self.of_extra:
-                    self.of_extra.add(base)
+                if members[0].name in self.personal:
+                    self.personal.add(base)
             for name, position, _ in members:
                 if name != base:
                     tensor = self.dense.pop(name)

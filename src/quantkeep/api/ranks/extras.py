@@ -1,9 +1,10 @@
-"""Naming the tensors of ``extra`` after their contents.
+"""Naming the tensors of ``extra`` and of plain attributes after their contents.
 
 Then what the ranks agree on has one name and is stored once, and what differs is stored for each,
 though no rank knows what the others hold.
 """
 
+import itertools
 from dataclasses import replace
 from functools import cache
 
@@ -18,8 +19,10 @@ from quantkeep.container.writer import digest_of
 def name_by_contents(plan: Plan) -> tuple[Plan, frozenset[str]]:
     """Also return the new keys, which need no comparing."""
     records, blobs = plan.manifest.tensors, {blob.key: blob for blob in plan.blobs}
-    # The model's own views may lie on a tensor that only extra names.
-    needed = {r.base for k, r in records.items() if isinstance(r, View) and k not in plan.of_extra}
+    # The model's own views and layers may use such a tensor too.
+    needed = {r.base for k, r in records.items() if isinstance(r, View) and k not in plan.personal}
+    layers = itertools.chain(plan.manifest.layers.values(), *plan.manifest.updates.values())
+    needed.update(name for layer in layers for name in layer.parts.values())
     renamed: dict[str, TensorRecord] = {}
 
     def in_value(value: Value) -> Value:
@@ -35,7 +38,7 @@ def name_by_contents(plan: Plan) -> tuple[Plan, frozenset[str]]:
     @cache
     def new_name(name: str) -> str:
         record = records.get(name)
-        if name not in plan.of_extra or name in needed or isinstance(record, Chunked):
+        if name not in plan.personal or name in needed or isinstance(record, Chunked):
             return name
         if isinstance(record, Wrapper):
             parts = {role: new_name(part) for role, part in record.parts.items()}
@@ -49,11 +52,17 @@ def name_by_contents(plan: Plan) -> tuple[Plan, frozenset[str]]:
         return name
 
     extra = in_value(plan.manifest.extra)
-    moved = {name: new for name in sorted(plan.of_extra) if (new := new_name(name)) != name}
+    modules = [
+        msgspec.structs.replace(record, attributes=in_value(record.attributes))
+        for record in plan.manifest.modules
+    ]
+    moved = {name: new for name in sorted(plan.personal) if (new := new_name(name)) != name}
     tensors = {name: record for name, record in records.items() if name not in moved} | renamed
     changed = replace(
         plan,
-        manifest=msgspec.structs.replace(plan.manifest, extra=extra, tensors=tensors),
+        manifest=msgspec.structs.replace(
+            plan.manifest, extra=extra, modules=modules, tensors=tensors
+        ),
         blobs=[blob._replace(key=moved.get(blob.key, blob.key)) for blob in plan.blobs],
         own=plan.own - moved.keys(),
     )

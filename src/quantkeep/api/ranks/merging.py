@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from quantkeep.container.manifest import Manifest, RankRecord, StateRecord, decode_manifest
+from quantkeep.container.manifest import (
+    Manifest,
+    RankRecord,
+    StateRecord,
+    Value,
+    decode_manifest,
+    named_values,
+)
 from quantkeep.errors import UnsupportedError, listing
 
 
@@ -36,10 +43,12 @@ def check_replicas(witnesses: Sequence[Mapping[str, Witness]]) -> list[str]:
 
 def merge_manifests(texts: Sequence[str]) -> Manifest:
     """Ranks may add keys of their own, and have values of their own under the same keys."""
-    first, *others = dict.fromkeys(texts)
-    merged, ranks = decode_manifest(first, "A rank's plan"), {first: RankRecord()}
-    for text in others:
-        other, ranks[text] = decode_manifest(text, "A rank's plan"), (own := RankRecord())
+    decoded = {text: decode_manifest(text, "A rank's plan") for text in dict.fromkeys(texts)}
+    _join_attributes([decoded[text] for text in texts])
+    (_, merged), *others = decoded.items()
+    ranks = {text: RankRecord() for text in decoded}
+    for text, other in others:
+        own = ranks[text]
         if (other.modules, other.floats) != (merged.modules, merged.floats):
             raise UnsupportedError(
                 "The ranks hold different models. Save their state dicts instead, which are joined."
@@ -64,6 +73,30 @@ def merge_manifests(texts: Sequence[str]) -> Manifest:
     if any(own.extra or own.state for own in ranks.values()):
         merged.ranks = [ranks[text] for text in texts]
     return merged
+
+
+def _join_attributes(manifests: Sequence[Manifest]) -> None:
+    """Change the manifests, one for each rank, so that none differs from the first in these.
+
+    Ranks with equal manifests may share one object. Code is the first rank's: a rank often has
+    hooks of its own, for logging.
+    """
+    first = manifests[0]
+    if any(len(manifest.modules) != len(first.modules) for manifest in manifests):
+        return
+    for position, record in enumerate(first.modules):
+        records = [manifest.modules[position] for manifest in manifests[1:]]
+        if any(other.attributes != record.attributes for other in records):
+            common = named_values(record.attributes)
+            record.rank_attributes = [_own_part(other.attributes, common) for other in records]
+        for twin in records:
+            twin.attributes, twin.code = record.attributes, record.code
+            twin.rank_attributes = record.rank_attributes
+
+
+def _own_part(attributes: Value, common: dict[str, Value]) -> Value:
+    own = [pair for pair in named_values(attributes).items() if pair not in common.items()]
+    return {"dict": [half for pair in own for half in pair]} if own else None
 
 
 def _pairs(extra: Any) -> dict[bytes, tuple[Any, Any]]:
