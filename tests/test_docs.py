@@ -15,3 +15,13 @@ PAGES = {
 def test_the_samples_run(page):
     """A sample that raises, or fails one of its own assertions, fails this."""
     exec("\n".join(PAGES[page]), {"__name__": "sample"})
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    table = (ROOT / "docs" / "guarantees.md").read_text().partition("## ")[0]
+    code = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    rows = [line.split(" | ")[1] for line in table.splitlines() if line.startswith("| ")][1:]
+    assert rows
+    for names in (re.findall(r"`(\w+)`", row) for row in rows):
+        assert names
+        assert [name for name in names if f"def {name}(" not in code] == []
