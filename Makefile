@@ -26,7 +26,7 @@ bench: $(READY)
 .venv/seaweedfs: | $(READY)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 
-$(READY): pyproject.toml constraints.txt $(wildcard src/quantkeep/quant/*.[ch])
+$(READY): pyproject.toml constraints.txt $(wildcard src/quantkeep/weights/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -5,8 +5,7 @@ from pathlib import Path
 import bitsandbytes as bnb
 import safetensors.torch
 import torch
-from compressed_tensors import ModelCompressor
-from compressed_tensors import quantization as ct
+from compressed_tensors import ModelCompressor, quantization as ct
 from compressed_tensors.compressors import PackedQuantizationCompressor
 from optimum import quanto
 from torch import nn

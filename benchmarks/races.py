@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import quantkeep as qk
 from benchmarks.faults import FORK, OUTCOMES, SHARD, TOOLS, child, llama, status_of, verdict_on
-from tests.s3 import Server
+from tests.support.s3 import Server
 
 TRIALS = {"training thread": 50, "separate disks": 5, "kill at each step": 1, "race on S3": 20}
 

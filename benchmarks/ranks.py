@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor, Shard
 
 import quantkeep as qk
 from benchmarks.measure import cost, make_room, medians, report
-from quantkeep.api.plans import Plan
-from quantkeep.api.ranks.writer import Share
 from quantkeep.container.manifest import Chunked, Manifest, StateRecord
 from quantkeep.container.writer import Blob
 from quantkeep.distributed import StorageReader, StorageWriter
+from quantkeep.distributed.writer import Share
+from quantkeep.writers.plan import Plan
 
 
 def sharded(count, rows, columns):

@@ -8,8 +8,7 @@ import modelopt.torch.quantization as mtq
 import safetensors.torch
 import torch
 import transformers
-from compressed_tensors import ModelCompressor
-from compressed_tensors import quantization as ct
+from compressed_tensors import ModelCompressor, quantization as ct
 from hqq.core.quantize import BaseQuantizeConfig
 from hqq.models.hf.base import AutoHQQHFModel
 from optimum import quanto

@@ -22,7 +22,7 @@ from torchao.quantization.quantize_.workflows import (
 import quantkeep as qk
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.reader import open_checkpoint
-from quantkeep.tensors.decoder import Decoder
+from quantkeep.tensors.loader import TensorLoader
 from tests.cases import compressed_tensors
 from tests.cases.modelopt import recipe
 
@@ -55,7 +55,7 @@ def check(model, folder, activation, **parts):
     names = {k.removeprefix("activation_"): v for k, v in layer.parts.items() if "activation_" in k}
     assert names.keys() == parts.keys()
     for role, name in names.items():
-        assert Decoder(checkpoint, Registry()).tensor(name).equal(parts[role])
+        assert TensorLoader(checkpoint, Registry()).tensor(name).equal(parts[role])
     assert not any(
         "activation_scale" in key or "activation_amax" in key for key in checkpoint.homes
     )

@@ -8,9 +8,9 @@ from bitsandbytes import functional
 from torch import nn
 
 import quantkeep as qk
-from tests.architectures import MLP, features
 from tests.cases.bitsandbytes import FP4, INT8, NF4, quantized
 from tests.support import digest, edit_manifest, fingerprint
+from tests.support.architectures import MLP, features
 
 DOUBLE = bnb.nn.LinearNF4
 BF16_STORAGE = partial(NF4, quant_storage=torch.bfloat16)

@@ -6,9 +6,9 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationStat
 import quantkeep as qk
 from quantkeep.errors import ModelMismatchError, QuantkeepError, UnsupportedError, UntrustedError
 from tests.adapters.test_hqq import replacing
-from tests.architectures import LLAMA, MLP
 from tests.cases.compressed_tensors import compressed, frozen
 from tests.support import edit_manifest, fingerprint
+from tests.support.architectures import LLAMA, MLP
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ import quantkeep as qk
 from quantkeep.adapters.fx import targets
 from quantkeep.container.reader import open_checkpoint
 from quantkeep.errors import ModelMismatchError, UnsupportedError, UntrustedError
-from tests.architectures import CONVNET, MLP, Architecture, features, images
 from tests.cases import fx as cases
 from tests.cases.fx import EXPORTED_RESIDUAL, RESIDUAL
 from tests.support import edit_manifest, fingerprint
+from tests.support.architectures import CONVNET, MLP, Architecture, features, images
 
 
 @pytest.fixture

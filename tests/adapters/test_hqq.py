@@ -8,9 +8,9 @@ from torch import nn
 
 import quantkeep as qk
 from quantkeep.errors import QuantkeepError, UnsupportedError, UntrustedError
-from tests.architectures import LLAMA_BF16, MLP
 from tests.cases.hqq import quantized, whole_model
 from tests.support import edit_manifest, fingerprint
+from tests.support.architectures import LLAMA_BF16, MLP
 
 
 @pytest.fixture

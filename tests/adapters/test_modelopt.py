@@ -15,11 +15,10 @@ from quantkeep.errors import (
     UnsupportedError,
     UntrustedError,
 )
-from tests.architectures import CONVNET, MLP, Architecture, features
-from tests.cases import Case
-from tests.cases import modelopt as cases
+from tests.cases import Case, modelopt as cases
 from tests.cases.modelopt import quantized, recipe
 from tests.support import edit_manifest, fingerprint
+from tests.support.architectures import CONVNET, MLP, Architecture, features
 
 CASES = {case.name: case for case in cases.CASES}
 INT8 = Case("int8", quantized(mtq.INT8_DEFAULT_CFG), MLP)

@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 import quantkeep as qk
 from quantkeep.errors import ModelMismatchError, UnsupportedError, UntrustedError
 from tests.adapters.test_hqq import replacing
-from tests.architectures import CONVNET, LLAMA, MLP, llama, tokens
 from tests.cases.peft import CASES, config, lora
 from tests.support import edit_manifest, fingerprint
+from tests.support.architectures import CONVNET, LLAMA, MLP, llama, tokens
 
 BY_NAME = {case.name: case for case in CASES}
 

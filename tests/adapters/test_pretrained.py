@@ -13,10 +13,10 @@ from transformers.trainer_utils import validate_quantization_for_training
 import quantkeep as qk
 from quantkeep.adapters.pretrained import MODEL_ATTRIBUTES, torchao_types
 from tests.adapters.test_bitsandbytes import swapping
-from tests.architectures import LLAMA, tokens
 from tests.cases import bitsandbytes
 from tests.cases.pretrained import CASES, DIT
 from tests.support import edit_manifest, files_of, fingerprint
+from tests.support.architectures import LLAMA, tokens
 
 BY_NAME = {case.name: case for case in CASES}
 

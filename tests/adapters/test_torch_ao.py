@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.ao import quantization as tq
 from torch.ao.nn import intrinsic
-from torch.ao.nn.quantized import dynamic as nnqd
-from torch.ao.nn.quantized import reference
+from torch.ao.nn.quantized import dynamic as nnqd, reference
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 
 import quantkeep as qk
@@ -20,7 +19,6 @@ from quantkeep.errors import (
     UnsupportedError,
     UntrustedError,
 )
-from tests.architectures import CONVNET, MLP, Architecture, features, tokens
 from tests.cases.torch_ao import (
     CASES,
     CONVNET_GROUPS,
@@ -34,6 +32,7 @@ from tests.cases.torch_ao import (
     trained,
 )
 from tests.support import digest, edit_manifest, fingerprint
+from tests.support.architectures import CONVNET, MLP, Architecture, features, tokens
 
 BY_NAME = {case.name: case for case in CASES}
 

@@ -6,9 +6,9 @@ from torchao.quantization.qat import IntxFakeQuantizer, QATConfig
 
 import quantkeep as qk
 from quantkeep.errors import UnsupportedError, UntrustedError
-from tests.architectures import MLP
 from tests.cases import torchao_qat as cases
 from tests.support import edit_manifest, fingerprint
+from tests.support.architectures import MLP
 
 CASES = {case.name: case for case in cases.CASES}
 

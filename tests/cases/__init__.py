@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.architectures import LLAMA, Architecture
+from tests.support.architectures import LLAMA, Architecture
 
 
 @dataclass(frozen=True)

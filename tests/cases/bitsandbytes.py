@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tests.architectures import GPT2, LLAMA_BF16, MLP, T5
 from tests.cases import Case
+from tests.support.architectures import GPT2, LLAMA_BF16, MLP, T5
 
 NF4 = partial(bnb.nn.Linear4bit, quant_type="nf4", compress_statistics=False)
 FP4 = partial(bnb.nn.Linear4bit, quant_type="fp4", compress_statistics=False)

@@ -1,6 +1,6 @@
 import quantkeep as qk
-from tests.architectures import CONVNET, GPT2, LLAMA, LLAMA_BF16, MLP
 from tests.cases import Case
+from tests.support.architectures import CONVNET, GPT2, LLAMA, LLAMA_BF16, MLP
 
 
 def packed(scheme, **options):

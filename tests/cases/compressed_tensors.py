@@ -18,8 +18,8 @@ from compressed_tensors.quantization.utils import (
     maybe_pad_tensor_for_block_quant,
 )
 
-from tests.architectures import LLAMA, LLAMA_BF16, MLP
 from tests.cases import Case
+from tests.support.architectures import LLAMA, LLAMA_BF16, MLP
 
 
 def calibrate(module):

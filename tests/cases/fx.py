@@ -10,8 +10,8 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantize_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-from tests.architectures import CONVNET, MLP, Architecture, features, images, llama, tokens
 from tests.cases import Case, torch_ao
+from tests.support.architectures import CONVNET, MLP, Architecture, features, images, llama, tokens
 
 
 class Block(nn.Module):

@@ -4,8 +4,8 @@ from hqq.models.hf.base import AutoHQQHFModel
 from hqq.utils.patching import prepare_for_inference
 from torch import nn
 
-from tests.architectures import GPT2, LLAMA_BF16, MLP
 from tests.cases import Case
+from tests.support.architectures import GPT2, LLAMA_BF16, MLP
 
 
 def quantized(nbits, del_orig=True, **options):

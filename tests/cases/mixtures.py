@@ -1,8 +1,7 @@
 from optimum import quanto
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from tests.cases import Case, bitsandbytes, hqq, torchao_tensors
-from tests.cases import quanto as quanto_cases
+from tests.cases import Case, bitsandbytes, hqq, quanto as quanto_cases, torchao_tensors
 
 
 def four_libraries(model, run):

@@ -8,8 +8,17 @@ from modelopt.torch.quantization.nn import QuantModule
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tests.architectures import CONVNET, GPT2, LLAMA, LLAMA_BF16, MLP, T5, Architecture, features
 from tests.cases import Case
+from tests.support.architectures import (
+    CONVNET,
+    GPT2,
+    LLAMA,
+    LLAMA_BF16,
+    MLP,
+    T5,
+    Architecture,
+    features,
+)
 
 
 def mixtral():

@@ -10,8 +10,8 @@ from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig
 
-from tests.architectures import CONVNET, GPT2, MLP, T5
 from tests.cases import Case, bitsandbytes, compressed_tensors, hqq, quanto, torchao_tensors
+from tests.support.architectures import CONVNET, GPT2, MLP, T5
 
 ATTENTION = ["q_proj", "v_proj"]
 

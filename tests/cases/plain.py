@@ -2,8 +2,8 @@ import torch
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from tests.architectures import CONVNET, GPT2
 from tests.cases import Case
+from tests.support.architectures import CONVNET, GPT2
 
 
 def two_tensor(model, run):

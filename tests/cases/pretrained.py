@@ -10,10 +10,9 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from torchao import quantization as q
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 
-from tests.architectures import GPT2, LLAMA, LLAMA_BF16, T5, Architecture
 from tests.cases import Case, mixtures
-from tests.cases.compressed_tensors import float_weights as compressed_weights
-from tests.cases.compressed_tensors import unhooked
+from tests.cases.compressed_tensors import float_weights as compressed_weights, unhooked
+from tests.support.architectures import GPT2, LLAMA, LLAMA_BF16, T5, Architecture
 
 
 def dit():

@@ -1,8 +1,8 @@
 import torch
 from optimum import quanto
 
-from tests.architectures import CONVNET, LLAMA_BF16, MLP
 from tests.cases import Case
+from tests.support.architectures import CONVNET, LLAMA_BF16, MLP
 
 
 def quantized(weights, activations=None, *, frozen=True, exclude="lm_head", **options):

@@ -10,8 +10,8 @@ from torch.ao.nn.intrinsic.qat import freeze_bn_stats
 from torch.ao.nn.quantized import reference
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from tests.architectures import CONVNET, MLP, T5, Architecture, features, images, tokens
 from tests.cases import Case
+from tests.support.architectures import CONVNET, MLP, T5, Architecture, features, images, tokens
 
 
 class Residual(nn.Module):

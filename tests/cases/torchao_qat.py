@@ -15,8 +15,8 @@ from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 from torchao.quantization.qat.embedding import Int4WeightOnlyEmbedding
 from torchao.quantization.quant_primitives import dequantize_affine
 
-from tests.architectures import LLAMA_BF16, MLP, features
 from tests.cases import Case
+from tests.support.architectures import LLAMA_BF16, MLP, features
 
 BASE = Int8DynamicActivationIntxWeightConfig(
     weight_dtype=torch.int4, weight_granularity=PerGroup(32)

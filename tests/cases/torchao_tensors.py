@@ -8,8 +8,8 @@ from torchao.quantization.quantize_.common import KernelPreference
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor, to_nf4
 from torchao.utils import TorchAOBaseTensor
 
-from tests.architectures import LLAMA_BF16, MLP, T5
 from tests.cases import Case
+from tests.support.architectures import LLAMA_BF16, MLP, T5
 
 INTX = q.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=q.PerGroup(32))
 

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import quantkeep as qk
-from tests.crashes import in_child, interrupt, kill, stop_at
 from tests.support import files_of
+from tests.support.crashes import in_child, interrupt, kill, stop_at
 
 SINGLE, SHARDED = "5GB", 1024
 

@@ -15,10 +15,10 @@ import quantkeep as qk
 from quantkeep.cli.main import main
 from quantkeep.container.layers import layer_reports
 from quantkeep.container.reader import open_checkpoint
-from tests.architectures import LLAMA
 from tests.cases import all_cases
-from tests.crashes import in_child
 from tests.support import digest, fingerprint
+from tests.support.architectures import LLAMA
+from tests.support.crashes import in_child
 
 FILE = "model.safetensors"
 DISK = {"": "cpu", "model.layers.1": "disk"}

@@ -17,8 +17,8 @@ from diffusers.pipelines.pipeline_loading_utils import variant_compatible_siblin
 from torch import nn
 
 import quantkeep as qk
-from tests.crashes import in_child, interrupt, kill, stop_at
 from tests.support import files_of, header_size, run_python
+from tests.support.crashes import in_child, interrupt, kill, stop_at
 
 
 @pytest.mark.parametrize("path", ["run", "memory://training/run"])

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import quantkeep as qk
 from quantkeep.container.reader import open_checkpoint
-from quantkeep.formats.foreign import described
+from quantkeep.formats.detect import described
 from tests.support import digest
 
 

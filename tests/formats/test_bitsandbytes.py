@@ -9,7 +9,6 @@ from bitsandbytes.utils import pack_dict_to_tensor, unpack_tensor_to_dict
 from torch import nn
 
 import quantkeep as qk
-from tests.architectures import GPT2, LLAMA_BF16
 from tests.cases.bitsandbytes import FP4, INT8, NF4, filled, float_weight, float_weights
 from tests.formats.state_files import (
     assert_reads,
@@ -19,6 +18,7 @@ from tests.formats.state_files import (
     schemes,
     write,
 )
+from tests.support.architectures import GPT2, LLAMA_BF16
 
 DOUBLE = bnb.nn.LinearNF4
 STATE = "0.weight.quant_state.bitsandbytes__nf4"

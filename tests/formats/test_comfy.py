@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import quantkeep as qk
 from quantkeep.container.reader import open_checkpoint
-from quantkeep.formats.foreign import described
+from quantkeep.formats.detect import described
 from tests.formats.folders import digests, floats_of, schemes, write_folder
 
 MADE = load_file(Path(__file__).parent / "fixtures/comfy/layers.safetensors")

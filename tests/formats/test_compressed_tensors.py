@@ -19,10 +19,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import quantkeep as qk
-from quantkeep.formats.foreign import described, open_any
-from tests.architectures import llama
+from quantkeep.formats.detect import described, open_any
 from tests.cases.compressed_tensors import calibrate, float_weights
 from tests.support import digest
+from tests.support.architectures import llama
 
 
 def small(dtype=torch.bfloat16):

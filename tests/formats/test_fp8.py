@@ -12,9 +12,9 @@ from transformers.integrations import finegrained_fp8
 
 import quantkeep as qk
 from quantkeep.container.reader import open_checkpoint
-from quantkeep.formats.foreign import described
-from tests.architectures import LLAMA
+from quantkeep.formats.detect import described
 from tests.formats.folders import digests, floats_of, schemes, write_folder
+from tests.support.architectures import LLAMA
 
 
 def quantize(key, weight, block, **options):

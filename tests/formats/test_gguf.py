@@ -12,10 +12,10 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import quantkeep as qk
-from quantkeep.api.sources import from_checkpoint
 from quantkeep.formats.gguf import open_gguf
-from quantkeep.quant.description import Codes
-from quantkeep.quant.encodings import find_encoding
+from quantkeep.loaders.source import from_checkpoint
+from quantkeep.weights.description import Codes
+from quantkeep.weights.encodings import find_encoding
 from tests.formats.folders import digests, floats_of, schemes
 from tests.formats.gguf_files import Type, settings_of, tensors_of, write
 
@@ -175,7 +175,7 @@ def test_simple_blocks_are_described_as_codes_and_scales(kind):
 def test_the_config_has_the_settings_as_they_were_written():
     tokens = {"tokenizer.ggml.tokens": ["a", "é"], "tokenizer.ggml.eos_token_id": 7}
     path, _ = write_model("llama 3", settings=tokens | {"nested": [[1, 2], [3]]})
-    config = open_gguf(path).manifest.blueprint.config
+    config = open_gguf(path).manifest.model_config.config
     assert config["rope_parameters"] == pytest.approx(LLAMA3)
     assert (config["rms_norm_eps"], config["eos_token_id"]) == (1e-6, 7)
     assert config["tie_word_embeddings"]

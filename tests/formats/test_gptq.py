@@ -6,10 +6,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import quantkeep as qk
-from quantkeep.api import sources
-from quantkeep.formats.foreign import described, open_any
-from quantkeep.quant.encodings import find_encoding
-from quantkeep.quant.evaluate import evaluate
+from quantkeep.formats.detect import described, open_any
+from quantkeep.loaders.source import from_checkpoint
+from quantkeep.weights.encodings import find_encoding
+from quantkeep.weights.kernels.reference import evaluate
 from tests.formats.gptq_support import (
     DOWN,
     FIXTURES,
@@ -30,7 +30,7 @@ PARTS = {key.rpartition(".")[2]: t for key, t in stored(LLAMA).items() if key.st
 
 
 def descriptions(name):
-    source = sources.from_checkpoint(described(open_any(FIXTURES / name)))
+    source = from_checkpoint(described(open_any(FIXTURES / name)))
     bases = {key: source.weights[key].base for key in expected(name)}
     return {key: find_encoding(base.encoding)(base) for key, base in bases.items()}
 

@@ -6,7 +6,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 import quantkeep as qk
-from tests.architectures import GPT2, LLAMA_BF16
 from tests.cases.hqq import float_weights, in_place_of_conv1d, whole_model
 from tests.formats.state_files import (
     assert_reads,
@@ -16,6 +15,7 @@ from tests.formats.state_files import (
     schemes,
     write,
 )
+from tests.support.architectures import GPT2, LLAMA_BF16
 
 
 def build(dtype=torch.bfloat16, channel_wise=True, **options):

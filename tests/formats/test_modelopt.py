@@ -14,9 +14,9 @@ from modelopt.torch.quantization import qtensor
 from safetensors.torch import load_file, save_file
 
 import quantkeep as qk
-from tests.architectures import gpt2, llama, tokens
 from tests.cases.modelopt import float_weights, recipe
 from tests.formats.test_compressed_tensors import check, edit_tensors, layers, refused
+from tests.support.architectures import gpt2, llama, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

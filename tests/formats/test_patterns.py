@@ -5,8 +5,7 @@ import re
 import pytest
 import regex
 import torch
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 import quantkeep as qk
 from tests.formats.folders import schemes, write_folder

@@ -9,7 +9,6 @@ from torch import nn
 from transformers import ResNetConfig, ResNetModel
 
 import quantkeep as qk
-from tests.architectures import CONVNET, LLAMA, LLAMA_BF16, MLP, T5, Architecture
 from tests.formats.state_files import (
     assert_reads,
     assert_refused,
@@ -18,6 +17,7 @@ from tests.formats.state_files import (
     schemes,
     write,
 )
+from tests.support.architectures import CONVNET, LLAMA, LLAMA_BF16, MLP, T5, Architecture
 
 TYPES = ["qint8", "qfloat8", "qfloat8_e4m3fnuz", "qfloat8_e5m2", "qint4", "qint2"]
 

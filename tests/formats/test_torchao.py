@@ -21,7 +21,6 @@ from torchao.quantization.quantize_.workflows import (
 )
 
 import quantkeep as qk
-from tests.architectures import LLAMA_BF16
 from tests.formats.state_files import (
     assert_reads,
     assert_refused,
@@ -32,6 +31,7 @@ from tests.formats.state_files import (
     schemes,
     write,
 )
+from tests.support.architectures import LLAMA_BF16
 
 FIXTURES = Path(__file__).parent / "fixtures" / "torchao"
 ASYMMETRIC = ao.MappingType.ASYMMETRIC

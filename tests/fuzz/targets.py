@@ -15,8 +15,8 @@ import torch
 
 import quantkeep as qk
 from tests.formats.gptq_support import FIXTURES
+from tests.release.test_frozen import FROZEN, STATES
 from tests.support import edit_manifest
-from tests.test_frozen import FROZEN, STATES
 
 ODD = [
     *(None, True, False, 0, 1, -1, 2, 3, 7, 64, 2**31, 2**63, -(2**70), 0.5, 1e300),

@@ -13,9 +13,9 @@ from torch import nn
 
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module, module_class
 from quantkeep.errors import UnsupportedError
-from quantkeep.quant.encodings.bitsandbytes import BLOCK_SIZES
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import Flat, TensorType, require_known, require_tensor
+from quantkeep.weights.encodings.bitsandbytes import BLOCK_SIZES
 
 _Parts = dict[str, torch.Tensor]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

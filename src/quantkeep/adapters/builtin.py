@@ -10,7 +10,6 @@ from quantkeep.adapters.libraries import own_class
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
 from quantkeep.errors import ModelMismatchError
 from quantkeep.quant import fake
-from quantkeep.quant.encodings.quantkeep import FAKE, attributes_of
 from quantkeep.quant.fake import FakeQuantized
 from quantkeep.quant.packed import QuantizedTensor, parts_of, recipe_of
 from quantkeep.quant.packing import label
@@ -23,11 +22,12 @@ from quantkeep.quant.quantizer import (
     unmoved,
 )
 from quantkeep.quant.recipe import parse
-from quantkeep.quant.schemes import SCHEMES, grids_for
-from quantkeep.quant.weights import check
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.types import Flat, TensorType, require_known
+from quantkeep.weights.encodings.quantkeep import FAKE, attributes_of
+from quantkeep.weights.schemes import SCHEMES, grids_for
+from quantkeep.weights.weight import check
 
 TENSOR_TAG = "quantkeep.tensor"
 

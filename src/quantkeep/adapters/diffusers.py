@@ -6,8 +6,7 @@ The quantized layers themselves belong to the adapters of their libraries.
 from typing import Any
 
 from diffusers.configuration_utils import FrozenDict
-from diffusers.quantizers import DiffusersQuantizer, auto
-from diffusers.quantizers import quantization_config as configs
+from diffusers.quantizers import DiffusersQuantizer, auto, quantization_config as configs
 
 from quantkeep.adapters import pretrained
 from quantkeep.adapters.pretrained import Quantizer

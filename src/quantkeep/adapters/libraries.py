@@ -24,7 +24,7 @@ class Library(NamedTuple):
 
 # A key begins every tag of its adapter, and so never changes. The longest module name wins.
 LIBRARIES = {
-    "torchao": Library("torchao", ("torchao",), "torchao_tensors"),
+    "torchao": Library("torchao", ("torchao",), "torchao.tensors"),
     "torchao_qat": Library(
         "torchao",
         (
@@ -32,9 +32,9 @@ LIBRARIES = {
             "torchao.prototype.qat",
             "torchao.quantization.linear_quant_modules",
         ),
-        "torchao_qat",
+        "torchao.qat",
     ),
-    "torchao_pt2e": Library("torchao", ("torchao.quantization.pt2e",), "torchao_pt2e"),
+    "torchao_pt2e": Library("torchao", ("torchao.quantization.pt2e",), "torchao.pt2e"),
     "quanto": Library("optimum-quanto", ("optimum.quanto",), "quanto"),
     "modelopt": Library("nvidia-modelopt", ("modelopt",), "modelopt"),
     "torch_ao": Library("torch", ("torch.ao", "torch.quantization"), "torch_ao"),

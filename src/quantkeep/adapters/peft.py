@@ -12,8 +12,7 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora import config as lora_config
-from peft.tuners.lora import dora, variants
+from peft.tuners.lora import config as lora_config, dora, variants
 from peft.tuners.lora.layer import LoraLayer
 from peft.tuners.lora.torchao import TorchaoLoraLinear
 from peft.utils.other import ModulesToSaveWrapper

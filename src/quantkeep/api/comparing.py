@@ -5,27 +5,26 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from quantkeep.api.beyond_weights import (
+from quantkeep.container.checksums import Watch, verify_checksums
+from quantkeep.container.manifest import Inline, StateRecord, Value
+from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.container.references import Dependencies
+from quantkeep.container.system import collector_paused
+from quantkeep.errors import masked
+from quantkeep.loaders.beyond_weights import (
     APART,
     SAME,
     Gap,
-    Side,
     activation_gap,
     activations,
     gap_of,
     other_differences,
 )
-from quantkeep.api.opening import open_source
-from quantkeep.api.sources import Source
-from quantkeep.container.checksums import Watch, verify_checksums
-from quantkeep.container.manifest import Inline, StateRecord, Value
-from quantkeep.container.reader import Checkpoint, StrPath
-from quantkeep.container.references import Reach
-from quantkeep.container.system import collector_paused
-from quantkeep.errors import masked
+from quantkeep.loaders.source import from_checkpoint, open_source
 from quantkeep.progress import Progress, track
-from quantkeep.quant.weights import Weight, float_runs
 from quantkeep.tensors.memory import dtype_name
+from quantkeep.weights.source import Source
+from quantkeep.weights.weight import Weight, float_runs
 
 
 @dataclass(frozen=True)
@@ -78,9 +77,8 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
     >>> diff("a", "b").layers[0].max_error
     0.5
     """
-    (left, first_values), (right, second_values) = _open(a, progress), _open(b, progress)
-    first, second = left.source, right.source
-    watches = [Watch(side.checkpoint) for side in (left, right) if side.checkpoint]
+    (first, first_values), (second, second_values) = _open(a, progress), _open(b, progress)
+    watches = [Watch(side.checkpoint) for side in (first, second) if side.checkpoint]
     old, new = _with_ties(first, second), _with_ties(second, first)
     shared = sorted(old.keys() & new.keys(), key=_natural)
     layers = []
@@ -98,9 +96,9 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
             advance(_nbytes(pair[0]))
     values = [key for key in first_values if key in second_values]
     others = [(key, first_values[key] != second_values[key]) for key in values]
-    others += other_differences(left, right)
+    others += other_differences(first, second)
     gaps = [(name, "value", APART if differs else SAME) for name, differs in others]
-    ours, theirs = activations(left), activations(right)
+    ours, theirs = activations(first), activations(second)
     for module in ours | theirs if ours and theirs else ():
         gap = activation_gap(ours.get(module), theirs.get(module))
         gaps.append((f"{module} (activations)".strip(), "scales", gap))
@@ -127,13 +125,12 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
     )
 
 
-def _open(path: StrPath, progress: Progress) -> tuple[Side, dict[str, Value]]:
-    opened, values = open_source(path), dict[str, Value]()
-    if opened.checkpoint:
-        verify_checksums(opened.checkpoint, progress=progress)
-        checkpoint, values = _without_values(opened.checkpoint)
-        opened = replace(opened, checkpoint=checkpoint)
-    return Side(opened.source(), opened.checkpoint), values
+def _open(path: StrPath, progress: Progress) -> tuple[Source, dict[str, Value]]:
+    if (source := open_source(path)).checkpoint is None:
+        return source, {}
+    verify_checksums(source.checkpoint, progress=progress)
+    checkpoint, values = _without_values(source.checkpoint)
+    return from_checkpoint(checkpoint), values
 
 
 def _without_values(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Value]]:
@@ -141,8 +138,11 @@ def _without_values(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Value
     if (state := checkpoint.manifest.state) is None:
         return checkpoint, {}
     values = {k: v for k, v in state.values.items() if not (isinstance(v, dict) and "tensor" in v)}
-    reach, records = Reach(checkpoint).add_values(values.values()), checkpoint.manifest.tensors
-    inside = sorted(reach.keys | {name for name in reach.records if type(records[name]) is Inline})
+    needs, records = (
+        Dependencies(checkpoint).add_values(values.values()),
+        checkpoint.manifest.tensors,
+    )
+    inside = sorted(needs.keys | {name for name in needs.records if type(records[name]) is Inline})
     keys = [key for key in dict.fromkeys(state.keys + inside) if key not in values]
     manifest = msgspec.structs.replace(checkpoint.manifest, state=StateRecord(keys, state.values))
     return replace(checkpoint, manifest=manifest), values
@@ -150,10 +150,10 @@ def _without_values(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Value
 
 def _with_ties(source: Source, other: Source) -> dict[str, Weight]:
     """Other tools leave out a head that their config ties."""
-    weights, drawn = source.weights, source.blueprint
-    if not (drawn and other.blueprint) or drawn.config.get("tie_word_embeddings") is False:
+    weights, recorded = source.weights, source.model_config
+    if not (recorded and other.model_config) or recorded.config.get("tie_word_embeddings") is False:
         return weights
-    ties = other.blueprint.ties or {"lm_head.weight": "model.embed_tokens.weight"}
+    ties = other.model_config.ties or {"lm_head.weight": "model.embed_tokens.weight"}
     wanted = [key for key in ties if key in other.weights and key not in weights]
     return weights | {key: weights[ties[key]] for key in wanted if ties[key] in weights}
 

@@ -1,49 +1,29 @@
 """From one checkpoint to another: ``convert``, and the command's other writers."""
 
 import warnings
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from quantkeep.api.compressing import plan_compressed_tensors
-from quantkeep.api.copying import plan_copy
-from quantkeep.api.exporting import plan_export, require_float_dtype
-from quantkeep.api.file_quantizing import plan_quantized
-from quantkeep.api.opening import Opened, open_source
-from quantkeep.api.plans import Plan, write_plan
-from quantkeep.api.saving import plan_save
-from quantkeep.api.selection import Patterns
-from quantkeep.api.sources import Source
 from quantkeep.container.checksums import Watch, verify_checksums
 from quantkeep.container.layout import as_path, is_single_file, parse_size
-from quantkeep.container.manifest import Manifest, model_state
 from quantkeep.container.origins import require_apart, travelling
 from quantkeep.container.reader import StrPath
 from quantkeep.container.remote import is_remote, reporting
 from quantkeep.container.swap import CONFIG
 from quantkeep.container.system import Access, collector_paused
-from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError, listing
+from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError
+from quantkeep.loaders.source import open_source
 from quantkeep.progress import Progress
-from quantkeep.quant.schemes import find_scheme
-
-TARGETS = ("float", "compressed-tensors", "quantkeep")
-
-
-@dataclass(frozen=True)
-class ConvertReport:
-    """What ``convert`` did."""
-
-    converted: tuple[str, ...]
-    """The quantized weights that were written in the target's form."""
-    kept: tuple[str, ...]
-    """The tensors that were carried over."""
-    dropped: tuple[str, ...]
-    """The modules whose activation scales the target does not hold."""
-    errors: dict[str, float] = field(default_factory=dict)
-    """The largest absolute change in each weight whose values changed."""
-    losses: dict[str, str] = field(default_factory=dict)
-    """For each layer that needed ``allow_lossy``, the reason."""
+from quantkeep.quant.selection import Patterns
+from quantkeep.weights.schemes import find_scheme
+from quantkeep.weights.source import Source
+from quantkeep.writers import planner_for, quantized
+from quantkeep.writers.floats import require_float_dtype
+from quantkeep.writers.plan import ConvertReport, Options, Plan, write_plan
 
 
 def convert(
@@ -78,39 +58,9 @@ def convert(
     >>> convert("legacy.pt", "checkpoint", to="quantkeep").kept
     ('bias',)
     """
-    if to not in TARGETS:
-        raise UsageError(f"Cannot convert to {to!r}. The targets are {listing(TARGETS)}.")
-    if dtype is not None and to == "quantkeep":
-        raise UsageError("Converting to quantkeep keeps every tensor as it is. Leave dtype out.")
+    planner, options = planner_for(to), Options(dtype, allow_lossy)
     require_float_dtype(dtype)
-    limit, dst = parse_size(max_shard_size), as_path(dst)
-    with collector_paused():
-        opened = _open(src, dst, revision)
-        if to == "quantkeep":
-            plan, report = _to_quantkeep(opened)
-        elif to == "float":
-            plan, report = _to_float(opened.source(), dtype, strict=not allow_lossy)
-        else:
-            plan, report = _to_compressed_tensors(opened.source(), dst, dtype, allow_lossy)
-        _write(plan, opened, dst, limit, progress, keeps_layout=to == "quantkeep")
-    return report
-
-
-def export_checkpoint(
-    src: StrPath,
-    dst: StrPath,
-    *,
-    dtype: torch.dtype | None = None,
-    strict: bool = False,
-    revision: str | None = None,
-    progress: Progress = False,
-) -> ConvertReport:
-    """Convert to floats as ``dequantize`` does: lost activation scales are a warning by default."""
-    with collector_paused():
-        opened = _open(src, as_path(dst), revision)
-        plan, report = _to_float(opened.source(), dtype, strict)
-        _write(plan, opened, as_path(dst), parse_size("5GB"), progress)
-    return report
+    return _run(src, dst, planner, options, max_shard_size, revision, progress)
 
 
 def quantize_checkpoint(
@@ -126,93 +76,52 @@ def quantize_checkpoint(
 ) -> ConvertReport:
     """Do what ``quantize`` does from file to file, a few rows at a time."""
     found = find_scheme(scheme, group_size)
-    with collector_paused():
-        opened = _open(src, as_path(dst), revision)
-        plan = plan_quantized(opened.source(), found, exclude, include_head)
-        _write(plan, opened, as_path(dst), parse_size("5GB"), progress)
-    return ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
+    planner = partial(quantized.plan, scheme=found, exclude=exclude, include_head=include_head)
+    return _run(src, dst, planner, Options(), "5GB", revision, progress)
 
 
-def _open(src: StrPath, dst: Path, revision: str | None) -> Opened:
-    opened = open_source(src, revision, everything=True)
-    with reporting("save", dst):
-        require_apart(opened.path, opened.files, dst)
-    return opened
-
-
-def _write(
-    plan: Plan,
-    opened: Opened,
-    dst: Path,
-    limit: int,
+@collector_paused()
+def _run(
+    src: StrPath,
+    dst: StrPath,
+    planner: Callable[[Source, Options], Plan],
+    options: Options,
+    max_shard_size: int | str,
+    revision: str | None,
     progress: Progress,
-    keeps_layout: bool = False,
-) -> None:
-    if not (plan.manifest.layers or opened.is_quantized):
-        _refuse_swapped(opened.path, dst)
-    if opened.checkpoint:
-        plan = replace(plan, require_unchanged=Watch(opened.checkpoint).require_unchanged)
-        verify_checksums(opened.checkpoint, progress=progress)
-    with reporting("read", opened.path):
-        copied = travelling(opened.path, opened.files, keeps_layout)
-        access = Access().within(file for file in opened.files if not is_remote(file))
+) -> ConvertReport:
+    """Open, plan, check, and only then write."""
+    limit, dst = parse_size(max_shard_size), as_path(dst)
+    source = open_source(src, revision, everything=True)
+    with reporting("save", dst):
+        require_apart(source.path, source.files, dst)
+        options = replace(options, single_file=is_single_file(dst))
+    plan = planner(source, options)
+    if not (plan.manifest.layers or source.is_quantized):
+        _refuse_swapped(source.path, dst)
+    if source.checkpoint:
+        plan = replace(plan, require_unchanged=Watch(source.checkpoint).require_unchanged)
+        verify_checksums(source.checkpoint, progress=progress)
+    with reporting("read", source.path):
+        copied = travelling(source.path, source.files, plan.keeps_layout)
+        access = Access().within(file for file in source.files if not is_remote(file))
     # Of the files that both have, only the config depends on the target.
     config = {name: data for name, data in plan.side_files.items() if name == CONFIG}
-    side_files = plan.side_files | copied | config
-    plan = replace(plan, side_files=side_files, converted=True, access=access)
+    plan = replace(
+        plan, side_files=plan.side_files | copied | config, converted=True, access=access
+    )
     write_plan(plan, dst, limit, progress=progress)
+    return plan.report
 
 
 def _refuse_swapped(src: Path, dst: Path) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            quantized = open_source(dst).is_quantized
+            is_quantized = open_source(dst).is_quantized
     except QuantkeepError as error:
-        quantized = isinstance(error, UnsupportedError)  # Its method is one that we cannot read.
-    if quantized:
+        is_quantized = isinstance(error, UnsupportedError)  # By a method that we cannot read.
+    if is_quantized:
         raise UsageError(
             f"{src} holds only floats, and they would replace the quantized checkpoint in {dst}. "
             "The source comes first. If that is what you meant, remove the destination."
         )
-
-
-def _split(source: Source) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the keys of the quantized weights, and those of the plain tensors."""
-    plain = {key: None for key, weight in source.weights.items() if callable(weight.base)}
-    return tuple(key for key in source.weights if key not in plain), tuple(plain)
-
-
-def _to_float(
-    source: Source, dtype: torch.dtype | None, strict: bool
-) -> tuple[Plan, ConvertReport]:
-    plan = plan_export(source.admit(strict), dtype)
-    return plan, ConvertReport(*_split(source), tuple(source.calibrated))
-
-
-def _to_compressed_tensors(
-    source: Source, dst: Path, dtype: torch.dtype | None, allow_lossy: bool
-) -> tuple[Plan, ConvertReport]:
-    with reporting("save", dst):
-        is_file = is_single_file(dst)
-    if is_file:
-        raise UsageError("compressed-tensors needs a config.json, so give a folder to write to.")
-    planned = plan_compressed_tensors(source, dtype, allow_lossy)
-    kept = tuple(key for key in source.weights if key not in planned.converted)
-    report = ConvertReport(planned.converted, kept, planned.dropped, planned.errors, planned.losses)
-    return planned.plan, report
-
-
-def _to_quantkeep(opened: Opened) -> tuple[Plan, ConvertReport]:
-    """Store the same tensors, with checksums and a description of each quantized weight."""
-    if opened.checkpoint is None:
-        assert opened.legacy is not None
-        plan = plan_save(opened.legacy.state)
-        plan.manifest.blueprint = opened.legacy.blueprint
-        return plan, ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
-    plan = plan_copy(opened.checkpoint)
-    return plan, ConvertReport(tuple(plan.manifest.layers), _plain_keys(plan.manifest), ())
-
-
-def _plain_keys(manifest: Manifest) -> tuple[str, ...]:
-    keys = manifest.floats or (manifest.state or model_state(manifest)).keys
-    return tuple(key for key in keys if key not in manifest.layers)

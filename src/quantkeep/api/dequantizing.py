@@ -9,19 +9,19 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.api import sources
-from quantkeep.api.exporting import require_float_dtype
 from quantkeep.container.manifest import join
 from quantkeep.errors import QuantkeepError
-from quantkeep.models import blueprint
 from quantkeep.models.attachments import adopt, tensor_tables, unwrap
+from quantkeep.models.config import update_config
 from quantkeep.models.floats import float_nodes
 from quantkeep.models.groups import require_own_weights
 from quantkeep.models.rollback import rolled_back_on_error
+from quantkeep.models.source import from_model, from_nodes, from_state
 from quantkeep.models.strip import require_strippable, strip
-from quantkeep.models.survey import Node, survey
-from quantkeep.quant.weights import Weight, materialize
-from quantkeep.tensors.encoder import PLAIN
+from quantkeep.models.walk import Node, claim_modules
+from quantkeep.tensors.saver import PLAIN
+from quantkeep.weights.weight import Weight, materialize
+from quantkeep.writers.floats import require_float_dtype
 
 
 class _NoSuchName(QuantkeepError, AttributeError):
@@ -54,9 +54,9 @@ def dequantize(
     require_float_dtype(dtype)
     require_own_weights(model, "dequantize")
     registry = Registry()
-    nodes = survey(model, registry)
+    nodes = claim_modules(model, registry)
     require_strippable(nodes, registry)
-    source = sources.from_nodes(nodes, registry).admit(strict)
+    source = from_nodes(nodes, registry).check_floats(strict)
     held = _held_tensors(nodes)
     made: dict[Hashable, torch.Tensor] = {}
     for key, weight in source.weights.items():
@@ -65,7 +65,7 @@ def dequantize(
     with rolled_back_on_error(model):
         values = {key: made[weight.identity] for key, weight in source.weights.items()}
         model = strip(model, nodes, registry, values)
-        blueprint.update_config(unwrap(model))
+        update_config(unwrap(model))
     return model
 
 
@@ -114,10 +114,10 @@ def dequantize_parameter(module: nn.Module, name: str) -> bool:
     if type(old) is nn.Parameter and not old.is_quantized:
         return False
     require_own_weights(module, "dequantize")
-    if any(local in claim.layers for claim in survey(owner, Registry())[0].claims.values()):
+    if any(local in claim.layers for claim in claim_modules(owner, Registry())[0].claims.values()):
         adopt(owner, dequantize(owner))
     else:
-        weight = sources.from_state({name: old}).admit(strict=False).weights[name]
+        weight = from_state({name: old}).check_floats(strict=False).weights[name]
         owner._parameters[local] = nn.Parameter(materialize(weight), old.requires_grad)
     return True
 
@@ -150,7 +150,7 @@ def dequantized_state_dict(
     ['weight', 'bias']
     """
     require_float_dtype(dtype)
-    return _FloatState(sources.from_model(model).admit(strict).weights, dtype)
+    return _FloatState(from_model(model).check_floats(strict).weights, dtype)
 
 
 def dequantize_on_save(model: nn.Module) -> RemovableHandle:
@@ -187,8 +187,8 @@ def _with_plain_adapters(nodes: list[Node]) -> list[Node]:
 
 def _give_floats(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     registry = Registry()
-    nodes = _with_plain_adapters(survey(model, registry))
-    weights = sources.from_nodes(nodes, registry).admit(strict=False).weights
+    nodes = _with_plain_adapters(claim_modules(model, registry))
+    weights = from_nodes(nodes, registry).check_floats(strict=False).weights
     for key in [key for key in state if key.startswith(prefix)]:
         del state[key]
     made: dict[Hashable, torch.Tensor] = {}

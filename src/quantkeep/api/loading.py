@@ -1,27 +1,26 @@
 """``load``, ``load_state_dict`` and ``load_extra``."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from quantkeep.api.restoring import NONE_PROVIDED, Provided, audited, restore_model
-from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.hub import locate
-from quantkeep.container.manifest import model_state
 from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
-from quantkeep.container.references import Reach
 from quantkeep.container.remote import is_remote
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
     UsageError,
 )
-from quantkeep.formats.foreign import open_any
+from quantkeep.formats.detect import open_any
+from quantkeep.loaders.model import restore_model
+from quantkeep.loaders.state import (
+    decode_extra,
+    decode_state,
+)
 from quantkeep.models.parallel import for_this_rank, is_sharded, spans_ranks
-from quantkeep.models.placement import Device, as_device
+from quantkeep.models.placement import Device
 from quantkeep.progress import Progress
-from quantkeep.tensors.decoder import CPU, Decoder
 
 
 def load(
@@ -164,63 +163,6 @@ def _mapped(checkpoint: Checkpoint, mmap: bool) -> Checkpoint:
 
 
 def _sharded() -> Any:
-    from quantkeep.api.ranks import loading
+    from quantkeep.distributed import loading
 
     return loading
-
-
-def decode_state(
-    checkpoint: Checkpoint,
-    device: Device | None,
-    verify: bool,
-    trusted: Iterable[type],
-    progress: Progress,
-    provided: Provided = NONE_PROVIDED,
-) -> dict[str, Any]:
-    target = CPU if device is None else as_device(device)
-    state = checkpoint.manifest.state or model_state(checkpoint.manifest)
-    reach = Reach(checkpoint, provided).add_values([*state.values.values(), state.metadata])
-    reach.add_tensors(key for key in state.keys if key not in state.values)
-    decoder = _decoder(reach, trusted, verify, progress)
-    decoder.provide(provided)
-    loaded = {
-        key: decoder.value(state.values[key], repr(key), target)
-        if key in state.values
-        else decoder.tensor(key, target)
-        for key in state.keys
-    }
-    if checkpoint.manifest.modules:
-        # As Module.state_dict does. Wrapper subclasses need not support detach, so they stay.
-        return {k: v.detach() if type(v) is nn.Parameter else v for k, v in loaded.items()}
-    if state.metadata is None:
-        return loaded
-    ordered = OrderedDict(loaded)
-    ordered._metadata = decoder.value(state.metadata, "_metadata")  # type: ignore[attr-defined]
-    return ordered
-
-
-def decode_extra(
-    checkpoint: Checkpoint,
-    trusted: Iterable[type],
-    progress: Progress,
-    provided: Provided = NONE_PROVIDED,
-) -> dict[str, Any]:
-    extra = checkpoint.manifest.extra
-    decoder = _decoder(
-        Reach(checkpoint, provided).add_values([extra]), trusted, True, progress, True
-    )
-    decoder.provide(provided)
-    found = {} if extra is None else decoder.value(extra, "extra")
-    if not isinstance(found, dict):
-        raise checkpoint.corrupt("its extra is not a dict")
-    return found
-
-
-def _decoder(
-    reach: Reach, trusted: Iterable[type], verify: bool, progress: Progress, for_model: bool = False
-) -> Decoder:
-    registry = audited(reach, trusted)
-    reach.checkpoint.fetch(reach.keys)
-    if verify:
-        verify_checksums(reach.checkpoint, reach.keys, progress=progress)
-    return Decoder(reach.checkpoint, registry, for_model=for_model, drift=registry.drift())

@@ -8,19 +8,20 @@ import torch
 from torch import nn
 
 from quantkeep.adapters.libraries import class_libraries
-from quantkeep.api.selection import Patterns, is_head, select
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError, UsageError, listing
-from quantkeep.models import attachments, blueprint
+from quantkeep.models import attachments
+from quantkeep.models.config import library_of_model, update_config
 from quantkeep.models.groups import require_own_weights
-from quantkeep.models.offloaded import bring_back, fetch_weight, find_absent
+from quantkeep.models.offloaded import bring_back, fetch_weight, find_deferred
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.quant import fake
 from quantkeep.quant.fake import FakeQuantized
 from quantkeep.quant.packing import largest_magnitude, pack, require_finite
 from quantkeep.quant.quantizer import TensorQuantizer, next_grids, scheme_of
-from quantkeep.quant.schemes import Scheme, find_scheme
+from quantkeep.quant.selection import Patterns, is_head, select
 from quantkeep.tensors.memory import is_wide_float
+from quantkeep.weights.schemes import Scheme, find_scheme
 
 Calibrate = Callable[[Any], object]
 
@@ -60,10 +61,10 @@ def quantize(
         if template.enabled:
             _add_input_quantizers(layers, template)
         _calibrate(model, layers, calibrate)
-        absent, made = find_absent(model), dict[int, torch.Tensor]()
+        deferred, made = find_deferred(model), dict[int, torch.Tensor]()
         for path, layer in layers.items():
             if id(layer.weight) not in made:
-                weight, key = fetch_weight(layer, absent, path), join(path, "weight")
+                weight, key = fetch_weight(layer, deferred, path), join(path, "weight")
                 packed = pack(weight, found, fake.is_transposed(layer), key)
                 made[id(layer.weight)] = nn.Parameter(packed, requires_grad=False)
         _install(model, layers, {path: made[id(layer.weight)] for path, layer in layers.items()})
@@ -92,9 +93,9 @@ def fake_quantize(
     found, template = find_scheme(scheme, group_size), _input_template(activations)
     layers = _layers(model, exclude, include_head)
     with rolled_back_on_error(model):
-        absent = find_absent(model)
+        deferred = find_deferred(model)
         for path, layer in layers.items():
-            weight = fetch_weight(layer, absent, path)
+            weight = fetch_weight(layer, deferred, path)
             layer.weight_quantizer = _weight_quantizer(found, layer, weight, path)
             fake.set_class(layer, fake.fake_class(layer.__class__))
         _add_input_quantizers(layers, template)
@@ -119,12 +120,12 @@ def freeze(model: nn.Module) -> nn.Module:
     inputs = [layer.input_quantizer for layer in layers.values() if layer.input_quantizer.enabled]
     if unready := [q.name for q in inputs if q.calibrating or (q.amax is None and not q.dynamic)]:
         raise UsageError(f"Cannot freeze before {listing(unready)} are calibrated or disabled.")
-    absent, packed = find_absent(model), dict[str, torch.Tensor]()
+    deferred, packed = find_deferred(model), dict[str, torch.Tensor]()
     for path, layer in layers.items():
         quantizer, key = layer.weight_quantizer, join(path, "weight")
         if quantizer.enabled:
             fake.require_packable(layer, key)
-            weight = fetch_weight(layer, absent, path)
+            weight = fetch_weight(layer, deferred, path)
             scheme, grids = scheme_of(quantizer), next_grids(quantizer, weight)
             tensor = pack(weight, scheme, fake.is_transposed(layer), key, grids)
             packed[path] = nn.Parameter(tensor, requires_grad=False)
@@ -153,9 +154,7 @@ def _layers(model: nn.Module, exclude: Patterns, include_head: bool) -> dict[str
         if not isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
         if nn.parameter.is_lazy(module.weight) or module.weight.numel()
     }
-    head = (
-        root.get_output_embeddings() if blueprint.library_of_model(root) == "transformers" else None
-    )
+    head = root.get_output_embeddings() if library_of_model(root) == "transformers" else None
     heads = [path for path, module in found.items() if module is head or is_head(path)]
     layers = {path: found[path] for path in select(found, exclude, () if include_head else heads)}
     if taken := [repr(path) for path, layer in layers.items() if not _is_float(layer)]:
@@ -237,7 +236,7 @@ def _calibrate(model: nn.Module, layers: dict[str, Any], calibrate: Calibrate | 
 
 
 def _install(model: nn.Module, layers: dict[str, Any], packed: dict[str, torch.Tensor]) -> None:
-    absent = find_absent(model)
+    deferred = find_deferred(model)
     for path, weight in packed.items():
-        bring_back(layers[path], weight, absent, path)
-    blueprint.update_config(attachments.unwrap(model))
+        bring_back(layers[path], weight, deferred, path)
+    update_config(attachments.unwrap(model))

@@ -11,7 +11,7 @@ from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.remote import file_name, reporting
 from quantkeep.container.side_files import verify_side_files
 from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, UnsupportedError, masked
-from quantkeep.formats.foreign import described, open_any
+from quantkeep.formats.detect import described, open_any
 from quantkeep.progress import Progress
 
 

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 import quantkeep
+from quantkeep.writers import TARGETS
 
 _SOURCE = "a folder, a file, a URL or a hub id"
 _EXAMPLES = {
@@ -68,9 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--exclude", action="append", metavar="GLOB", help="layers to leave as floats; repeatable"
     )
     quantize.add_argument("--include-head", action="store_true", help="take the output head too")
-    convert.add_argument(
-        "--to", required=True, choices=["float", "compressed-tensors", "quantkeep"]
-    )
+    convert.add_argument("--to", required=True, choices=list(TARGETS))
     convert.add_argument(
         "--allow-lossy", action="store_true", help="go on where a layer cannot be kept exactly"
     )

@@ -23,6 +23,7 @@ class _Result(NamedTuple):
 def run() -> int:
     """The program itself, which also takes a polite kill as it takes Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     return main()
 
 
@@ -45,9 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(text, flush=True)
     except BrokenPipeError:
         # The reader has seen enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -108,10 +108,10 @@ def _quantize(arguments: Namespace) -> _Result:
 
 
 def _dequantize(arguments: Namespace) -> _Result:
-    from quantkeep.api.converting import export_checkpoint
-
-    options = _options(arguments) | {"strict": arguments.strict}
-    report = export_checkpoint(arguments.src, arguments.dst, **options)
+    options, lossy = _options(arguments), not arguments.strict
+    report = quantkeep.convert(
+        arguments.src, arguments.dst, to="float", allow_lossy=lossy, **options
+    )
     return _Result(render.conversion(arguments.dst, "dequantized", report))
 
 

@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import msgspec
+from humanize import naturalsize
+from tabulate import tabulate
 
 from quantkeep.api.reports import InspectReport, VerifyReport
 from quantkeep.container.layers import LayerReport
@@ -16,7 +18,7 @@ from quantkeep.errors import listing, masked
 
 if TYPE_CHECKING:
     from quantkeep.api.comparing import DiffReport, LayerDiff
-    from quantkeep.api.converting import ConvertReport
+    from quantkeep.writers.plan import ConvertReport
 
 _WORST = 20
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -27,14 +29,6 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
-
-
 def inspection(report: InspectReport, every: bool) -> str:
     rows = [("layer", "scheme", "shape", "size", "bits/weight", "")]
     rows += [
@@ -42,7 +36,7 @@ def inspection(report: InspectReport, every: bool) -> str:
             layer.name,
             layer.scheme,
             _shape(layer.shape),
-            size(layer.nbytes),
+            naturalsize(layer.nbytes),
             _bits(layer.bits_per_weight),
             f"tied to {layer.tied_to}" if layer.tied_to else "",
         )
@@ -54,7 +48,7 @@ def inspection(report: InspectReport, every: bool) -> str:
             f"total: {_counted(len(report.layers), 'layer')}",
             f"{quantized} quantized",
             _counted(report.weights, "weight"),
-            size(report.nbytes),
+            naturalsize(report.nbytes),
             _bits(report.bits_per_weight),
             "",
         )
@@ -66,7 +60,7 @@ def inspection(report: InspectReport, every: bool) -> str:
     lines = [printable(f"{report.path}: {_counted(len(report.files), 'file')}, {origin}"), ""]
     lines += _table(rows, right=(3, 4))
     if report.other_bytes:
-        lines.append(f"other state: {size(report.other_bytes)}")
+        lines.append(f"other state: {naturalsize(report.other_bytes)}")
     return "\n".join(lines)
 
 
@@ -80,7 +74,7 @@ def verification(report: VerifyReport) -> str:
     )
     if report.edited:
         verdict = f"the weights are whole, but {listing(report.edited)} changed after the save"
-    return printable(f"{report.path}: {verdict} ({extent}, {size(report.nbytes)})")
+    return printable(f"{report.path}: {verdict} ({extent}, {naturalsize(report.nbytes)})")
 
 
 def conversion(destination: str, verb: str, report: "ConvertReport") -> str:
@@ -159,14 +153,8 @@ def _folded(layers: Sequence[LayerReport]) -> Iterator[LayerReport]:
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if at in right else cell.ljust(width)
-            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    ]
+    sides = ["right" if at in right else "left" for at in range(len(cells[0]))]
+    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True).splitlines()
 
 
 def _shape(shape: Sequence[int]) -> str:

@@ -16,7 +16,7 @@ from quantkeep.container.manifest import (
     places,
 )
 from quantkeep.container.reader import Checkpoint
-from quantkeep.container.references import Reach
+from quantkeep.container.references import Dependencies
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
         ):
             stored = [name for name in names if name in checkpoint.homes]
         else:
-            stored = sorted(Reach(checkpoint).add_tensors(names).keys)
+            stored = sorted(Dependencies(checkpoint).add_tensors(names).keys)
         sizes = {part: checkpoint.entry(part).nbytes for part in stored}
         tied_to = owners.get(max(sizes, key=sizes.__getitem__)) if sizes else None
         nbytes = sum(size for part, size in sizes.items() if owners.setdefault(part, key) == key)

@@ -122,7 +122,7 @@ class StateRecord(_Record):
         return {key: self.values.get(key, {"tensor": key}) for key in self.keys}
 
 
-class Blueprint(_Record):
+class ModelConfig(_Record):
     """What builds the float model when the caller brings none."""
 
     library: str
@@ -163,7 +163,7 @@ class Manifest(_Record):
     extra: Value = None
     ranks: list[RankRecord] = []
     """One for each rank that saved, where they differ."""
-    blueprint: Blueprint | None = None
+    model_config: ModelConfig | None = msgspec.field(default=None, name="blueprint")
     quantized: bool = False
     """Whether this is a model that other tools cannot load as it is."""
     shards: list[str] = []
@@ -280,3 +280,14 @@ def model_state(manifest: Manifest) -> StateRecord:
                 for local, value in zip(items[::2], items[1::2], strict=False):
                     values[join(place.path, str(local))] = value
     return StateRecord(list(values), values)
+
+
+def leaf_parts(manifest: Manifest, layer: LayerRecord) -> dict[str, str]:
+    """Name a layer's plain tensors by role. A wrapper stands for its inner tensors."""
+    parts, pending = {}, list(layer.parts.items())
+    for role, name in pending:
+        if isinstance(record := manifest.tensors.get(name), Wrapper):
+            pending += [(f"{role}.{inner}", part) for inner, part in record.parts.items()]
+        else:
+            parts[role] = name
+    return parts

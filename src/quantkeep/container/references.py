@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import Chunked, Inline, Manifest, Value, View, Wrapper
@@ -11,7 +12,7 @@ from quantkeep.errors import CorruptCheckpointError, listing
 
 
 @dataclass
-class Reach:
+class Dependencies:
     """All that some values and tensors depend on."""
 
     checkpoint: Checkpoint
@@ -24,7 +25,7 @@ class Reach:
     object_tags: set[str] = field(default_factory=set)
     _heights: dict[str, int] = field(default_factory=dict)
 
-    def add_tensors(self, names: Iterable[str | None]) -> "Reach":
+    def add_tensors(self, names: Iterable[str | None]) -> Self:
         wanted = {name for name in names if name is not None and name not in self.skipped}
         records, homes = self.checkpoint.manifest.tensors, self.checkpoint.homes
         plain = {name for name in wanted if name not in records and name in homes}
@@ -33,12 +34,12 @@ class Reach:
             self._tensor(name, 0)
         return self
 
-    def add_values(self, values: Iterable[Value]) -> "Reach":
+    def add_values(self, values: Iterable[Value]) -> Self:
         for value in values:
             self._value(value, 0)
         return self
 
-    def add_model(self) -> "Reach":
+    def add_model(self) -> Self:
         """Add the state dict or the modules."""
         manifest = self.checkpoint.manifest
         if state := manifest.state:
@@ -106,10 +107,10 @@ def _module_tensors(manifest: Manifest) -> Iterable[str | None]:
 def check_references(checkpoint: Checkpoint) -> None:
     """Check that every reference leads to a tensor, and that no stored tensor is left over."""
     manifest = checkpoint.manifest
-    reach = Reach(checkpoint).add_model().add_values([manifest.extra])
-    reach.add_values(v for rank in manifest.ranks for v in (*rank.extra, *rank.state.values()))
+    needs = Dependencies(checkpoint).add_model().add_values([manifest.extra])
+    needs.add_values(v for rank in manifest.ranks for v in (*rank.extra, *rank.state.values()))
     layers = itertools.chain(manifest.layers.values(), *manifest.updates.values())
-    reach.add_tensors(name for layer in layers for name in layer.parts.values())
-    reach.add_tensors((manifest.floats or {}).values())
-    if leftovers := checkpoint.homes.keys() - reach.keys - set(manifest.decoys):
+    needs.add_tensors(name for layer in layers for name in layer.parts.values())
+    needs.add_tensors((manifest.floats or {}).values())
+    if leftovers := checkpoint.homes.keys() - needs.keys - set(manifest.decoys):
         raise checkpoint.corrupt(f"nothing in the manifest uses {listing(sorted(leftovers))}")

@@ -147,12 +147,12 @@ def _is_another_model(old: Manifest, new: Manifest) -> bool:
     """A script may add a tokenizer to its result, and convert over it the next time it runs."""
     if not new.converted:
         return False
-    kinds = [m.blueprint and (m.blueprint.class_name, _shape_of(m)) for m in (old, new)]
+    kinds = [m.model_config and (m.model_config.class_name, _shape_of(m)) for m in (old, new)]
     return not old.converted or kinds[0] != kinds[1]
 
 
 def _shape_of(manifest: Manifest) -> dict[str, Any]:
-    config = manifest.blueprint.config if manifest.blueprint else {}
+    config = manifest.model_config.config if manifest.model_config else {}
     return {key: value for key, value in config.items() if type(value) is int}
 
 

@@ -8,8 +8,8 @@ import math
 from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
-from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOATS, float_dtype, is_count, unsupported
+from quantkeep.formats.checks import FLOATS, float_dtype, is_count, unsupported
+from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("bitsandbytes", "bitsandbytes-4bit", "bitsandbytes-8bit")
 
@@ -19,43 +19,43 @@ _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _TILINGS = {1: "col32", 2: "col_turing", 3: "col_ampere"}
 
 
-def read(store: Store) -> Found:
+def read(files: StoredFiles) -> Found:
     found = Found()
-    for stored in store.checkpoint.homes:
+    for stored in files.checkpoint.homes:
         key, marker, kind = stored.rpartition(_STATE)
         if marker:
             if key in found.layers:
-                raise store.error(stored, "is a second quant_state for one weight")
-            found.layers[key] = _four_bits(store, key, kind)
+                raise files.error(stored, "is a second quant_state for one weight")
+            found.layers[key] = _four_bits(files, key, kind)
             found.used.add(stored)
-    if prefixes := store.ending("SCB"):
-        dtype = float_dtype(store, "float32")
+    if prefixes := files.ending("SCB"):
+        dtype = float_dtype(files, "float32")
         for prefix in prefixes:
-            found.layers[f"{prefix}weight"] = _eight_bits(store, prefix, dtype)
-            if f"{prefix}weight_format" in store:
+            found.layers[f"{prefix}weight"] = _eight_bits(files, prefix, dtype)
+            if f"{prefix}weight_format" in files:
                 found.used.add(f"{prefix}weight_format")
-    _refuse_disguised(store, found)
+    _refuse_disguised(files, found)
     found.turned.extend(
-        key for key, layer in found.layers.items() if len(layer.shape) == 2 and store.is_conv1d(key)
+        key for key, layer in found.layers.items() if len(layer.shape) == 2 and files.is_conv1d(key)
     )
     return found
 
 
-def _four_bits(store: Store, key: str, kind: str) -> LayerRecord:
-    state = _quant_state(store, key + _STATE + kind, kind)
-    _require_width(store, key, 4)
-    configured = str(store.quantization.get("bnb_4bit_quant_type", kind)).lower()
+def _four_bits(files: StoredFiles, key: str, kind: str) -> LayerRecord:
+    state = _quant_state(files, key + _STATE + kind, kind)
+    _require_width(files, key, 4)
+    configured = str(files.quantization.get("bnb_4bit_quant_type", kind)).lower()
     if configured != kind:
-        raise store.error(key, f"is {kind}, but the config says {configured}. Correct the config")
+        raise files.error(key, f"is {kind}, but the config says {configured}. Correct the config")
 
     # quant_storage gives the bytes any dtype, so that FSDP can shard them with the floats.
     shape, size = tuple(state["shape"]), state["blocksize"]
-    count, nbytes = math.prod(shape), store.entry(key).nbytes
+    count, nbytes = math.prod(shape), files.entry(key).nbytes
     if nbytes != (count + 1) // 2:
-        raise store.error(key, f"has {nbytes} bytes, which are not {list(shape)} codes of 4 bits")
+        raise files.error(key, f"has {nbytes} bytes, which are not {list(shape)} codes of 4 bits")
     blocks = -(-count // size)
-    if len(store.entry(f"{key}.absmax").shape) > 1:
-        raise store.error(
+    if len(files.entry(f"{key}.absmax").shape) > 1:
+        raise files.error(
             f"{key}.absmax",
             "is still transposed for bitsandbytes' AVX-512 kernel, which that library cannot "
             "load either. Save the model before its first forward",
@@ -72,22 +72,22 @@ def _four_bits(store: Store, key: str, kind: str) -> LayerRecord:
         sizes["nested_quant_map"] = 256, ("F32",)
         sizes["nested_absmax"] = -(-blocks // state["nested_blocksize"]), ("F32",)
     for name, (length, codes) in sizes.items():
-        store.entry(f"{key}.{name}", (length,), *codes)
+        files.entry(f"{key}.{name}", (length,), *codes)
     parts = {"weight.data": key} | {f"weight.{name}": f"{key}.{name}" for name in sizes}
     return LayerRecord(scheme, state["dtype"], shape, parts, "bitsandbytes.4bit", attributes)
 
 
-def _quant_state(store: Store, key: str, kind: str) -> dict[str, Any]:
+def _quant_state(files: StoredFiles, key: str, kind: str) -> dict[str, Any]:
     """Parse the JSON that a tensor of bytes holds, and check each field that decoding needs."""
     if kind not in ("nf4", "fp4"):
-        raise unsupported(store, key, f"has the unknown 4-bit type {kind!r}. Upgrade quantkeep")
-    text = store.data(key)
+        raise unsupported(files, key, f"has the unknown 4-bit type {kind!r}. Upgrade quantkeep")
+    text = files.data(key)
     try:
         state = json.loads(text)
     except (ValueError, RecursionError):
         state = None
     if not isinstance(state, dict):
-        raise store.error(key, "does not hold a JSON object. A cast to floats would do that")
+        raise files.error(key, "does not hold a JSON object. A cast to floats would do that")
     shape, offset = state.get("shape"), state.get("nested_offset")
     valid = {
         "quant_type": state.get("quant_type") == kind,
@@ -101,7 +101,7 @@ def _quant_state(store: Store, key: str, kind: str) -> dict[str, Any]:
         valid["nested_offset"] = isinstance(offset, float) and math.isfinite(offset)
     for name, is_valid in valid.items():
         if not is_valid:
-            raise store.error(key, f"has the {name} {state.get(name)!r}, which is not valid")
+            raise files.error(key, f"has the {name} {state.get(name)!r}, which is not valid")
     return state
 
 
@@ -109,43 +109,43 @@ def _is_block_size(value: object) -> bool:
     return is_count(value) and value in _BLOCK_SIZES
 
 
-def _eight_bits(store: Store, prefix: str, dtype: str) -> LayerRecord:
+def _eight_bits(files: StoredFiles, prefix: str, dtype: str) -> LayerRecord:
     key, scales, layout = (prefix + name for name in ("weight", "SCB", "weight_format"))
-    if key not in store:
-        raise store.error(scales, f"is a scale without its codes, {key!r}")
-    shape = store.entry(key, None, "I8").shape
-    _require_width(store, key, 8)
-    if layout in store and (number := store.numbers(layout)) != [0]:
+    if key not in files:
+        raise files.error(scales, f"is a scale without its codes, {key!r}")
+    shape = files.entry(key, None, "I8").shape
+    _require_width(files, key, 8)
+    if layout in files and (number := files.numbers(layout)) != [0]:
         tiling = _TILINGS.get(number[0], number) if number else number
         raise unsupported(
-            store,
+            files,
             key,
             f"is tiled as {tiling} for an old GPU kernel. Load it with bitsandbytes 0.44 or "
             "earlier, and save it again before any forward",
         )
     if len(shape) != 2:
-        raise store.error(key, f"has shape {list(shape)}, but LLM.int8 holds only matrices")
-    store.entry(scales, shape[:1], *FLOATS)
+        raise files.error(key, f"has shape {list(shape)}, but LLM.int8 holds only matrices")
+    files.entry(scales, shape[:1], *FLOATS)
     parts = {"weight.data": key, "SCB": scales}
     return LayerRecord("int8 per-row", dtype, shape, parts, "bitsandbytes.int8")
 
 
-def _require_width(store: Store, key: str, bits: int) -> None:
-    own, other = (store.quantization.get(f"load_in_{n}bit") for n in (bits, 12 - bits))
+def _require_width(files: StoredFiles, key: str, bits: int) -> None:
+    own, other = (files.quantization.get(f"load_in_{n}bit") for n in (bits, 12 - bits))
     if other and not own:
-        raise store.error(
+        raise files.error(
             key, f"has {bits} bits, but the config says load_in_{12 - bits}bit. Correct the config"
         )
 
 
-def _refuse_disguised(store: Store, found: Found) -> None:
+def _refuse_disguised(files: StoredFiles, found: Found) -> None:
     """Codes that are typed as floats would pass for a weight if all their companions were lost."""
-    storage = store.quantization.get("bnb_4bit_quant_storage")
-    if storage not in _DTYPES or not store.quantization.get("load_in_4bit"):
+    storage = files.quantization.get("bnb_4bit_quant_storage")
+    if storage not in _DTYPES or not files.quantization.get("load_in_4bit"):
         return
-    for prefix in store.ending("weight"):
+    for prefix in files.ending("weight"):
         key = f"{prefix}weight"
-        shape = store.entry(key).shape
-        suspect = key not in found.layers and shape[1:] == (1,) and store.dtype_of(key) == storage
-        if suspect and store.shapes.get(key) != shape:
-            raise store.error(key, f"holds 4-bit codes typed as {storage}, but has no quant_state")
+        shape = files.entry(key).shape
+        suspect = key not in found.layers and shape[1:] == (1,) and files.dtype_of(key) == storage
+        if suspect and files.shapes.get(key) != shape:
+            raise files.error(key, f"holds 4-bit codes typed as {storage}, but has no quant_state")

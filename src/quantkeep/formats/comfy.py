@@ -11,9 +11,9 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError, listing
+from quantkeep.formats.checks import FLOAT8, FLOATS, float_dtype, is_one
 from quantkeep.formats.fp8 import float8_input
-from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOAT8, FLOATS, float_dtype, is_one
+from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS: tuple[str, ...] = ()
 
@@ -22,47 +22,53 @@ _ROOTS = ("", "model.diffusion_model.", "model.", "net.")
 """ComfyUI may strip one of these from the keys before it looks up a name from the header."""
 
 
-def read(store: Store) -> Found:
-    markers, old = store.ending("scaled_fp8"), store.ending("scale_weight")
-    new = _tensor_settings(store) | _header_settings(store)
+def read(files: StoredFiles) -> Found:
+    markers, old = files.ending("scaled_fp8"), files.ending("scale_weight")
+    new = _tensor_settings(files) | _header_settings(files)
     if not (markers or old or new):
         return Found()
     found, dtype = (
         Found(used={f"{root}scaled_fp8" for root in markers}),
-        float_dtype(store, "bfloat16"),
+        float_dtype(files, "bfloat16"),
     )
     # A marker of two values asks for float matmuls, which leave the input as it is.
-    exact = tuple(root for root in markers if store.entry(f"{root}scaled_fp8").shape == (2,))
+    exact = tuple(root for root in markers if files.entry(f"{root}scaled_fp8").shape == (2,))
     for module in old:
         scale, inputs = f"{module}scale_weight", f"{module}scale_input"
         # Writers fill in ones for what they did not quantize or calibrate.
-        if inputs in store and is_one(store, _scalar(store, inputs)):
+        if inputs in files and is_one(files, _scalar(files, inputs)):
             found.used.add(inputs)
-        if store.entry(f"{module}weight").dtype in FLOATS and is_one(store, _scalar(store, scale)):
+        if files.entry(f"{module}weight").dtype in FLOATS and is_one(files, _scalar(files, scale)):
             found.used.add(scale)
         else:
-            _add(store, found, module, scale, inputs, dtype, module.startswith(exact))
+            _add(files, found, module, scale, inputs, dtype, module.startswith(exact))
     for module, settings in new.items():
-        _require_fp8(store, module, settings)
-        found.used.update(key for key in [f"{module}comfy_quant"] if key in store)
+        _require_fp8(files, module, settings)
+        found.used.update(key for key in [f"{module}comfy_quant"] if key in files)
         if f"{module}weight" not in found.layers:
             scale, inputs = f"{module}weight_scale", f"{module}input_scale"
             float_input = bool(settings.get("full_precision_matrix_mult"))
-            _add(store, found, module, scale, inputs, dtype, float_input)
+            _add(files, found, module, scale, inputs, dtype, float_input)
     return found
 
 
 def _add(
-    store: Store, found: Found, module: str, scale: str, inputs: str, dtype: str, float_input: bool
+    files: StoredFiles,
+    found: Found,
+    module: str,
+    scale: str,
+    inputs: str,
+    dtype: str,
+    float_input: bool,
 ) -> None:
     key = f"{module}weight"
-    entry = store.entry(key, None, *FLOAT8)
+    entry = files.entry(key, None, *FLOAT8)
     if len(entry.shape) < 2 or 0 in entry.shape:
-        raise store.error(key, f"has a scale, but the shape {list(entry.shape)} is no matrix")
-    parts = {"weight": key, "scale": _scalar(store, scale)}
+        raise files.error(key, f"has a scale, but the shape {list(entry.shape)} is no matrix")
+    parts = {"weight": key, "scale": _scalar(files, scale)}
     attributes: dict[str, Any] = {"narrow": True}
-    if inputs in store and inputs not in found.used:
-        parts["activation_scale"] = _scalar(store, inputs)
+    if inputs in files and inputs not in found.used:
+        parts["activation_scale"] = _scalar(files, inputs)
         found.calibrated.append(module.removesuffix("."))
         if not float_input:
             attributes["activation"] = float8_input("tensor", dynamic=False)
@@ -70,49 +76,49 @@ def _add(
     found.layers[key] = LayerRecord(scheme, dtype, entry.shape, parts, "fp8.scaled", attributes)
 
 
-def _scalar(store: Store, key: str) -> str:
-    if math.prod(shape := store.entry(key, None, *FLOATS).shape) != 1:
-        raise store.error(key, f"has shape {list(shape)} where ComfyUI's FP8 has one scale")
+def _scalar(files: StoredFiles, key: str) -> str:
+    if math.prod(shape := files.entry(key, None, *FLOATS).shape) != 1:
+        raise files.error(key, f"has shape {list(shape)} where ComfyUI's FP8 has one scale")
     return key
 
 
-def _require_fp8(store: Store, module: str, settings: dict[str, Any]) -> None:
+def _require_fp8(files: StoredFiles, module: str, settings: dict[str, Any]) -> None:
     named = str(settings.get("format")).lower()
-    if settings.get("convrot") or f"{module}pre_quant_scale" in store:
+    if settings.get("convrot") or f"{module}pre_quant_scale" in files:
         named += " with a transformed input"
     if named not in _FORMATS:
         raise UnsupportedError(
-            f"{store.checkpoint.path}: {module + 'weight'!r} is in ComfyUI's format {named}, and "
+            f"{files.checkpoint.path}: {module + 'weight'!r} is in ComfyUI's format {named}, and "
             f"only {listing(_FORMATS)} are read. Use the model's FP8 or float file."
         )
     # ComfyUI itself labels every layer of an older file as E4M3, so the tensor's dtype decides.
-    store.entry(f"{module}weight", None, *_FORMATS.values())
+    files.entry(f"{module}weight", None, *_FORMATS.values())
 
 
-def _tensor_settings(store: Store) -> dict[str, dict[str, Any]]:
+def _tensor_settings(files: StoredFiles) -> dict[str, dict[str, Any]]:
     settings = {}
-    for module in store.ending("comfy_quant"):
-        if (parsed := _settings(_parse(store.data(f"{module}comfy_quant")))) is None:
-            raise store.error(f"{module}comfy_quant", "does not hold a layer's settings as JSON")
+    for module in files.ending("comfy_quant"):
+        if (parsed := _settings(_parse(files.data(f"{module}comfy_quant")))) is None:
+            raise files.error(f"{module}comfy_quant", "does not hold a layer's settings as JSON")
         settings[module] = parsed
     return settings
 
 
-def _header_settings(store: Store) -> dict[str, dict[str, Any]]:
-    if "_quantization_metadata" not in store.metadata:
+def _header_settings(files: StoredFiles) -> dict[str, dict[str, Any]]:
+    if "_quantization_metadata" not in files.metadata:
         return {}
     damaged = CorruptCheckpointError(
-        f"{store.checkpoint.path}: its _quantization_metadata is not JSON with the settings of "
+        f"{files.checkpoint.path}: its _quantization_metadata is not JSON with the settings of "
         "each layer. Quantize or download the file again."
     )
-    content = _parse(store.metadata["_quantization_metadata"])
+    content = _parse(files.metadata["_quantization_metadata"])
     if not isinstance(content, dict) or not isinstance(content.get("layers"), dict):
         raise damaged
     settings = {}
     for name, layer in content["layers"].items():
         if (parsed := _settings(layer)) is None:
             raise damaged
-        root = next((root for root in _ROOTS if f"{root}{name}.weight" in store), "")
+        root = next((root for root in _ROOTS if f"{root}{name}.weight" in files), "")
         settings[f"{root}{name}."] = parsed
     return settings
 

@@ -9,7 +9,7 @@ from typing import Any
 from quantkeep.container.manifest import LayerRecord, join
 from quantkeep.errors import CorruptCheckpointError
 from quantkeep.formats.compressed_tensors_config import Args, Group, Groups, activation, word
-from quantkeep.formats.store import Found, Store
+from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("compressed-tensors", "sparseml")
 
@@ -26,32 +26,32 @@ _Keys = dict[str, str]
 """A module's stored keys, by their names in the module."""
 
 
-def read(store: Store) -> Found:
+def read(files: StoredFiles) -> Found:
     # Early versions nested one config in another.
-    config = store.quantization | (store.quantization.get("quantization_config") or {})
-    if store.method not in METHODS and ("config_groups" not in config or "quant_algo" in config):
+    config = files.quantization | (files.quantization.get("quantization_config") or {})
+    if files.method not in METHODS and ("config_groups" not in config or "quant_algo" in config):
         return Found()
-    groups, found = Groups(config, store.checkpoint.path), Found()
+    groups, found = Groups(config, files.checkpoint.path), Found()
     status = word(config.get("quantization_status"))
     cached = bool(config.get("kv_cache_scheme")) or any(not g.weights for g in groups.all)
-    for module, keys in _modules(store).items():
+    for module, keys in _modules(files).items():
         group = None
         if "weight_scale" in keys or "weight_packed" in keys:
             key = join(module, "weight")
-            group, found.layers[key] = _first_fit(store, module, keys, groups, status)
+            group, found.layers[key] = _first_fit(files, module, keys, groups, status)
             found.used.update(k for name, k in keys.items() if name.startswith("weight"))
-            if store.is_conv1d(key):
+            if files.is_conv1d(key):
                 found.turned.append(key)
         elif any(name.startswith(("input", "output")) for name in keys):
             group = next((g for g in groups.candidates(module) if not g.weights), None)
-        if _take_activations(store, keys, group, cached, found.used):
+        if _take_activations(files, keys, group, cached, found.used):
             found.calibrated.append(module)
     return found
 
 
-def _modules(store: Store) -> dict[str, _Keys]:
+def _modules(files: StoredFiles) -> dict[str, _Keys]:
     modules: dict[str, _Keys] = {}
-    for key in store.checkpoint.homes:
+    for key in files.checkpoint.homes:
         module, _, name = key.rpartition(".")
         if name in _NAMES:
             modules.setdefault(module, {})[name] = key
@@ -59,7 +59,7 @@ def _modules(store: Store) -> dict[str, _Keys]:
 
 
 def _take_activations(
-    store: Store, keys: _Keys, group: Group | None, cached: bool, used: set[str]
+    files: StoredFiles, keys: _Keys, group: Group | None, cached: bool, used: set[str]
 ) -> bool:
     """Account for a module's activation scales, and tell whether any is in use."""
     calibrated = False
@@ -73,61 +73,61 @@ def _take_activations(
             used.add(key)
             calibrated |= kind == "global_scale" or not (args and args.dynamic)
         elif group:
-            raise store.error(key, f"is a scale that the config's group {group.name!r} never uses")
+            raise files.error(key, f"is a scale that the config's group {group.name!r} never uses")
     return calibrated
 
 
 def _first_fit(
-    store: Store, module: str, keys: _Keys, groups: Groups, status: str
+    files: StoredFiles, module: str, keys: _Keys, groups: Groups, status: str
 ) -> tuple[Group, LayerRecord]:
     errors = []
     for group in groups.candidates(module):
         try:
             if group.weights:
-                return group, _layer(store, module, keys, group, group.weights, status)
+                return group, _layer(files, module, keys, group, group.weights, status)
         except CorruptCheckpointError as error:
             errors.append(error)
     key = keys.get("weight_packed") or keys["weight_scale"]
     cause = "belongs to a module that the config ignores or has no group for. Restore its config"
-    raise errors[0] if errors else store.error(key, cause)
+    raise errors[0] if errors else files.error(key, cause)
 
 
 def _layer(
-    store: Store, module: str, keys: _Keys, group: Group, args: Args, status: str
+    files: StoredFiles, module: str, keys: _Keys, group: Group, args: Args, status: str
 ) -> LayerRecord:
     codes = "weight_packed" if "weight_packed" in keys else "weight"
     parts = {role: join(module, role) for role in (codes, "weight_scale")}
     if codes == "weight":
-        kind, shape = _unpacked(store, parts[codes], group, args, status)
-    elif join(module, "weight") in store:
-        raise store.error(parts[codes], "stands beside a weight that is not packed")
+        kind, shape = _unpacked(files, parts[codes], group, args, status)
+    elif join(module, "weight") in files:
+        raise files.error(parts[codes], "stands beside a weight that is not packed")
     else:
-        kind, shape = _packed(store, module, args)
+        kind, shape = _packed(files, module, args)
     if len(shape) not in (2, 3) or 0 in shape or (len(shape) == 3 and args.block):
-        raise store.error(parts[codes], f"stands for {list(shape)}, which {args.label} cannot tile")
+        raise files.error(parts[codes], f"stands for {list(shape)}, which {args.label} cannot tile")
     attributes = (
-        {} if kind == "dense" else _add_grids(store, module, keys, args, kind, shape, parts)
+        {} if kind == "dense" else _add_grids(files, module, keys, args, kind, shape, parts)
     )
 
     if group.inputs and not group.inputs.dynamic:
-        store.entry(join(module, "input_scale"))
+        files.entry(join(module, "input_scale"))
     if group.inputs and group.inputs.strategy == "tensor_group":
-        store.entry(join(module, "input_global_scale"))
+        files.entry(join(module, "input_global_scale"))
     described, roles = activation(group.inputs, group.outputs, keys)
     if "output_scale" in keys and not group.outputs:  # A cache's scale, in an old file.
         described, roles = activation(group.inputs, group.inputs, keys)
     for role, name in roles.items():
         parts[role] = keys[name]
-        _require_scalar(store, keys[name], _NUMBERS)
+        _require_scalar(files, keys[name], _NUMBERS)
     label = f"fake {args.label}" if kind == "fake" else args.label
-    dtype = _dtype(store, kind, parts)
+    dtype = _dtype(files, kind, parts)
     return LayerRecord(
         label, dtype, shape, parts, f"compressed_tensors.{kind}", attributes | described
     )
 
 
 def _add_grids(
-    store: Store,
+    files: StoredFiles,
     module: str,
     keys: _Keys,
     args: Args,
@@ -137,30 +137,30 @@ def _add_grids(
 ) -> dict[str, Any]:
     """Check the scales and what goes with them, add them to the parts, and return attributes."""
     codes = next(iter(parts.values()))
-    attributes: dict[str, Any] = {"block": _block(store, codes, shape, args)}
+    attributes: dict[str, Any] = {"block": _block(files, codes, shape, args)}
     grid = (
         *shape[:-2],
         *(-(-n // b) for n, b in zip(shape[-2:], attributes["block"], strict=True)),
     )
     small = kind in ("fp4", "fp6")
     scales = ("U8", *_FLOATS, *(_FLOAT8 if small else ()))
-    _require_grid(store, parts["weight_scale"], grid, args, scales)
+    _require_grid(files, parts["weight_scale"], grid, args, scales)
 
     if args.strategy == "tensor_group" or "weight_global_scale" in keys:
         parts["weight_global_scale"] = join(module, "weight_global_scale")
-        _require_scalar(store, parts["weight_global_scale"], _FLOATS)
+        _require_scalar(files, parts["weight_global_scale"], _FLOATS)
     if small and not args.symmetric:
-        raise store.error(codes, "is asymmetric in the config, which its format cannot be")
+        raise files.error(codes, "is asymmetric in the config, which its format cannot be")
     if not small and (not args.symmetric or "weight_zero_point" in keys):
         key = parts["weight_zero_point"] = join(module, "weight_zero_point")
-        if kind == "packed" and store.entry(key).dtype == "I32" and args.strategy != "tensor":
-            store.entry(key, (*grid[:-2], -(-grid[-2] * args.bits // 32), grid[-1]))
+        if kind == "packed" and files.entry(key).dtype == "I32" and args.strategy != "tensor":
+            files.entry(key, (*grid[:-2], -(-grid[-2] * args.bits // 32), grid[-1]))
             attributes["packed_zero"] = True
         else:
-            _require_grid(store, key, grid, args, _NUMBERS)
+            _require_grid(files, key, grid, args, _NUMBERS)
     if "weight_g_idx" in keys:
         parts["weight_g_idx"] = keys["weight_g_idx"]
-        store.entry(keys["weight_g_idx"], shape[-1:], "I32", "I64")
+        files.entry(keys["weight_g_idx"], shape[-1:], "I32", "I64")
     if kind in ("packed", "fake"):
         attributes["bits"] = args.bits
     if kind == "fake":
@@ -168,68 +168,68 @@ def _add_grids(
     return attributes
 
 
-def _packed(store: Store, module: str, args: Args) -> tuple[str, tuple[int, ...]]:
+def _packed(files: StoredFiles, module: str, args: Args) -> tuple[str, tuple[int, ...]]:
     key = join(module, "weight_packed")
     if args.type == "int" and args.bits <= 8:
-        store.entry(key, None, "I32")
-        store.entry(sizes := join(module, "weight_shape"), None, "I64", "I32")
-        shape = tuple(store.numbers(sizes))
+        files.entry(key, None, "I32")
+        files.entry(sizes := join(module, "weight_shape"), None, "I64", "I32")
+        shape = tuple(files.numbers(sizes))
         if len(shape) < 2 or min(shape) < 0:
-            raise store.error(sizes, f"holds {list(shape)}, which is not the shape of a weight")
-        store.entry(key, (*shape[:-1], -(-shape[-1] * args.bits // 32)))
+            raise files.error(sizes, f"holds {list(shape)}, which is not the shape of a weight")
+        files.entry(key, (*shape[:-1], -(-shape[-1] * args.bits // 32)))
         return "packed", shape
     if args.type != "float" or args.bits not in (4, 6):
-        raise store.error(key, f"is packed, but the config has {args.label}, which never is")
-    shape = store.entry(key, None, "U8").shape
+        raise files.error(key, f"is packed, but the config has {args.label}, which never is")
+    shape = files.entry(key, None, "U8").shape
     if not shape or shape[-1] * 8 % args.bits:
-        raise store.error(key, f"does not have rows of whole {args.bits}-bit codes")
+        raise files.error(key, f"does not have rows of whole {args.bits}-bit codes")
     return f"fp{args.bits}", (*shape[:-1], shape[-1] * 8 // args.bits)
 
 
 def _unpacked(
-    store: Store, key: str, group: Group, args: Args, status: str
+    files: StoredFiles, key: str, group: Group, args: Args, status: str
 ) -> tuple[str, tuple[int, ...]]:
-    entry = store.entry(key)
+    entry = files.entry(key)
     if entry.dtype in _FLOATS:
         if status not in ("compressed", "decompressed"):
             return "fake", entry.shape
         # The library rounds nothing once a model has been compressed.
         if status == "decompressed" or group.format in ("dense", "fakequant"):
             return "dense", entry.shape
-    store.entry(key, None, *(_INTEGERS if args.type == "int" else _FLOAT8))
+    files.entry(key, None, *(_INTEGERS if args.type == "int" else _FLOAT8))
     if entry.dtype in ("I16", "I32") and args.bits <= 8:
-        raise store.error(key, f"has dtype {entry.dtype} where the config implies I8")
+        raise files.error(key, f"has dtype {entry.dtype} where the config implies I8")
     return "unpacked", entry.shape
 
 
-def _block(store: Store, key: str, shape: tuple[int, ...], args: Args) -> list[int]:
+def _block(files: StoredFiles, key: str, shape: tuple[int, ...], args: Args) -> list[int]:
     if args.block:
         return list(args.block)
     if args.group_size:
         return [1, args.group_size]
     if args.strategy not in ("tensor", "channel"):
-        raise store.error(key, f"has the strategy {args.strategy!r}, which is not one for weights")
+        raise files.error(key, f"has the strategy {args.strategy!r}, which is not one for weights")
     return [shape[-2] if args.strategy == "tensor" else 1, shape[-1]]
 
 
 def _require_grid(
-    store: Store, key: str, grid: tuple[int, ...], args: Args, codes: tuple[str, ...]
+    files: StoredFiles, key: str, grid: tuple[int, ...], args: Args, codes: tuple[str, ...]
 ) -> None:
-    if args.strategy == "tensor" and store.entry(key).shape != grid:
-        _require_scalar(store, key, codes)
+    if args.strategy == "tensor" and files.entry(key).shape != grid:
+        _require_scalar(files, key, codes)
     else:
-        store.entry(key, grid, *codes)
+        files.entry(key, grid, *codes)
 
 
-def _require_scalar(store: Store, key: str, codes: tuple[str, ...]) -> None:
-    if store.entry(key, None, *codes).shape not in ((), (1,), (1, 1)):
-        store.entry(key, (1,))
+def _require_scalar(files: StoredFiles, key: str, codes: tuple[str, ...]) -> None:
+    if files.entry(key, None, *codes).shape not in ((), (1,), (1, 1)):
+        files.entry(key, (1,))
 
 
-def _dtype(store: Store, kind: str, parts: _Keys) -> str:
+def _dtype(files: StoredFiles, kind: str, parts: _Keys) -> str:
     if kind in ("fake", "dense"):
-        return store.dtype_of(parts["weight"])
+        return files.dtype_of(parts["weight"])
     if kind in ("fp4", "fp6"):  # The library rounds these to bfloat16, whatever the model's dtype.
         return "bfloat16"
-    scale = store.dtype_of(parts["weight_scale"])
-    return store.dtype or ("bfloat16" if scale == "uint8" else scale)
+    scale = files.dtype_of(parts["weight_scale"])
+    return files.dtype or ("bfloat16" if scale == "uint8" else scale)

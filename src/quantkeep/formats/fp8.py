@@ -11,9 +11,7 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
-from quantkeep.formats.gptq_settings import dynamic_overrides
-from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import (
+from quantkeep.formats.checks import (
     FLOAT8,
     FLOATS,
     float_dtype,
@@ -21,6 +19,8 @@ from quantkeep.formats.traits import (
     squeezed,
     unsupported,
 )
+from quantkeep.formats.gptq_settings import dynamic_overrides
+from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS: tuple[str, ...] = ("fp8", "fbgemm-fp8", "mxfp8")
 CONVENTIONS = {
@@ -39,34 +39,34 @@ _DEFAULT_BLOCKS = {"fp8": [128, 128], "mxfp8": [1, 32]}
 _OF_WEIGHTS = re.compile(r"^(?!act|input|output|kv)(?!.*dtype).*(scale|zero|rotat|hadamard)")
 
 
-def read(store: Store) -> Found:
-    keys = store.checkpoint.homes
+def read(files: StoredFiles) -> Found:
+    keys = files.checkpoint.homes
     # Other formats have a weight_scale too, so without a config only this name tells.
-    if store.method not in METHODS and not any(key.endswith("_scale_inv") for key in keys):
+    if files.method not in METHODS and not any(key.endswith("_scale_inv") for key in keys):
         return Found()
-    found, dtype, scheme = Found(), float_dtype(store, "bfloat16"), _activation_scheme(store)
-    settings = _settings(store)
+    found, dtype, scheme = Found(), float_dtype(files, "bfloat16"), _activation_scheme(files)
+    settings = _settings(files)
     divides = any(settings.get(f"weight_scale_{name}") for name in ("semantics", "method"))
     overrides = dynamic_overrides(settings if divides else {})
     for key in keys:
-        code, scale = store.entry(key).dtype, _companion(store, key, _SCALES)
+        code, scale = files.entry(key).dtype, _companion(files, key, _SCALES)
         if code in FLOAT8 and scale and divides:
             own = overrides.find(key.rpartition(".")[0])
-            found.layers[key] = _divided(store, key, dtype, settings, own)
-            found.turned.extend([key] if store.is_conv1d(key) else [])
+            found.layers[key] = _divided(files, key, dtype, settings, own)
+            found.turned.extend([key] if files.is_conv1d(key) else [])
             continue
         if code in FLOAT8 and scale:
-            layer = _fp8(store, key, scale, dtype, settings)
+            layer = _fp8(files, key, scale, dtype, settings)
             if not settings:
-                _require_multiplier(store, scale)
+                _require_multiplier(files, scale)
         elif code in ("I8", "U8", "F4") and scale:
-            layer = _fp4(store, key, scale, dtype)
-        elif code in FLOAT8 and len(store.entry(key).shape) > 1:
-            raise store.error(key, "holds FP8 codes, but its scale is missing")
+            layer = _fp4(files, key, scale, dtype)
+        elif code in FLOAT8 and len(files.entry(key).shape) > 1:
+            raise files.error(key, "holds FP8 codes, but its scale is missing")
         else:
             continue
         found.layers[key] = layer
-        _describe_input(store, key, layer, scheme, found)
+        _describe_input(files, key, layer, scheme, found)
 
     parts = {part for layer in found.layers.values() for part in layer.parts.values()}
     for key in keys:
@@ -74,7 +74,7 @@ def read(store: Store) -> Found:
         if key in parts:
             continue
         if key.endswith(("_scale_inv", ".qscale_weight")):
-            raise store.error(key, "is a scale that no FP8 weight uses")
+            raise files.error(key, "is a scale that no FP8 weight uses")
         if name in _CACHE_SCALES:
             found.used.add(key)
             found.calibrated.append(module)
@@ -88,30 +88,30 @@ def float8_input(strategy: str, *, dynamic: bool) -> dict[str, Any]:
     return {"type": "float", "bits": 8, "symmetric": True, "dynamic": dynamic, "strategy": strategy}
 
 
-def _companion(store: Store, key: str, names: tuple[tuple[str, ...], ...]) -> str | None:
+def _companion(files: StoredFiles, key: str, names: tuple[tuple[str, ...], ...]) -> str | None:
     candidates = [key + suffix for suffix in names[0]]
     if f".{key}".endswith(".weight"):
         candidates += [key.removesuffix("weight") + name for name in names[1]]
-    return next((candidate for candidate in candidates if candidate in store), None)
+    return next((candidate for candidate in candidates if candidate in files), None)
 
 
-def _settings(store: Store) -> dict[str, Any]:
+def _settings(files: StoredFiles) -> dict[str, Any]:
     """GPTQModel keeps a copy of its settings in a file of their own."""
-    side = store.side_json("quantize_config.json") if store.has_side_files else {}
+    side = files.side_json("quantize_config.json") if files.has_side_files else {}
     named = str(side.get("quant_method", side.get("method"))).lower()
-    settings = (side if named == "fp8" else {}) | store.quantization
-    require_conventions(store, settings, CONVENTIONS, _OF_WEIGHTS)
+    settings = (side if named == "fp8" else {}) | files.quantization
+    require_conventions(files, settings, CONVENTIONS, _OF_WEIGHTS)
     return settings
 
 
-def _require_multiplier(store: Store, scale: str) -> None:
+def _require_multiplier(files: StoredFiles, scale: str) -> None:
     """No weight exceeds the largest code, so a multiplier is at most one and a divisor is more."""
-    entry = store.entry(scale)
+    entry = files.entry(scale)
     if scale.endswith("_scale_inv") and entry.dtype == "F32":
-        data = store.checkpoint.view(scale)[:4096]
+        data = files.checkpoint.view(scale)[:4096]
         if any(1 < value < math.inf for (value,) in struct.iter_unpack("<f", data)):
             raise unsupported(
-                store,
+                files,
                 scale,
                 "may multiply its codes, as in DeepSeek's files, or divide them, as in "
                 "GPTQModel's, and no config says which. Open the folder that has its config.json",
@@ -119,42 +119,44 @@ def _require_multiplier(store: Store, scale: str) -> None:
 
 
 def _divided(
-    store: Store, key: str, dtype: str, common: dict[str, Any], own: dict[str, Any]
+    files: StoredFiles, key: str, dtype: str, common: dict[str, Any], own: dict[str, Any]
 ) -> LayerRecord:
-    require_conventions(store, own, CONVENTIONS, _OF_WEIGHTS)
+    require_conventions(files, own, CONVENTIONS, _OF_WEIGHTS)
     if own.get("bits", 8) != 8:
-        raise store.error(key, "holds codes, but the config leaves its layer out. Restore it")
+        raise files.error(key, "holds codes, but the config leaves its layer out. Restore it")
     # A layer's own block size implies its method, and its own method implies no block size.
     grouping = own if own.keys() & {"weight_scale_method", "weight_block_size"} else common
     method = str(grouping.get("weight_scale_method")).strip().lower()
     block = None if method in ("tensor", "row") else (common | own).get("weight_block_size")
     scale = f"{key}_scale_inv"
     if method in ("tensor", "row"):
-        rows = store.entry(key).shape[:1] if method == "row" else ()
-        if squeezed(store.entry(scale).shape) != squeezed(rows):
-            store.entry(scale, rows)
-    store.entry(scale, None, *FLOATS)
-    layer = _fp8(store, key, scale, dtype, {"weight_block_size": block})
+        rows = files.entry(key).shape[:1] if method == "row" else ()
+        if squeezed(files.entry(scale).shape) != squeezed(rows):
+            files.entry(scale, rows)
+    files.entry(scale, None, *FLOATS)
+    layer = _fp8(files, key, scale, dtype, {"weight_block_size": block})
     layer.encoding = "fp8.divided"
     return layer
 
 
-def _fp8(store: Store, key: str, scale: str, dtype: str, settings: dict[str, Any]) -> LayerRecord:
-    entry = store.entry(key)
+def _fp8(
+    files: StoredFiles, key: str, scale: str, dtype: str, settings: dict[str, Any]
+) -> LayerRecord:
+    entry = files.entry(key)
     if len(entry.shape) < 2 or 0 in entry.shape:
-        raise store.error(key, f"has a scale, but the shape {list(entry.shape)} is no matrix")
-    label, block = _block(store, key, scale, settings)
+        raise files.error(key, f"has a scale, but the shape {list(entry.shape)} is no matrix")
+    label, block = _block(files, key, scale, settings)
     parts, attributes = {"weight": key, "scale": scale}, {"block": block} if block else {}
     scheme = f"fp8 {FLOAT8[entry.dtype]} {label}"
     return LayerRecord(scheme, dtype, entry.shape, parts, "fp8.scaled", attributes)
 
 
 def _block(
-    store: Store, key: str, scale: str, settings: dict[str, Any]
+    files: StoredFiles, key: str, scale: str, settings: dict[str, Any]
 ) -> tuple[str, list[int] | None]:
     """Return a label, and the rows and columns that share a scale unless all of them do."""
-    *stack, rows, columns = store.entry(key).shape
-    shape = store.entry(scale, None, *SCALE_DTYPES).shape
+    *stack, rows, columns = files.entry(key).shape
+    shape = files.entry(scale, None, *SCALE_DTYPES).shape
     block = settings.get("weight_block_size")
     if block is None:
         # These need no block size: each is a whole tensor, matrix, row or column.
@@ -166,64 +168,64 @@ def _block(
             return "tensor", [rows // 2, columns]
         if shape in ((*stack, rows), (*stack, rows, 1)):
             return "channel", [1, columns]
-        if shape == (*stack, 1, columns) and store.method == "fbgemm-fp8":
+        if shape == (*stack, 1, columns) and files.method == "fbgemm-fp8":
             return "channel", [rows, 1]  # Llama 4's experts are inputs by outputs.
         if "weight_block_size" not in settings:
-            block = _DEFAULT_BLOCKS.get(store.method or "")
+            block = _DEFAULT_BLOCKS.get(files.method or "")
     match block:
         case [int(tall), int(wide)] if type(tall) is type(wide) is int and min(tall, wide) > 0:
             grid = (*stack, -(-rows // tall), -(-columns // wide))
             if math.prod(grid) > 1 or math.prod(shape) > 1:
-                store.entry(scale, grid)
+                files.entry(scale, grid)
             return f"{tall}x{wide}", [tall, wide]
         case None:
-            raise store.error(
+            raise files.error(
                 scale,
                 f"has shape {list(shape)}, which takes a block size, and a shape cannot tell that. "
                 "Give quantization_config.weight_block_size in a config.json beside the weights",
             )
     raise CorruptCheckpointError(
-        f"{store.checkpoint.path}: weight_block_size is {block!r}, not two positive integers. "
+        f"{files.checkpoint.path}: weight_block_size is {block!r}, not two positive integers. "
         "Correct config.json."
     )
 
 
-def _fp4(store: Store, key: str, scale: str, dtype: str) -> LayerRecord:
+def _fp4(files: StoredFiles, key: str, scale: str, dtype: str) -> LayerRecord:
     """DeepSeek-V4 keeps its experts in MXFP4."""
-    entry = store.entry(key)
-    named = store.quantization.get("expert_dtype", store.config.get("expert_dtype"))
+    entry = files.entry(key)
+    named = files.quantization.get("expert_dtype", files.config.get("expert_dtype"))
     if str(named).lower() != "fp4" or len(entry.shape) < 2 or 0 in entry.shape:
-        raise store.error(
+        raise files.error(
             key, f"has dtype {entry.dtype}, which is neither FP8 nor the config's expert_dtype"
         )
     shape = (*entry.shape[:-1], entry.shape[-1] * (1 if entry.dtype == "F4" else 2))
-    store.entry(scale, (*shape[:-1], shape[-1] // 32), *SCALE_DTYPES)
+    files.entry(scale, (*shape[:-1], shape[-1] // 32), *SCALE_DTYPES)
     return LayerRecord("mxfp4", dtype, shape, {"blocks": key, "scales": scale}, "mxfp4.blocks")
 
 
-def _activation_scheme(store: Store) -> str | None:
-    if store.method not in METHODS:
+def _activation_scheme(files: StoredFiles) -> str | None:
+    if files.method not in METHODS:
         return None
-    scheme = str(store.quantization.get("activation_scheme") or "dynamic").lower()
+    scheme = str(files.quantization.get("activation_scheme") or "dynamic").lower()
     if scheme not in ("dynamic", "static"):
         raise UnsupportedError(
-            f"{store.checkpoint.path} has the activation_scheme {scheme!r}. "
+            f"{files.checkpoint.path} has the activation_scheme {scheme!r}. "
             "The known ones are dynamic and static."
         )
     return scheme
 
 
 def _describe_input(
-    store: Store, key: str, layer: LayerRecord, scheme: str | None, found: Found
+    files: StoredFiles, key: str, layer: LayerRecord, scheme: str | None, found: Found
 ) -> None:
-    if scale := _companion(store, key, _INPUT_SCALES):
+    if scale := _companion(files, key, _INPUT_SCALES):
         layer.parts["activation_scale"] = scale
         found.calibrated.append(key.rpartition(".")[0])
-        single = math.prod(store.entry(scale, None, *FLOATS).shape) == 1
-        if single and f"{key.removesuffix('weight')}output_scale" not in store:
+        single = math.prod(files.entry(scale, None, *FLOATS).shape) == 1
+        if single and f"{key.removesuffix('weight')}output_scale" not in files:
             layer.attributes["activation"] = float8_input("tensor", dynamic=False)
     elif scheme == "static":
-        raise store.error(key, "has no activation scale, though activation_scheme is static")
+        raise files.error(key, "has no activation scale, though activation_scheme is static")
     elif scheme == "dynamic":
         width = layer.attributes.get("block", [0, 0])[1]
         grouped = width and not layer.scheme.endswith(("tensor", "channel"))

@@ -19,9 +19,10 @@ from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.files import Opener
 from quantkeep.container.header import Entry, Header
 from quantkeep.container.limits import MAX_TENSORS
-from quantkeep.container.manifest import Blueprint, LayerRecord, Manifest, StateRecord
+from quantkeep.container.manifest import LayerRecord, Manifest, ModelConfig, StateRecord
 from quantkeep.container.reader import Checkpoint, Shard
 from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.formats.checks import is_count
 from quantkeep.formats.gguf_header import Array, Contents, Tensor, damaged, read_contents, shortest
 from quantkeep.formats.gguf_models import (
     ARCHITECTURES,
@@ -31,7 +32,6 @@ from quantkeep.formats.gguf_models import (
     find_model,
     without_fusion,
 )
-from quantkeep.formats.traits import is_count
 
 _SPLIT = re.compile(r"-\d{5}-of-(?!00001)\d{5}$")
 _MAX_ROPE_BYTES = 1 << 16
@@ -173,5 +173,7 @@ def _describe(contents: Contents, model: Model | None) -> tuple[dict[str, Entry]
             manifest.updates[key] = updates
     manifest.state = StateRecord(list(entries))
     if model:
-        manifest.blueprint = Blueprint("transformers", model.architecture.class_name, model.config)
+        manifest.model_config = ModelConfig(
+            "transformers", model.architecture.class_name, model.config
+        )
     return entries, manifest

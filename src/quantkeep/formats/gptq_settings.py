@@ -6,7 +6,7 @@ from typing import Any
 
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
 from quantkeep.formats.patterns import Patterns
-from quantkeep.formats.store import Store
+from quantkeep.formats.protocol import StoredFiles
 
 _FILES = ("quantization_config.json", "quant_config.json", "quantize_config.json")
 _SYNONYMS = {
@@ -64,48 +64,48 @@ class Settings:
     named: Mapping[str, Mapping[str, Any]]
     overrides: Overrides
 
-    def of(self, store: Store, prefix: str, widths: tuple[int, ...]) -> dict[str, Any]:
+    def of(self, files: StoredFiles, prefix: str, widths: tuple[int, ...]) -> dict[str, Any]:
         """Return one layer's settings, with ``bits`` and ``group_size`` checked."""
         module, key = prefix.removesuffix("."), f"{prefix}qweight"
         own = self.named[module] if module in self.named else self.overrides.find(module)
         settings = {**self.common, **own}
         for name in ("bits", "group_size"):
             if name not in settings:
-                raise store.error(
+                raise files.error(
                     key,
                     f"holds codes, but no config gives their {name}. Open the folder that has "
                     "their config.json or quantize_config.json",
                 )
         bits, group = settings["bits"], settings["group_size"]
         if type(bits) is int and bits >= 16:
-            raise store.error(key, f"holds codes, but the config leaves its layer out. {REMEDY}")
+            raise files.error(key, f"holds codes, but the config leaves its layer out. {REMEDY}")
         if bits not in widths:
             known = ", ".join(map(str, widths))
-            raise unsupported(store, key, f"{bits!r} bits, where {self.family} is read at {known}")
+            raise unsupported(files, key, f"{bits!r} bits, where {self.family} is read at {known}")
         if type(group) is not int or (group < 1 and group != -1):
-            raise store.error(key, f"cannot have the group size {group!r}. {REMEDY}")
+            raise files.error(key, f"cannot have the group size {group!r}. {REMEDY}")
         if not _name(settings.get("data_type", "int")).startswith(("int", "rtn_int")):
-            raise unsupported(store, key, f"the data type {settings['data_type']!r}")
+            raise unsupported(files, key, f"the data type {settings['data_type']!r}")
         if settings.get("act_bits", 16) <= 8 or settings.get("activation"):
-            raise unsupported(store, key, "quantized activations, which take a kernel of their own")
+            raise unsupported(files, key, "quantized activations, which take a kernel of their own")
         for name in _ROTATIONS:
             if settings.get(name):
-                raise unsupported(store, key, f"a {name!r} setting, so its inputs need rotating")
+                raise unsupported(files, key, f"a {name!r} setting, so its inputs need rotating")
         return settings | {"bits": int(bits)}
 
 
-def unsupported(store: Store, key: str, what: str) -> UnsupportedError:
-    return UnsupportedError(f"{store.checkpoint.path}: tensor {key!r} has {what}. {OTHER_EXPORT}.")
+def unsupported(files: StoredFiles, key: str, what: str) -> UnsupportedError:
+    return UnsupportedError(f"{files.checkpoint.path}: tensor {key!r} has {what}. {OTHER_EXPORT}.")
 
 
-def read_settings(store: Store, modules: list[str]) -> Settings:
+def read_settings(files: StoredFiles, modules: list[str]) -> Settings:
     """Join ``config.json``, which wins, with the files that older tools write instead."""
-    sources = [*map(_canonical, map(store.side_json, _FILES)), _canonical(store.quantization)]
+    sources = [*map(_canonical, map(files.side_json, _FILES)), _canonical(files.quantization)]
     common = {name: value for source in sources for name, value in source.items()}
     # Shapes would betray a wrong width or group size, but not a wrong version.
     if {_name(source.get("format")) for source in sources} >= {"gptq", "gptq_v2"}:
         raise CorruptCheckpointError(
-            f"{store.checkpoint.path}: its config files disagree on whether the format is gptq or "
+            f"{files.checkpoint.path}: its config files disagree on whether the format is gptq or "
             f"gptq_v2. {REMEDY}."
         )
     family, layout = _packing(common)
@@ -114,7 +114,7 @@ def read_settings(store: Store, modules: list[str]) -> Settings:
         extra, names = common["extra_config"], {prefix.removesuffix(".") for prefix in modules}
         named = {key: _canonical(value) for key, value in extra.items() if key in names}
         patterns = [(k, v) for k, v in extra.items() if k not in names and v]
-        patterns = [(k, v) for k, v in patterns if f"{k}.weight" not in store]
+        patterns = [(k, v) for k, v in patterns if f"{k}.weight" not in files]
         return Settings(family, layout, common, named, Overrides(patterns, anywhere=True))
     return Settings(family, layout, common, {}, dynamic_overrides(common))
 

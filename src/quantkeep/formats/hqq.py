@@ -4,8 +4,8 @@ from typing import Any
 
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.manifest import LayerRecord
-from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOATS, is_count, unsupported
+from quantkeep.formats.checks import FLOATS, is_count, unsupported
+from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("hqq",)
 
@@ -20,103 +20,103 @@ _CODES_PER_WORD = {8: 1, 4: 2, 3: 10, 2: 4, 1: 8}
 _TERNARY = 1.58
 
 
-def read(store: Store) -> Found:
+def read(files: StoredFiles) -> Found:
     found = Found()
-    for prefix in store.ending("W_q"):
+    for prefix in files.ending("W_q"):
         # Plain models use this name too, for a float matrix of queries.
-        if store.method or any(prefix + name in store for name in ("nbits", "packing", "zero")):
-            if f"{prefix}weight" in store:
-                raise store.error(f"{prefix}W_q", f"and {prefix + 'weight'!r} are the same weight")
-            found.layers[f"{prefix}weight"] = _layer(store, prefix)
-            found.used.update(prefix + name for name in _SETTINGS if prefix + name in store)
-    for prefix in store.ending("nbits"):
-        if f"{prefix}packing" in store and f"{prefix}W_q" not in store:
-            raise store.error(f"{prefix}W_q", "is missing, so its scales and settings have no use")
-    found.turned.extend(filter(store.is_conv1d, found.layers))
+        if files.method or any(prefix + name in files for name in ("nbits", "packing", "zero")):
+            if f"{prefix}weight" in files:
+                raise files.error(f"{prefix}W_q", f"and {prefix + 'weight'!r} are the same weight")
+            found.layers[f"{prefix}weight"] = _layer(files, prefix)
+            found.used.update(prefix + name for name in _SETTINGS if prefix + name in files)
+    for prefix in files.ending("nbits"):
+        if f"{prefix}packing" in files and f"{prefix}W_q" not in files:
+            raise files.error(f"{prefix}W_q", "is missing, so its scales and settings have no use")
+    found.turned.extend(filter(files.is_conv1d, found.layers))
     return found
 
 
-def _layer(store: Store, prefix: str) -> LayerRecord:
+def _layer(files: StoredFiles, prefix: str) -> LayerRecord:
     parts = {name: prefix + name for name in ("W_q", "scale", "zero")}
-    if any(prefix + name in store for name in ("zero_scale", "scale_q", "zero_q")):
+    if any(prefix + name in files for name in ("zero_scale", "scale_q", "zero_q")):
         raise unsupported(
-            store,
+            files,
             parts["W_q"],
             "has offloaded or quantized scales, which HQQ has deprecated. Load the model with "
             "HQQ, and pass it to quantkeep.dequantize",
         )
-    nbits, bits = _widths(store, prefix)
-    shape = tuple(store.numbers(f"{prefix}shape"))
+    nbits, bits = _widths(files, prefix)
+    shape = tuple(files.numbers(f"{prefix}shape"))
     if len(shape) != 2 or not all(map(is_count, shape)):
-        raise store.error(f"{prefix}shape", f"holds {list(shape)}, which is no matrix's shape")
-    axis = _number(store, f"{prefix}axis")
+        raise files.error(f"{prefix}shape", f"holds {list(shape)}, which is no matrix's shape")
+    axis = _number(files, f"{prefix}axis")
     if type(axis) is not int or axis not in (0, 1):
-        raise store.error(f"{prefix}axis", f"holds {axis}, not 0 or 1")
+        raise files.error(f"{prefix}axis", f"holds {axis}, not 0 or 1")
 
     # A group_size of None has no tensor form, so it is left out. Rows or columns are then groups.
     count, size = shape[0] * shape[1], shape[axis]
-    grouped = f"{prefix}group_size" in store
+    grouped = f"{prefix}group_size" in files
     if grouped:
-        size = _number(store, f"{prefix}group_size")
+        size = _number(files, f"{prefix}group_size")
         if not is_count(size) or count % size:
-            raise store.error(f"{prefix}group_size", f"holds {size}, which does not tile {shape}")
-    _require_config(store, parts["W_q"], nbits, size if grouped else None)
+            raise files.error(f"{prefix}group_size", f"holds {size}, which does not tile {shape}")
+    _require_config(files, parts["W_q"], nbits, size if grouped else None)
     view, grid = ((count // size, size), (count // size, 1))
     if axis == 0:
         view, grid = view[::-1], grid[::-1]
-    whole = f"{prefix}channel_wise" in store and not _number(store, f"{prefix}channel_wise")
-    _require_codes(store, parts["W_q"], shape if whole else view, bits)
+    whole = f"{prefix}channel_wise" in files and not _number(files, f"{prefix}channel_wise")
+    _require_codes(files, parts["W_q"], shape if whole else view, bits)
 
-    code = store.entry(parts["scale"], () if whole else grid, *FLOATS).dtype
-    store.entry(parts["zero"], () if whole else grid, code)
+    code = files.entry(parts["scale"], () if whole else grid, *FLOATS).dtype
+    files.entry(parts["zero"], () if whole else grid, code)
     dtype = DTYPES[code].name
-    if (key := f"{prefix}compute_dtype") in store and _text(store, key) != f"torch.{dtype}":
-        raise store.error(
-            parts["scale"], f"is {dtype}, but its layer computes in {_text(store, key)!r}"
+    if (key := f"{prefix}compute_dtype") in files and _text(files, key) != f"torch.{dtype}":
+        raise files.error(
+            parts["scale"], f"is {dtype}, but its layer computes in {_text(files, key)!r}"
         )
     scheme = f"hqq{nbits} {f'g{size}' if grouped else 'per-channel'}" + ("" if axis else " axis0")
     attributes = {"bits": bits, "group_size": None if whole else size, "axis": axis}
     return LayerRecord(scheme, dtype, shape, parts, "hqq.slabs", attributes)
 
 
-def _widths(store: Store, prefix: str) -> tuple[float, int]:
+def _widths(files: StoredFiles, prefix: str) -> tuple[float, int]:
     """Return the bits that the codes use, and those of the fields that hold them."""
-    nbits, packing = round(_number(store, f"{prefix}nbits"), 2), _text(store, f"{prefix}packing")
+    nbits, packing = round(_number(files, f"{prefix}nbits"), 2), _text(files, f"{prefix}packing")
     if packing not in _PACKINGS.values():
-        raise unsupported(store, f"{prefix}W_q", f"has the unknown packing {packing!r}")
+        raise unsupported(files, f"{prefix}W_q", f"has the unknown packing {packing!r}")
     if _PACKINGS.get(2 if nbits == _TERNARY else nbits) != packing:
-        raise store.error(f"{prefix}nbits", f"holds {nbits}, which HQQ does not pack as {packing}")
+        raise files.error(f"{prefix}nbits", f"holds {nbits}, which HQQ does not pack as {packing}")
     return nbits, int(packing[0])
 
 
-def _require_codes(store: Store, key: str, view: tuple[int, ...], bits: int) -> None:
+def _require_codes(files: StoredFiles, key: str, view: tuple[int, ...], bits: int) -> None:
     """With ``view_as_float``, each row's bytes are typed as floats."""
     word = "I32" if bits == 3 else "U8"
-    stored = store.entry(key, None, word, *FLOATS).dtype
+    stored = files.entry(key, None, word, *FLOATS).dtype
     rows = -(-view[0] // _CODES_PER_WORD[bits])
-    store.entry(key, (rows, view[1] * DTYPES[word].bits // DTYPES[stored].bits))
+    files.entry(key, (rows, view[1] * DTYPES[word].bits // DTYPES[stored].bits))
 
 
-def _require_config(store: Store, key: str, nbits: float, size: int | None) -> None:
+def _require_config(files: StoredFiles, key: str, nbits: float, size: int | None) -> None:
     """A config with settings for each kind of layer is not checked: the tensors say it all."""
-    match store.quantization:
+    match files.quantization:
         case {"quant_config": {"weight_quant_params": dict(settings)}}:
             for name, value in (("nbits", nbits), ("group_size", size)):
                 if settings.get(name, value) != value:
-                    raise store.error(
+                    raise files.error(
                         key,
                         f"has the {name} {value}, but the config says {settings[name]!r}. "
                         "Correct the config",
                     )
 
 
-def _number(store: Store, key: str) -> Any:
-    values = store.numbers(key)
+def _number(files: StoredFiles, key: str) -> Any:
+    values = files.numbers(key)
     if len(values) != 1:
-        raise store.error(key, f"holds {len(values)} values, not one")
+        raise files.error(key, f"holds {len(values)} values, not one")
     return values[0]
 
 
-def _text(store: Store, key: str) -> str:
-    store.entry(key, None, "U8")
-    return store.data(key).decode("latin-1")
+def _text(files: StoredFiles, key: str) -> str:
+    files.entry(key, None, "U8")
+    return files.data(key).decode("latin-1")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOATS, float_dtype, is_count, squeezed
+from quantkeep.formats.checks import FLOATS, float_dtype, is_count, squeezed
+from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("modelopt", "modelopt-fp8", "modelopt-fp4", "modelopt-mixed")
 
@@ -77,82 +77,82 @@ _PACKINGS = {
 }
 
 
-def read(store: Store) -> Found:
-    found, settings = Found(), _settings(store)
+def read(files: StoredFiles) -> Found:
+    found, settings = Found(), _settings(files)
     if not settings:
         return found
     if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
-        _algorithm(store, settings, "its weights")
-    dtype = float_dtype(store, "float32")
-    for key in store.checkpoint.homes:
+        _algorithm(files, settings, "its weights")
+    dtype = float_dtype(files, "float32")
+    for key in files.checkpoint.homes:
         if key.endswith("weight_scale"):
             # A module's own weight has "m.weight_scale", and fused experts "m.name_weight_scale".
             prefix = key.removesuffix("weight_scale")
             weight = prefix[:-1] if prefix.endswith("_") else f"{prefix}weight"
-            layer = found.layers[weight] = _layer(store, settings, prefix, weight, dtype, found)
+            layer = found.layers[weight] = _layer(files, settings, prefix, weight, dtype, found)
             if f"{prefix}input_scale" in layer.parts.values():
                 found.calibrated.append(weight.rpartition(".")[0])
-    _turn_conv1d(store, found)
-    _take_the_rest(store, found)
+    _turn_conv1d(files, found)
+    _take_the_rest(files, found)
     found.calibrated[:] = dict.fromkeys(found.calibrated)
     return found
 
 
-def _settings(store: Store) -> dict[str, Any]:
-    config = store.quantization
-    if store.method not in METHODS and "quant_algo" not in config:
+def _settings(files: StoredFiles) -> dict[str, Any]:
+    config = files.quantization
+    if files.method not in METHODS and "quant_algo" not in config:
         config = {}
     # The side file does not speak for a file of floats that happens to be in its folder.
-    scaled = (key.endswith(("weight_scale", ".k_scale")) for key in store.checkpoint.homes)
-    side = store.side_json("hf_quant_config.json") if config or any(scaled) else {}
+    scaled = (key.endswith(("weight_scale", ".k_scale")) for key in files.checkpoint.homes)
+    side = files.side_json("hf_quant_config.json") if config or any(scaled) else {}
     groups = list((config.get("config_groups") or {}).values())
     size = (groups[0].get("weights") or {}).get("group_size") if len(groups) == 1 else None
     nested = config.get("quantization") or {}
     return ({"group_size": size} if size else {}) | config | nested | side.get("quantization", side)
 
 
-def _algorithm(store: Store, settings: dict[str, Any], what: str) -> _Algorithm:
+def _algorithm(files: StoredFiles, settings: dict[str, Any], what: str) -> _Algorithm:
     name = str(settings.get("quant_algo")).strip().upper()
     if name not in _ALGORITHMS or settings.get("has_zero_point"):
         zeros = " with zero points" if name in _ALGORITHMS else ""
         raise UnsupportedError(
-            f"{store.checkpoint.path}: ModelOpt quantized {what} by {name!r}{zeros}, which "
+            f"{files.checkpoint.path}: ModelOpt quantized {what} by {name!r}{zeros}, which "
             f"quantkeep cannot read. Export it as one of {listing(_ALGORITHMS, 20)}."
         )
     return _ALGORITHMS[name]
 
 
-def _own_settings(store: Store, settings: dict[str, Any], weight: str) -> dict[str, Any]:
+def _own_settings(files: StoredFiles, settings: dict[str, Any], weight: str) -> dict[str, Any]:
     if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
         return settings
     layers, path = settings.get("quantized_layers") or {}, weight
     while path and path not in layers:  # Experts are listed by the module that holds them all.
         path = path.rpartition(".")[0]
     if path not in layers:
-        raise store.error(weight, "has a scale, but the config gives it no quant_algo")
+        raise files.error(weight, "has a scale, but the config gives it no quant_algo")
     own: dict[str, Any] = layers[path]
     return own
 
 
 def _layer(
-    store: Store, settings: dict[str, Any], prefix: str, weight: str, dtype: str, found: Found
+    files: StoredFiles, settings: dict[str, Any], prefix: str, weight: str, dtype: str, found: Found
 ) -> LayerRecord:
-    settings = _own_settings(store, settings, weight)
-    algorithm = _algorithm(store, settings, repr(weight))
+    settings = _own_settings(files, settings, weight)
+    algorithm = _algorithm(files, settings, repr(weight))
     packing, scale = _PACKINGS[algorithm.element], f"{prefix}weight_scale"
-    stored = store.entry(weight, None, packing.codes).shape
+    stored = files.entry(weight, None, packing.codes).shape
     if len(stored) < 2 or 0 in stored:
-        raise store.error(weight, f"has shape {list(stored)}, which is not that of a weight")
+        raise files.error(weight, f"has shape {list(stored)}, which is not that of a weight")
     if len(stored) > 2 and algorithm.grouping != "tensor":
         raise UnsupportedError(
-            f"{store.checkpoint.path}: tensor {weight!r} is a stack whose orientation the file "
+            f"{files.checkpoint.path}: tensor {weight!r} is a stack whose orientation the file "
             "does not record. Export it as FP8, or save the model with quantkeep."
         )
     shape = (*stored[:-2], stored[-2] * packing.per_byte[0], stored[-1] * packing.per_byte[1])
     rows, columns = math.prod(shape[:-1]), shape[-1]
     size = settings.get("group_size") or algorithm.size
     if algorithm.grouping in ("group", "block") and not is_count(size):
-        raise store.error(weight, f"needs a group_size in the config, which has {size!r}")
+        raise files.error(weight, f"needs a group_size in the config, which has {size!r}")
     label, tall, wide = {
         "tensor": ("per-tensor", rows, columns),
         "row": ("per-row", 1, columns),
@@ -160,24 +160,24 @@ def _layer(
         "block": (f"block {size}x{size}", size or 1, size or 1),
     }[algorithm.grouping]
     if algorithm.grouping == "group" and columns % wide:
-        raise store.error(weight, f"has {columns} columns, which are not whole groups of {wide}")
-    _require(store, scale, (-(-rows // tall), -(-columns // wide)), *packing.scales)
+        raise files.error(weight, f"has {columns} columns, which are not whole groups of {wide}")
+    _require(files, scale, (-(-rows // tall), -(-columns // wide)), *packing.scales)
 
     parts = dict(zip(packing.roles, (weight, scale), strict=True))
     grouped = algorithm.element in ("int4", "nvfp4")
     attributes: dict[str, Any] = {"group_size": wide} if grouped else {"block": [tall, wide]}
     if algorithm.element == "nvfp4":
-        parts["global_scale"] = _require(store, f"{scale}_2", (), "F32")
+        parts["global_scale"] = _require(files, f"{scale}_2", (), "F32")
     elif algorithm.element == "int4" and algorithm.inputs:
         # Kernels pass through FP8 with this scale, and take it out again.
         found.used.add(f"{scale}_2")
-    if packing.roles == _OWN and (key := f"{prefix}pre_quant_scale") in store:
-        parts["input_scale"] = _require(store, key, (columns,), *FLOATS)
+    if packing.roles == _OWN and (key := f"{prefix}pre_quant_scale") in files:
+        parts["input_scale"] = _require(files, key, (columns,), *FLOATS)
 
     if (inputs := algorithm.inputs) is not None:
         static = not inputs["dynamic"] or inputs is _NVFP4
-        if static and (key := f"{prefix}input_scale") in store:
-            parts["activation_scale"] = _require(store, key, (), *FLOATS)
+        if static and (key := f"{prefix}input_scale") in files:
+            parts["activation_scale"] = _require(files, key, (), *FLOATS)
         # The algorithm follows from the weights, so it does not promise that inputs had a range.
         attributes["activation"] = "other" if static and "activation_scale" not in parts else inputs
     return LayerRecord(
@@ -185,27 +185,27 @@ def _layer(
     )
 
 
-def _require(store: Store, key: str, shape: tuple[int, ...], *codes: str) -> str:
-    if squeezed(store.entry(key, None, *codes).shape) != squeezed(shape):
-        store.entry(key, shape)
+def _require(files: StoredFiles, key: str, shape: tuple[int, ...], *codes: str) -> str:
+    if squeezed(files.entry(key, None, *codes).shape) != squeezed(shape):
+        files.entry(key, shape)
     return key
 
 
-def _turn_conv1d(store: Store, found: Found) -> None:
+def _turn_conv1d(files: StoredFiles, found: Found) -> None:
     """ModelOpt makes a linear layer of every ``Conv1D``, even of those that it leaves as floats."""
-    for key in store.checkpoint.homes:
-        if key.endswith(".weight") and store.is_conv1d(key):
+    for key in files.checkpoint.homes:
+        if key.endswith(".weight") and files.is_conv1d(key):
             found.turned.append(key)
-            if key not in found.layers and (entry := store.entry(key)).dtype in FLOATS:
+            if key not in found.layers and (entry := files.entry(key)).dtype in FLOATS:
                 how = ({"weight": key}, "modelopt.fake", {"stages": [], "slabs": 1})
-                dtype = store.dtype_of(key)
+                dtype = files.dtype_of(key)
                 found.layers[key] = LayerRecord("float, transposed", dtype, entry.shape, *how)
 
 
-def _take_the_rest(store: Store, found: Found) -> None:
+def _take_the_rest(files: StoredFiles, found: Found) -> None:
     """Account for the cache's scales, and refuse whatever else would change a layer's meaning."""
     taken = found.used | {key for layer in found.layers.values() for key in layer.parts.values()}
-    for key in store.checkpoint.homes:
+    for key in files.checkpoint.homes:
         module, _, name = key.rpartition(".")
         if name in _CACHE and module.endswith("_proj"):
             found.used.add(key)
@@ -214,4 +214,4 @@ def _take_the_rest(store: Store, found: Found) -> None:
             "_quantizer." in key
             or name.endswith(("pre_quant_scale", "input_scale", "weight_scale_2"))
         ):
-            raise store.error(key, "is a scale that the config's quant_algo has no use for")
+            raise files.error(key, "is a scale that the config's quant_algo has no use for")

@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
-from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOATS, is_one, unsupported
+from quantkeep.formats.checks import FLOATS, is_one, unsupported
+from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("quanto",)
 
@@ -30,91 +30,91 @@ _READS_HIDDEN = re.compile(r"(\.(q|k|v|qkv|gate|up|gate_up)_proj|^lm_head)\.weig
 _WRITES_HIDDEN = re.compile(r"\.(o|down)_proj\.weight$")
 
 
-def read(store: Store) -> Found:
+def read(files: StoredFiles) -> Found:
     found = Found()
-    frozen = dict.fromkeys(store.ending("weight._data") + store.ending("weight._data._data"))
-    scaled = [prefix for prefix in store.ending("output_scale") if f"{prefix}input_scale" in store]
+    frozen = dict.fromkeys(files.ending("weight._data") + files.ending("weight._data._data"))
+    scaled = [prefix for prefix in files.ending("output_scale") if f"{prefix}input_scale" in files]
     if not frozen and not scaled:
         return found
-    modules = next(filter(None, map(store.side_json, _MAPS)), {})
-    if not (frozen or modules or store.method):  # Other libraries use the scales' names too.
+    modules = next(filter(None, map(files.side_json, _MAPS)), {})
+    if not (frozen or modules or files.method):  # Other libraries use the scales' names too.
         return found
-    homes = store.checkpoint.homes
-    has_convolutions = cache(lambda: any(len(store.entry(key).shape) == 4 for key in homes))
+    homes = files.checkpoint.homes
+    has_convolutions = cache(lambda: any(len(files.entry(key).shape) == 4 for key in homes))
 
     for prefix in frozen | dict.fromkeys(scaled):
         key, module = f"{prefix}weight", prefix.removesuffix(".")
         settings = modules.get(module)
-        qtype = _qtype(store, key, settings["weights"]) if settings else None
+        qtype = _qtype(files, key, settings["weights"]) if settings else None
         if prefix in frozen:
-            if key in store:
-                raise store.error(key, "is stored both as floats and as codes")
-            if f"{key}._data" in store:
-                layer = _bytes(store, key)
+            if key in files:
+                raise files.error(key, "is stored both as floats and as codes")
+            if f"{key}._data" in files:
+                layer = _bytes(files, key)
             else:
-                layer = _bits(store, key, qtype, has_convolutions())
+                layer = _bits(files, key, qtype, has_convolutions())
             if settings and (stored := layer.scheme.split()[0]) != qtype:
-                raise store.error(
+                raise files.error(
                     key, f"is {stored}, but the quantization map says {qtype}. Correct the map"
                 )
             found.layers[key] = layer
         elif qtype is not None:
-            found.layers[key] = _unfrozen(store, key, qtype)
-        scales = [name for side in ("in", "out") if (name := f"{prefix}{side}put_scale") in store]
+            found.layers[key] = _unfrozen(files, key, qtype)
+        scales = [name for side in ("in", "out") if (name := f"{prefix}{side}put_scale") in files]
         found.used.update(scales)
         if settings and scales:
             calibrated = str(settings.get("activations")).lower() != "none"
         else:
             # Every module saves its two scales, which stay at one unless they are calibrated.
-            calibrated = not all(is_one(store, name) for name in scales)
+            calibrated = not all(is_one(files, name) for name in scales)
         if calibrated:
             found.calibrated.append(module)
     return found
 
 
-def _qtype(store: Store, key: str, name: Any) -> str | None:
+def _qtype(files: StoredFiles, key: str, name: Any) -> str | None:
     name = str(name).lower()
     name = "qfloat8_e4m3fn" if name == "qfloat8" else name
     if name not in (*_BYTES, *_BITS, "none"):
-        raise unsupported(store, key, f"has the unknown type {name!r} in the quantization map")
+        raise unsupported(files, key, f"has the unknown type {name!r} in the quantization map")
     return None if name == "none" else name
 
 
-def _bytes(store: Store, key: str) -> LayerRecord:
+def _bytes(files: StoredFiles, key: str) -> LayerRecord:
     parts = {f"weight.{name}": f"{key}.{name}" for name in ("_data", "_scale")}
-    data = store.entry(parts["weight._data"], None, *_BYTES.values())
-    _require_scales(store, parts["weight._scale"], data.shape)
+    data = files.entry(parts["weight._data"], None, *_BYTES.values())
+    _require_scales(files, parts["weight._scale"], data.shape)
     qtype = next(name for name, code in _BYTES.items() if code == data.dtype)
-    dtype = store.dtype_of(parts["weight._scale"])
+    dtype = files.dtype_of(parts["weight._scale"])
     return LayerRecord(f"{qtype} per-row", dtype, data.shape, parts, "quanto.bytes")
 
 
-def _require_scales(store: Store, key: str, codes: tuple[int, ...]) -> None:
+def _require_scales(files: StoredFiles, key: str, codes: tuple[int, ...]) -> None:
     """There is a scale for each row. A lone row has one for each value of its last dimension."""
-    shape, ones = store.entry(key, None, *_ANY_FLOAT).shape, (1,) * (len(codes) - 1)
+    shape, ones = files.entry(key, None, *_ANY_FLOAT).shape, (1,) * (len(codes) - 1)
     lone = [(), (*ones, *codes[-1:])] if codes[:1] == (1,) else []
     if len(codes) < 2 or shape not in ((codes[0], *ones), *lone):
-        raise store.error(key, f"has shape {list(shape)}, which does not fit {list(codes)} codes")
+        raise files.error(key, f"has shape {list(shape)}, which does not fit {list(codes)} codes")
 
 
-def _bits(store: Store, key: str, qtype: str | None, has_convolutions: bool) -> LayerRecord:
+def _bits(files: StoredFiles, key: str, qtype: str | None, has_convolutions: bool) -> LayerRecord:
     parts = {f"weight.{name}": f"{key}.{name}" for name in ("_data._data", "_scale", "_shift")}
     data, scale, shift = parts.values()
-    packed, grid = store.entry(data, None, "U8").shape, store.entry(scale)
+    packed, grid = files.entry(data, None, "U8").shape, files.entry(scale)
     codes = (*grid.shape[:1], *packed[1:])
-    _require_scales(store, scale, codes)
-    store.entry(shift, grid.shape, grid.dtype, "U8", "I8")
+    _require_scales(files, scale, codes)
+    files.entry(shift, grid.shape, grid.dtype, "U8", "I8")
 
     # Rows are packed 8 / bits to a byte, so their number tells the width, unless it is tiny.
     widths = [bits for bits in _BITS.values() if -(-codes[0] * bits // 8) == packed[0]]
     if not widths:
-        raise store.error(data, f"has {packed[0]} rows, which do not pack {codes[0]} groups")
+        raise files.error(data, f"has {packed[0]} rows, which do not pack {codes[0]} groups")
     if len(widths) > 1 and codes[0] > 1 and qtype not in _BITS:
-        raise unsupported(store, data, f"may be qint4 or qint2. Put {_MAPS[1]} beside the weights")
+        raise unsupported(files, data, f"may be qint4 or qint2. Put {_MAPS[1]} beside the weights")
     bits = _BITS[qtype] if qtype in _BITS and _BITS[qtype] in widths else widths[0]
-    shape = _shape(store, key, codes, has_convolutions)
+    shape = _shape(files, key, codes, has_convolutions)
     scheme = _scheme(f"qint{bits}", _group_size(shape))
-    return LayerRecord(scheme, store.dtype_of(scale), shape, parts, "quanto.bits", {"bits": bits})
+    return LayerRecord(scheme, files.dtype_of(scale), shape, parts, "quanto.bits", {"bits": bits})
 
 
 def _scheme(qtype: str, group_size: int | None) -> str:
@@ -133,48 +133,48 @@ def _grouped(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _shape(
-    store: Store, key: str, codes: tuple[int, ...], has_convolutions: bool
+    files: StoredFiles, key: str, codes: tuple[int, ...], has_convolutions: bool
 ) -> tuple[int, ...]:
     """Find the weight's shape. Codes in groups are ``[groups, group size]``, whatever it was."""
     if len(codes) > 2 or codes[1] not in _GROUP_SIZES:
         return codes
     count, bias = math.prod(codes), f"{key.removesuffix('weight')}bias"
-    rows = math.prod(store.entry(bias).shape) if bias in store else None
+    rows = math.prod(files.entry(bias).shape) if bias in files else None
     if rows == codes[0]:
         return codes
-    shape, source = store.shapes.get(key) or _llama_shape(store, key, count), "the config"
+    shape, source = files.shapes.get(key) or _llama_shape(files, key, count), "the config"
     if shape is None and rows and not has_convolutions:
         shape, source = (rows, count // rows), "its bias"
     if shape is None:
         lack = "its bias does not tell a convolution from a matrix" if rows else "it has no bias"
         raise unsupported(
-            store,
+            files,
             f"{key}._data._data",
             f"holds {count} codes, but quanto stores no shape for them: {lack}, and no "
             "config.json gives an architecture with this weight that can be built here. Add that "
             "config, or load the model with quanto and pass it to quantkeep.dequantize",
         )
     if math.prod(shape) != count or _grouped(shape) != codes:
-        raise store.error(
+        raise files.error(
             f"{key}._data._data",
             f"holds {codes[0]} groups of {codes[1]}, but {source} implies the shape {list(shape)}",
         )
     return shape
 
 
-def _llama_shape(store: Store, key: str, count: int) -> tuple[int, ...] | None:
+def _llama_shape(files: StoredFiles, key: str, count: int) -> tuple[int, ...] | None:
     """``inspect`` builds no architecture, but for the commonest models the hidden size will do."""
-    hidden = store.config.get("hidden_size")
-    if store.config.get("model_type") not in _LLAMA_LIKE or not isinstance(hidden, int):
+    hidden = files.config.get("hidden_size")
+    if files.config.get("model_type") not in _LLAMA_LIKE or not isinstance(hidden, int):
         return None
     if _READS_HIDDEN.search(key):
         return count // hidden, hidden
     return (hidden, count // hidden) if _WRITES_HIDDEN.search(key) else None
 
 
-def _unfrozen(store: Store, key: str, qtype: str) -> LayerRecord:
+def _unfrozen(files: StoredFiles, key: str, qtype: str) -> LayerRecord:
     """A float weight that quanto rounds on each forward. Its loader takes the default optimizer."""
-    shape, dtype = store.entry(key, None, *_ANY_FLOAT).shape, store.dtype_of(key)
+    shape, dtype = files.entry(key, None, *_ANY_FLOAT).shape, files.dtype_of(key)
     attributes: dict[str, Any]
     if qtype in _BYTES:
         size, encoding, attributes = None, "quanto.fake_absmax", {"code_type": qtype[1:]}

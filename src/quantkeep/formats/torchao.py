@@ -12,8 +12,8 @@ from typing import Any
 
 from quantkeep.container.header import Entry
 from quantkeep.container.manifest import LayerRecord
-from quantkeep.formats.store import Found, Store
-from quantkeep.formats.traits import FLOAT8, FLOATS, is_count, squeezed, unsupported
+from quantkeep.formats.checks import FLOAT8, FLOATS, is_count, squeezed, unsupported
+from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("torchao",)
 
@@ -39,7 +39,7 @@ _STATIC_ROLES = {
 class _Flat:
     """One flattened tensor."""
 
-    store: Store
+    files: StoredFiles
     key: str
     settings: dict[str, Any]
     parts: dict[str, str]
@@ -47,8 +47,8 @@ class _Flat:
 
     def entry(self, name: str, shape: tuple[int, ...] | None = None, *codes: str) -> Entry:
         if name not in self.parts:
-            raise self.store.error(self.key, f"has no {name}, so it cannot be decoded")
-        return self.store.entry(self.parts[name], shape, *codes)
+            raise self.files.error(self.key, f"has no {name}, so it cannot be decoded")
+        return self.files.entry(self.parts[name], shape, *codes)
 
     def require_grid(self, name: str, grid: tuple[int, ...], *codes: str) -> None:
         if squeezed(self.entry(name, None, *codes).shape) != squeezed(grid):
@@ -56,7 +56,7 @@ class _Flat:
 
     def invalid(self, name: str) -> Exception:
         cause = f"has the {name} {self.settings.get(name)!r} in the metadata, which does not fit it"
-        return self.store.error(self.key, cause)
+        return self.files.error(self.key, cause)
 
     def dtype(self, name: str) -> str:
         if (dtype := self.settings.get(name) or "float32") not in _DTYPES:
@@ -79,15 +79,15 @@ class _Flat:
         return LayerRecord(scheme, dtype, shape, parts, f"torchao.{kind}", attributes)
 
 
-def read(store: Store) -> Found:
+def read(files: StoredFiles) -> Found:
     found = Found()
-    for key, text in store.metadata.items():
+    for key, text in files.metadata.items():
         if '"_tensor_data_names"' in text:
-            _add(found, store, key, text)
+            _add(found, files, key, text)
     taken = {part for layer in found.layers.values() for part in layer.parts.values()}
-    for key in store.checkpoint.homes:
+    for key in files.checkpoint.homes:
         if key.endswith("_qdata") and "._" in key and key not in taken:
-            raise store.error(
+            raise files.error(
                 key,
                 "holds torchao's codes, but the header's metadata does not describe them. Save "
                 "them again with the metadata that flatten_tensor_state_dict returns",
@@ -95,35 +95,35 @@ def read(store: Store) -> Found:
     return found
 
 
-def _add(found: Found, store: Store, key: str, text: str) -> None:
+def _add(found: Found, files: StoredFiles, key: str, text: str) -> None:
     try:
         record = json.loads(text, object_hook=_plain)
         kind, settings, names = record["_type"], dict(record["_data"]), record["_tensor_data_names"]
     except (LookupError, RecursionError, TypeError, ValueError):
-        raise store.error(key, "has metadata that is not torchao's JSON") from None
+        raise files.error(key, "has metadata that is not torchao's JSON") from None
     if kind in _DEVICE_LAYOUTS:
         raise unsupported(
-            store,
+            files,
             key,
             f"is an {kind}, whose packing depends on the kind of GPU that wrote it. Quantize "
             "the original with int4_packing_format='plain', or with IntxWeightOnlyConfig",
         )
     if kind not in _CLASSES:
-        raise unsupported(store, key, f"has the unknown class {kind!r}. Upgrade quantkeep")
+        raise unsupported(files, key, f"has the unknown class {kind!r}. Upgrade quantkeep")
     describe, known = _CLASSES[kind]
     module, _, parameter = key.rpartition(".")
     parts = {name: f"{module}._{parameter}_{name}" for name in names}
     for name, stored in parts.items():
         if name not in ("qdata", "scale", *known):
-            raise unsupported(store, stored, f"is an unknown part of {kind}. Upgrade quantkeep")
-        store.entry(stored)
+            raise unsupported(files, stored, f"is an unknown part of {kind}. Upgrade quantkeep")
+        files.entry(stored)
     for name in known:
-        if name not in parts and (stored := f"{module}._{parameter}_{name}") in store:
-            raise store.error(stored, f"is not among the parts that the metadata lists for {key!r}")
-    if key in store:
-        raise store.error(key, "is stored both as floats and as codes")
+        if name not in parts and (stored := f"{module}._{parameter}_{name}") in files:
+            raise files.error(stored, f"is not among the parts that the metadata lists for {key!r}")
+    if key in files:
+        raise files.error(key, "is stored both as floats and as codes")
 
-    flat = _Flat(store, key, settings, parts)
+    flat = _Flat(files, key, settings, parts)
     found.layers[key] = layer = describe(flat)
     if settings.get("act_quant_kwargs") or settings.get("activation_quantization"):
         layer.scheme += ", activations"
@@ -156,10 +156,10 @@ def _integers(flat: _Flat) -> LayerRecord:
     flat.require_grid("scale", grid, *_ANY_FLOAT)
     if "zero_point" in flat.parts:
         # torchao subtracts in the weight's dtype, which wider scales match for int8 alone.
-        alike = flat.store.dtype_of(flat.parts["scale"]) == dtype or dtype == "float32"
+        alike = flat.files.dtype_of(flat.parts["scale"]) == dtype or dtype == "float32"
         if not alike and flat.entry("zero_point").dtype != "I8":
             raise unsupported(
-                flat.store,
+                flat.files,
                 flat.key,
                 "has zero points that round apart from its scales. Load the model with torchao, "
                 "and pass it to quantkeep.dequantize",
@@ -176,7 +176,7 @@ def _float8(flat: _Flat) -> LayerRecord:
     shape = flat.entry("qdata", None, *FLOAT8).shape
     block, grid = flat.block(shape)
     flat.require_grid("scale", grid, *_ANY_FLOAT)
-    scheme = f"{flat.store.dtype_of(flat.parts['qdata'])} {block_label(block, shape)}"
+    scheme = f"{flat.files.dtype_of(flat.parts['qdata'])} {block_label(block, shape)}"
     return flat.layer(scheme, flat.dtype("dtype"), shape, "float8", block=block)
 
 
@@ -191,14 +191,14 @@ def _int4(flat: _Flat) -> LayerRecord:
             raise flat.invalid("block_size")
     flat.entry("scale", grid, *_ANY_FLOAT)
     flat.entry("zero_point", grid, *_ANY_FLOAT)
-    dtype, scheme = flat.store.dtype_of(flat.parts["scale"]), block_label([*ones, group], shape)
+    dtype, scheme = flat.files.dtype_of(flat.parts["scale"]), block_label([*ones, group], shape)
     return flat.layer(f"int4 {scheme}", dtype, shape, "int4", group_size=group)
 
 
 def _unpacked_shape(flat: _Flat, per_byte: int, *codes: str) -> tuple[int, ...]:
     packed = flat.entry("qdata", None, *codes).shape
     if len(packed) < 2:
-        raise flat.store.error(flat.parts["qdata"], f"has shape {list(packed)}, which is no matrix")
+        raise flat.files.error(flat.parts["qdata"], f"has shape {list(packed)}, which is no matrix")
     return (*packed[:-1], packed[-1] * per_byte)
 
 
@@ -212,7 +212,7 @@ def _microscaled(flat: _Flat, shape: tuple[int, ...], scale_code: str) -> dict[s
     if not swizzled:
         flat.require_grid("scale", (*shape[:-1], blocks) if len(stored) > 1 else (rows * blocks,))
     elif math.prod(stored) != -(-rows // 128) * -(-blocks // 4) * 512:  # Tiles of 128 by 4.
-        raise flat.store.error(
+        raise flat.files.error(
             flat.parts["scale"], f"does not hold the swizzled scales of a {list(shape)} weight"
         )
     return {"block_size": size, "swizzled": swizzled, "transposed": False}

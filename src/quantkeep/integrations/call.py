@@ -15,8 +15,8 @@ from quantkeep.container.manifest import Manifest
 from quantkeep.container.reader import open_checkpoint
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import all_tensors
-from quantkeep.models.traces import find_traces
-from quantkeep.tensors.encoder import PLAIN
+from quantkeep.models.library_state import find_library_state
+from quantkeep.tensors.saver import PLAIN
 
 _NOT_QUANTIZERS = {"peft", "fx"}
 
@@ -66,7 +66,7 @@ def is_quantized(model: nn.Module) -> bool:
     """Whether the model has anything that a plain state dict would lose."""
     registered = Registry().module_types
     return any(
-        any(trace.library not in _NOT_QUANTIZERS for trace in find_traces(module))
+        any(left.library not in _NOT_QUANTIZERS for left in find_library_state(module))
         or any(_is_special(tensor) for tensor in all_tensors(module).values())
         or any(kind.capture(module) for kind in registered)
         for module in model.modules()

@@ -10,9 +10,6 @@ import torch
 from torch import nn
 
 from quantkeep.api.dequantizing import saves_floats
-from quantkeep.api.plans import write_plan
-from quantkeep.api.restoring import restore_model
-from quantkeep.api.saving import plan_floats, plan_save
 from quantkeep.container import hub
 from quantkeep.container.layout import as_path, parse_size
 from quantkeep.container.reader import open_checkpoint
@@ -28,9 +25,13 @@ from quantkeep.integrations.call import (
     refuse_options,
 )
 from quantkeep.integrations.skeletons import declares_quantkeep, make_skeleton
-from quantkeep.models import blueprint
+from quantkeep.loaders.model import restore_model
+from quantkeep.models.config import build_skeleton, file_names, float_dtype, library_of_model
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.storage import leaves, storage_id
+from quantkeep.writers.floats import plan_floats
+from quantkeep.writers.plan import write_plan
+from quantkeep.writers.quantkeep import plan_save
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 _MET_ANYWAY = (
@@ -60,10 +61,7 @@ def save(call: Call) -> Any:
         plan = plan_floats(model) if saves_floats(model) else plan_save(model)
         plan = variants.sharing_config(plan, model, folder, variant)
         write_plan(plan, folder, limit, variant=variant)
-        if (
-            getattr(model, "_auto_class", None)
-            and blueprint.library_of_model(model) == "transformers"
-        ):
+        if getattr(model, "_auto_class", None) and library_of_model(model) == "transformers":
             from transformers.dynamic_module_utils import custom_object_save
 
             custom_object_save(model, folder)
@@ -73,7 +71,7 @@ def save(call: Call) -> Any:
 def _save_floats(call: Call) -> Any:
     """The libraries leave a single file beside their new shards, and then load that instead."""
     options = call.options()
-    names = blueprint.file_names(blueprint.library_of_model(call.receiver), options.get("variant"))
+    names = file_names(library_of_model(call.receiver), options.get("variant"))
     result = call.proceed()
     single = Path(options["save_directory"], names.single)
     if options.get("is_main_process", True) and single.with_name(names.index).exists():
@@ -167,10 +165,10 @@ def _restore(source: Any, cls: Any, options: dict[str, Any], trusted: tuple[type
 
     checkpoint = open_checkpoint(folder, variant)
     check_references(checkpoint)
-    saved = checkpoint.manifest.blueprint
+    saved = checkpoint.manifest.model_config
     if saved is None:
         raise UnsupportedError(f"{folder} was saved without a config. Use quantkeep.load.")
-    cls = cls or type(blueprint.build_skeleton(saved, folder, False, checkpoint))
+    cls = cls or type(build_skeleton(saved, folder, False, checkpoint))
     skeleton = make_skeleton(cls, saved, checkpoint, options)
     refuse_options(options, "from_pretrained")
     model = restore_model(
@@ -224,7 +222,7 @@ def _side_json(source: Any, name: str, options: dict[str, Any]) -> dict[str, Any
 
 
 def _require_dtype(model: nn.Module, asked: list[Any], folder: Path) -> None:
-    found = blueprint.float_dtype(model)
+    found = float_dtype(model)
     for dtype in asked:
         if found and dtype not in (None, "auto", found, dtype_name(found)):
             raise UnsupportedError(

@@ -3,12 +3,21 @@
 import copy
 from typing import Any
 
-from quantkeep.container.manifest import Blueprint
+from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.swap import read_json
 from quantkeep.errors import ModelMismatchError, listing
 from quantkeep.integrations.call import Call
-from quantkeep.models import blueprint
+from quantkeep.models.config import (
+    BUILT_IN,
+    IMPLEMENTATIONS,
+    QUANT_METHOD,
+    build_skeleton,
+    implementations,
+    safe_config,
+    without_kernels,
+    without_weights,
+)
 from quantkeep.models.confine import build_confined
 from quantkeep.models.same_config import differences
 
@@ -22,8 +31,8 @@ _FIXED = (
 
 def declares_quantkeep(config: Any) -> bool:
     match config:
-        case {"quantization_config": {"quant_method": blueprint.QUANT_METHOD}}:
-            return True
+        case {"quantization_config": {"quant_method": str(method)}}:
+            return method == QUANT_METHOD
     return False
 
 
@@ -37,21 +46,21 @@ def read_config(call: Call) -> Any:
     def read(settings: dict[str, Any]) -> Any:
         return call.function(call.receiver, settings, **options)
 
-    return build_confined(read, blueprint.without_kernels(settings), "config.json")
+    return build_confined(read, without_kernels(settings), "config.json")
 
 
 def make_skeleton(
-    cls: Any, saved: Blueprint, checkpoint: Checkpoint, options: dict[str, Any]
+    cls: Any, saved: ModelConfig, checkpoint: Checkpoint, options: dict[str, Any]
 ) -> Any:
     """Build the float model, taking from ``options`` those that set its config."""
     folder, buffers = checkpoint.path, bool(checkpoint.manifest.state)
     if saved.library == "diffusers":
 
         def build(settings: dict[str, Any]) -> Any:
-            with blueprint.without_weights(buffers):
+            with without_weights(buffers):
                 return cls.from_config(settings)
 
-        return build_confined(build, blueprint.safe_config(saved), folder, checkpoint)
+        return build_confined(build, safe_config(saved), folder, checkpoint)
     from transformers import GenerationConfig
 
     generation = options.pop("generation_config", None)
@@ -70,33 +79,33 @@ def make_skeleton(
 
 
 def _transformers(
-    cls: Any, saved: Blueprint, checkpoint: Checkpoint, options: dict[str, Any]
+    cls: Any, saved: ModelConfig, checkpoint: Checkpoint, options: dict[str, Any]
 ) -> Any:
     from transformers import PreTrainedConfig
 
     folder, buffers = checkpoint.path, bool(checkpoint.manifest.state)
-    usual = blueprint.implementations(saved)
-    chosen = usual | {k: options.pop(k) for k in blueprint.IMPLEMENTATIONS if options.get(k)}
+    usual = implementations(saved)
+    chosen = usual | {k: options.pop(k) for k in IMPLEMENTATIONS if options.get(k)}
     if isinstance(options.get("config"), PreTrainedConfig):
         config = copy.deepcopy(options.pop("config"))
         vars(config).pop("quantization_config", None)
-        chosen |= {k: v for k in blueprint.IMPLEMENTATIONS if (v := getattr(config, f"_{k}", None))}
+        chosen |= {k: v for k in IMPLEMENTATIONS if (v := getattr(config, f"_{k}", None))}
     else:
-        settings = blueprint.safe_config(saved)
+        settings = safe_config(saved)
         config = build_confined(cls.config_class.from_dict, settings, folder, checkpoint)
         for key in [k for k in options if k != "quantization_config" and hasattr(config, k)]:
             setattr(config, key, options.pop(key))
     if cls.__name__ != saved.class_name:
         # AutoModel asks for the body of a model that was saved with a head.
-        cls = type(blueprint.build_skeleton(saved, folder, False, checkpoint))
+        cls = type(build_skeleton(saved, folder, False, checkpoint))
     whole = config.to_dict()
 
     def build(config: Any, implementations: dict[str, Any]) -> Any:
-        with blueprint.without_weights(buffers):
+        with without_weights(buffers):
             return cls._from_config(config, **implementations)
 
     # The caller's kernel may come from the hub. It is fetched once the config has proved harmless.
-    local = {k: v if v in blueprint.BUILT_IN else "eager" for k, v in chosen.items()}
+    local = {k: v if v in BUILT_IN else "eager" for k, v in chosen.items()}
 
     def build_locally(settings: dict[str, Any]) -> Any:
         own = copy.deepcopy(config) if settings is whole else type(config).from_dict(settings)
@@ -106,7 +115,7 @@ def _transformers(
     return model if local == chosen else build(config, chosen)
 
 
-def _require_overridable(model: Any, saved: Blueprint, checkpoint: Checkpoint) -> None:
+def _require_overridable(model: Any, saved: ModelConfig, checkpoint: Checkpoint) -> None:
     changed = differences(model, saved, checkpoint.path, checkpoint)
     if fixed := [difference for difference in changed if difference.key.endswith(_FIXED)]:
         raise ModelMismatchError(

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from torch import nn
 
-from quantkeep.api.plans import Plan
 from quantkeep.container.swap import read_json
 from quantkeep.errors import UsageError, listing
-from quantkeep.formats.foreign import blueprint_of
+from quantkeep.formats.detect import foreign_config
 from quantkeep.integrations.skeletons import declares_quantkeep
-from quantkeep.models.blueprint import config_files
+from quantkeep.models.config import config_files
 from quantkeep.models.same_config import differences
+from quantkeep.writers.plan import Plan
 
 _HEAD = re.compile(
     r"(?:(?:diffusion_)?pytorch_)?model"
@@ -31,13 +31,13 @@ def others(names: Iterable[str], variant: str | None) -> list[str]:
 def sharing_config(plan: Plan, model: nn.Module, folder: Path, variant: str | None) -> Plan:
     """Keep the shared config true of the other variants. Guard tensors still stop other loaders."""
     beside = others((file.name for file in folder.iterdir()) if folder.is_dir() else (), variant)
-    if plan.manifest.blueprint is None or not (variant or beside):
+    if plan.manifest.model_config is None or not (variant or beside):
         return plan
-    files = plan.side_files | config_files(plan.manifest.blueprint, quantized=False)
+    files = plan.side_files | config_files(plan.manifest.model_config, quantized=False)
     config = read_json(folder / "config.json") if variant and beside else {}
     if not config:
         return replace(plan, side_files=files)
-    if found := differences(model, blueprint_of(config), folder):
+    if found := differences(model, foreign_config(config), folder):
         raise UsageError(
             f"The variant {variant!r} would share {folder / 'config.json'} with {beside[0]}, but "
             f"its config has {listing(found)}. Save it to another folder."

@@ -10,10 +10,10 @@ from quantkeep.adapters.libraries import own_class
 from quantkeep.container.manifest import ModuleRecord, StateRecord, join
 from quantkeep.errors import ModelMismatchError
 from quantkeep.models.capture import own_tensors
+from quantkeep.models.library_state import describe, find_library_state
 from quantkeep.models.restore import Placement
-from quantkeep.models.survey import children, walk
-from quantkeep.models.traces import describe, find_traces
-from quantkeep.tensors.decoder import Decoder
+from quantkeep.models.walk import children, walk
+from quantkeep.tensors.loader import TensorLoader
 from quantkeep.tensors.memory import is_wide_float
 from quantkeep.tensors.storage import leaves, storage_id
 
@@ -21,7 +21,7 @@ from quantkeep.tensors.storage import leaves, storage_id
 def records_for(
     model: nn.Module,
     state: StateRecord,
-    decoder: Decoder,
+    loader: TensorLoader,
     placement: Placement,
     hidden: Mapping[str, str],
 ) -> tuple[list[ModuleRecord], list[str]]:
@@ -40,16 +40,16 @@ def records_for(
     if base in modules[0][1]._modules and not any(key.startswith(f"{base}.") for key in entries):
         own = modules[0][1].state_dict().keys()
         entries = {k if k in own else f"{base}.{k}": value for k, value in entries.items()}
-    where = decoder.checkpoint.path
+    where = loader.checkpoint.path
 
     # Savers store a tied weight once, under any one of its keys.
     found: dict[str, str] = {}
     tied: dict[int, str] = {}
     slots: dict[tuple[int, str], str] = {}
     for path, module in modules:
-        if traces := find_traces(module):
+        if left := find_library_state(module):
             raise ModelMismatchError(
-                f"{where} is a state dict, and {describe(path)} has state of {traces[0].library} "
+                f"{where} is a state dict, and {describe(path)} has state of {left[0].library} "
                 "that a state dict does not describe. Save the model itself, or pass "
                 "load_state_dict(path) to the model's own load_state_dict."
             )
@@ -58,17 +58,17 @@ def records_for(
             match entries.get(key):
                 case {"tensor": str(name)}:
                     del entries[key]
-                    new = decoder.tensor(name, placement(path))
+                    new = loader.tensor(name, placement(path))
                     if is_wide_float(old.dtype) != is_wide_float(new.dtype):
                         raise ModelMismatchError(
                             f"{where}: {key!r} holds {new.dtype} where the model has {old.dtype}. "
                             "Quantized codes cannot stand in for a float weight."
                         )
                     first = tied.setdefault(id(old), name)
-                    same = _identity(decoder.tensor(first)) == _identity(new)
+                    same = _identity(loader.tensor(first)) == _identity(new)
                     found[key] = first if same else name
                     earlier = slots.setdefault((id(module), local), name)
-                    if not same and not _equal(decoder.tensor(earlier), new):
+                    if not same and not _equal(loader.tensor(earlier), new):
                         raise ModelMismatchError(
                             f"{where}: {key!r} differs from {earlier!r}, and this model has one "
                             "module for both."

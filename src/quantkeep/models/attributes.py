@@ -20,9 +20,9 @@ from quantkeep.models.mentions import (
     mentioned_by_framework,
     scratch_of,
 )
-from quantkeep.models.standard import settings_of
-from quantkeep.tensors.encoder import PLAIN
+from quantkeep.models.torch_modules import settings_of
 from quantkeep.tensors.memory import CODE_BY_DTYPE
+from quantkeep.tensors.saver import PLAIN
 
 GAP = ""
 """Stands inside a stored value for an item that stays the skeleton's. No other text is stored."""

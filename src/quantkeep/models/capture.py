@@ -1,4 +1,4 @@
-"""Turning a surveyed model into module records."""
+"""Turning a model, as the adapters claimed it, into module records."""
 
 import itertools
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from quantkeep.adapters.libraries import own_class
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import LayerRecord, ModuleRecord, join
 from quantkeep.models.attachments import all_tensors, tensor_tables, user_hooks
-from quantkeep.models.standard import settings_of
-from quantkeep.models.survey import Node, children
+from quantkeep.models.torch_modules import settings_of
 from quantkeep.models.unregistered import add_unregistered
-from quantkeep.tensors.encoder import Encoder
+from quantkeep.models.walk import Node, children
 from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.saver import TensorSaver
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def state_keys(nodes: list[Node]) -> set[str]:
     }
 
 
-def capture(nodes: list[Node], encoder: Encoder, registry: Registry) -> Captured:
+def capture(nodes: list[Node], saver: TensorSaver, registry: Registry) -> Captured:
     layers = {
         join(node.float_path, name): layer
         for node in nodes
-        for name, layer in layers_of(node, encoder).items()
+        for name, layer in layers_of(node, saver).items()
     }
     quantized = set(layers)
     distinct: dict[int, Node] = {}
@@ -66,18 +66,18 @@ def capture(nodes: list[Node], encoder: Encoder, registry: Registry) -> Captured
     for node in distinct.values():
         for name, tensor in own_tensors(node.module).items():
             key = join(node.path, name)
-            if key in quantized and encoder.tensor_type(tensor) is None:
-                encoder.add(tensor, f"{key}.value")
+            if key in quantized and saver.tensor_type(tensor) is None:
+                saver.add(tensor, f"{key}.value")
             else:
-                encoder.add_as(tensor, key)
+                saver.add_as(tensor, key)
     positions = {identity: at for at, identity in enumerate(distinct)}
-    modules = [_record(node, positions, encoder) for node in distinct.values()]
+    modules = [_record(node, positions, saver) for node in distinct.values()]
     # These go last, so that they name no tensor that is also a buffer or an adapter's.
-    with encoder.adding_personal():
-        add_unregistered([*distinct.values()], modules, encoder, opens_elsewhere=not quantized)
+    with saver.adding_personal():
+        add_unregistered([*distinct.values()], modules, saver, opens_elsewhere=not quantized)
     for tag in {tag for record in modules for tag in record.adapters}:
         registry.note(tag)
-    records = {key: encoder.layer(layer, key) for key, layer in layers.items()}
+    records = {key: saver.layer(layer, key) for key, layer in layers.items()}
     return Captured(modules, records, quantized)
 
 
@@ -89,17 +89,17 @@ def _claimed_layers(node: Node) -> dict[str, Layer]:
     return {name: layer for claim in node.claims.values() for name, layer in claim.layers.items()}
 
 
-def layers_of(node: Node, encoder: Encoder) -> dict[str, Layer]:
-    described = {name: encoder.describe(t) for name, t in own_tensors(node.module).items()}
+def layers_of(node: Node, saver: TensorSaver) -> dict[str, Layer]:
+    described = {name: saver.describe(t) for name, t in own_tensors(node.module).items()}
     return {name: layer for name, layer in described.items() if layer} | _claimed_layers(node)
 
 
-def _record(node: Node, positions: dict[int, int], encoder: Encoder) -> ModuleRecord:
+def _record(node: Node, positions: dict[int, int], saver: TensorSaver) -> ModuleRecord:
     module, path = node.module, node.path
 
     def names(tensors: dict[str, Any]) -> dict[str, str | None]:
         return {
-            name: None if tensor is None else encoder.add_unlisted(tensor, join(path, name))
+            name: None if tensor is None else saver.add_unlisted(tensor, join(path, name))
             for name, tensor in tensors.items()
         }
 
@@ -116,9 +116,9 @@ def _record(node: Node, positions: dict[int, int], encoder: Encoder) -> ModuleRe
         non_persistent=sorted(module._non_persistent_buffers_set & buffers.keys()),
         children={k: None if child is None else positions[id(child)] for k, child in below.items()},
         transparent=sorted(transparent & below.keys()),
-        adapters={tag: encoder.value(c.state, join(path, tag)) for tag, c in node.claims.items()},
-        settings=None if node.rebuilt else encoder.value(settings_of(module), path),
-        custom_state=encoder.value(custom_state, join(path, "custom_state")),
+        adapters={tag: saver.value(c.state, join(path, tag)) for tag, c in node.claims.items()},
+        settings=None if node.rebuilt else saver.value(settings_of(module), path),
+        custom_state=saver.value(custom_state, join(path, "custom_state")),
     )
 
 

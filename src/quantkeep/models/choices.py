@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.container.manifest import Blueprint
+from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepError
-from quantkeep.models import blueprint
 from quantkeep.models.attachments import own_attributes, unwrap
 from quantkeep.models.attributes import is_plain, leaves
-from quantkeep.models.survey import walk
+from quantkeep.models.config import build_skeleton, config_of
+from quantkeep.models.walk import walk
 
 Choices = Callable[[str, str], bool]
 """Tells, by a module's path in the float model and an attribute's name, whether it is kept."""
@@ -39,14 +39,14 @@ def choices_of(skeleton: nn.Module, checkpoint: Checkpoint) -> Choices:
 
     Without two configs to compare, what only matters to training is known by its name.
     """
-    saved = checkpoint.manifest.blueprint
+    saved = checkpoint.manifest.model_config
     try:
-        drawn = blueprint.draw_blueprint(unwrap(skeleton))
-        if saved is None or drawn is None:
+        recorded = config_of(unwrap(skeleton))
+        if saved is None or recorded is None:
             return _by_name
-        if _essence(drawn) == _essence(saved):
+        if _essence(recorded) == _essence(saved):
             return no_choices
-        reference = dict(walk(blueprint.build_skeleton(saved, checkpoint.path, False, checkpoint)))
+        reference = dict(walk(build_skeleton(saved, checkpoint.path, False, checkpoint)))
     except QuantkeepError:
         return _by_name
     differing = {
@@ -63,8 +63,10 @@ def _by_name(path: str, name: str) -> bool:
     return bool(_OF_TRAINING.fullmatch(name))
 
 
-def _essence(drawn: Blueprint) -> object:
-    return {k: v for k, v in drawn.config.items() if k not in _INCIDENTAL}, drawn.implementations
+def _essence(recorded: ModelConfig) -> object:
+    return {
+        k: v for k, v in recorded.config.items() if k not in _INCIDENTAL
+    }, recorded.implementations
 
 
 def _outline(value: Any) -> list[str]:

@@ -18,9 +18,9 @@ from quantkeep.container.manifest import ModuleRecord, places
 from quantkeep.errors import QuantkeepWarning, listing
 from quantkeep.models.attachments import own_attributes
 from quantkeep.models.functions import is_function, name_of, only_watches, package_of
+from quantkeep.models.library_state import describe
 from quantkeep.models.mentions import mentioned_by, mentioned_by_framework
-from quantkeep.models.survey import Node, unclaimed
-from quantkeep.models.traces import describe
+from quantkeep.models.walk import Node, unclaimed
 
 Code = dict[str, list[str]]
 """Names by slot. A slot is an attribute's name, or some words for any other place."""

@@ -18,14 +18,14 @@ from quantkeep.container.checksums import Watch
 from quantkeep.container.layers import layer_reports
 from quantkeep.container.manifest import ModuleRecord, Place, View, join, places
 from quantkeep.container.reader import Checkpoint
-from quantkeep.container.references import Reach
+from quantkeep.container.references import Dependencies
 from quantkeep.errors import UsageError, listing
 from quantkeep.models.attachments import attach_accelerate, detach_hooks, unwrap
 from quantkeep.models.mapped import MappedWatch
 from quantkeep.models.placement import Device, as_device, lookup, nearest
 from quantkeep.models.restore import Placement
-from quantkeep.models.survey import children
-from quantkeep.tensors.decoder import CPU, Decoder
+from quantkeep.models.walk import children
+from quantkeep.tensors.loader import CPU, TensorLoader
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _META = torch.device("meta")
@@ -56,7 +56,9 @@ class DevicePlan:
         names: dict[bool, list[str | None]] = {True: [], False: []}
         for path, used, is_weight in uses:
             names[is_weight and lookup(self.device_map, path, "cpu") == "disk"].append(used)
-        on_disk, resident = (Reach(checkpoint).add_tensors(names[k]).keys for k in (True, False))
+        on_disk, resident = (
+            Dependencies(checkpoint).add_tensors(names[k]).keys for k in (True, False)
+        )
         return checkpoint if checkpoint.mapped else checkpoint.mapping(on_disk - resident)
 
     def runs_on(self, path: str) -> torch.device:
@@ -127,17 +129,17 @@ class FileWeights(Mapping[str, torch.Tensor]):
     def __init__(self, files: Checkpoint, registry: Registry, names: dict[str, str]) -> None:
         self._owned, self._mapped = files.mapping(()), files
         self._registry, self._names = registry, names
-        self._watch = Watch(files, Reach(files).add_tensors(names.values()).keys)
+        self._watch = Watch(files, Dependencies(files).add_tensors(names.values()).keys)
 
     def on(self, device: torch.device, local: str) -> torch.Tensor:
         """A copy, for a forward."""
-        decoder = Decoder(self._owned, self._registry, for_model=True)
-        return decoder.tensor(self._names[local], device)
+        loader = TensorLoader(self._owned, self._registry, for_model=True)
+        return loader.tensor(self._names[local], device)
 
     def __getitem__(self, local: str) -> torch.Tensor:
         """A view, for a save, which takes all its weights apart before it reads the first."""
         self._watch.require_unchanged()
-        return Decoder(self._mapped, self._registry, for_model=True).tensor(self._names[local])
+        return TensorLoader(self._mapped, self._registry, for_model=True).tensor(self._names[local])
 
     def release(self) -> None:
         """Readers of views call this after each piece."""
@@ -218,7 +220,7 @@ def dispatch(
     _watch_mapped(model, units, kept, files, plan)
     # Releasing these mappings takes nothing from the tensors that the model keeps.
     files = files.mapping()
-    meta = Decoder(files, registry)
+    meta = TensorLoader(files, registry)
     skip_keys = getattr(model, "_skip_keys_device_placement", None)
     for place, module, parameters, _ in {id(unit.module): unit for unit in units}.values():
         names = {key: name for key, name in parameters.items() if name not in kept}
@@ -258,7 +260,7 @@ def _watch_mapped(
     watched: dict[nn.Module, set[str]] = {}
     for unit in units:
         if lookup(plan.device_map, unit.place.float_path, "cpu") == "disk":
-            held = Reach(files).add_tensors(kept.intersection(unit.parameters.values()))
+            held = Dependencies(files).add_tensors(kept.intersection(unit.parameters.values()))
             if keys := {key for key in held.keys if key in files.mapped}:
                 for module in (model, unit.module):
                     watched.setdefault(module, set()).update(keys)

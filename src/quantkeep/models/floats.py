@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from quantkeep.container.manifest import join
-from quantkeep.formats.store import CONV1D_NAMES
+from quantkeep.formats.protocol import CONV1D_NAMES
 from quantkeep.models.capture import layers_of, own_tensors
-from quantkeep.models.survey import Node
-from quantkeep.tensors.encoder import Encoder
+from quantkeep.models.walk import Node
 from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.saver import TensorSaver
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _replaces_conv1d(node: Node, layer: Layer, holders: dict[str, nn.Module]) ->
     return is_linear and any(hasattr(home, "Conv1D") for home in homes if home)
 
 
-def float_view(nodes: list[Node], encoder: Encoder) -> FloatView:
+def float_view(nodes: list[Node], saver: TensorSaver) -> FloatView:
     view, kept = FloatView(), {node.path: node for node in float_nodes(nodes)}
     calibrated: dict[str, None] = {}
     for node in nodes:
@@ -61,7 +61,7 @@ def float_view(nodes: list[Node], encoder: Encoder) -> FloatView:
     holders = {node.float_path: node.module for node in kept.values()}
     overrides: dict[str, torch.Tensor] = {}
     for node in kept.values():
-        claims, layers = node.claims.values(), layers_of(node, encoder)
+        claims, layers = node.claims.values(), layers_of(node, saver)
         skipped = {name for claim in claims for name in claim.internal}
         parts = {id(part) for layer in layers.values() for part in layer.parts.values()}
         own = own_tensors(node.module)
@@ -83,6 +83,6 @@ def float_view(nodes: list[Node], encoder: Encoder) -> FloatView:
         if any(layer.activations for layer in layers.values()):
             calibrated[node.float_path] = None
     view.entries.update(overrides)
-    encoder.learn_float_dtype(view.entries.values())
+    saver.learn_float_dtype(view.entries.values())
     view.calibrated.extend(calibrated)
     return view

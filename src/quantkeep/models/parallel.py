@@ -11,7 +11,7 @@ from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import join
 from quantkeep.container.reader import Checkpoint
 from quantkeep.models.attachments import all_tensors
-from quantkeep.models.survey import walk
+from quantkeep.models.walk import walk
 from quantkeep.tensors.pieces import is_distributed
 
 

@@ -16,9 +16,9 @@ from quantkeep.adapters.protocol import Claim
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import HOOK_TABLES, MODULE_BASICS, PICKLING_METHODS, all_tensors
-from quantkeep.models.carriers import carried, needs_carrier
-from quantkeep.models.survey import activate_adapters
+from quantkeep.models.pickled_tensors import carried, needs_carrier
 from quantkeep.models.unpicklable import find_unpicklable, rehearse
+from quantkeep.models.walk import activate_adapters
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -39,8 +39,8 @@ def make_picklable(model: _Model) -> _Model:
     >>> data = pickle.dumps(make_picklable(prepare_qat(model)))
     """
     registry = Registry()
-    traces = activate_adapters(model, registry)
-    if any(trace.library == "torch_ao" for found in traces.values() for trace in found):
+    by_module = activate_adapters(model, registry)
+    if any(left.library == "torch_ao" for found in by_module.values() for left in found):
         _replace_closures(model)
     for module in model.modules():
         tags = tuple(

@@ -11,8 +11,8 @@ from quantkeep.errors import UsageError
 from quantkeep.models.attachments import unwrap
 from quantkeep.models.capture import own_tensors
 from quantkeep.models.restore import Placement
-from quantkeep.models.survey import children
-from quantkeep.tensors.decoder import CPU
+from quantkeep.models.walk import children
+from quantkeep.tensors.loader import CPU
 
 _Item = TypeVar("_Item")
 Device = str | int | torch.device

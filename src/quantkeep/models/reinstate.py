@@ -15,16 +15,16 @@ from quantkeep.errors import ModelMismatchError, QuantkeepWarning, listing
 from quantkeep.models import attributes, code
 from quantkeep.models.attachments import unwrap
 from quantkeep.models.choices import Choices, is_size
+from quantkeep.models.library_state import describe
 from quantkeep.models.parallel import in_process_group, is_sharded
 from quantkeep.models.restore import Placement
-from quantkeep.models.traces import describe
-from quantkeep.tensors.decoder import Decoder
+from quantkeep.tensors.loader import TensorLoader
 
 
 @dataclass(frozen=True)
 class Reinstatement:
     records: list[ModuleRecord]
-    decoder: Decoder
+    loader: TensorLoader
     placement: Placement
     choices: Choices
     portable: bool
@@ -34,7 +34,7 @@ class Reinstatement:
     def prepare(self, skeleton: nn.Module) -> None:
         """Give the skeleton the layers that the saved model had gained by a switch."""
         for place in self._places():
-            with self.decoder.blame(describe(place.path)):
+            with self.loader.blame(describe(place.path)):
                 fused = named_values(place.record.attributes).get(switches.FUSED) is True
                 if not (fused or switches.UNFUSED in place.record.code):
                     continue
@@ -48,7 +48,7 @@ class Reinstatement:
         for place in self._places():
             path = place.float_path if self.portable else place.path
             if (module := _find(model, path, None if fits else place.record)) is not None:
-                with self.decoder.blame(describe(place.path)):
+                with self.loader.blame(describe(place.path)):
                     for name in place.record.code.get(switches.PROCESSOR, [])[:1]:
                         switches.set_processor(module, name)
                     found = [*setter.set_all(module, place)]
@@ -72,7 +72,7 @@ class Reinstatement:
 
     def _report(self, problems: list[str]) -> None:
         message = (
-            f"{self.decoder.checkpoint.path} was saved with code that a checkpoint cannot hold, "
+            f"{self.loader.checkpoint.path} was saved with code that a checkpoint cannot hold, "
             f"and this model does not have it: {listing(problems, 5)}."
         )
         if self.strict:
@@ -96,7 +96,7 @@ class _Setter:
         own = vars(module)
         for name, stored in _of_this_rank(place.record).items():
             old = own.get(name)
-            saved = self.job.decoder.value(stored, repr(name), self._device(old, place))
+            saved = self.job.loader.value(stored, repr(name), self._device(old, place))
             attributes.check_attribute(type(module), name, saved)
             if name == switches.CHECKPOINTING:
                 self.checkpointed.add(id(module))

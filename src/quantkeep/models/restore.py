@@ -17,12 +17,25 @@ from quantkeep.errors import (
     UntrustedError,
     listing,
 )
-from quantkeep.models import attachments, fit, standard
+from quantkeep.models import attachments
 from quantkeep.models.attachments import unwrap
 from quantkeep.models.attributes import carry_unsaved
+from quantkeep.models.library_state import describe
+from quantkeep.models.mismatches import (
+    child_problems,
+    dataless_tensors,
+    option_problems,
+    shape_problems,
+    structure_problems,
+)
 from quantkeep.models.rollback import rolled_back_on_error
-from quantkeep.models.traces import describe
-from quantkeep.tensors.decoder import Decoder
+from quantkeep.models.torch_modules import (
+    STANDARD,
+    build_standard,
+    check_settings,
+    differing_settings,
+)
+from quantkeep.tensors.loader import TensorLoader
 
 Placement = Callable[[str], torch.device]
 """Gives the device for a module, by its path in the float model."""
@@ -38,15 +51,15 @@ class Steps(Protocol):
 def restore(
     skeleton: nn.Module,
     records: list[ModuleRecord],
-    decoder: Decoder,
+    loader: TensorLoader,
     registry: Registry,
     placement: Placement,
     strict: bool,
     steps: Steps,
 ) -> nn.Module:
     """Return the restored model. If this raises, the skeleton is as it was."""
-    job = _Restore(records, decoder, registry, placement, strict)
-    where = decoder.checkpoint.path
+    job = _Restore(records, loader, registry, placement, strict)
+    where = loader.checkpoint.path
     with rolled_back_on_error(skeleton):
         parallel = _parallel_parameters(skeleton)
         steps.prepare(skeleton)
@@ -75,7 +88,7 @@ def restore(
             )
         for tag in dict.fromkeys(tag for record in records for tag in record.adapters):
             if link := registry.module_type(tag).link:
-                with decoder.blame(f"the state of {tag}"):
+                with loader.blame(f"the state of {tag}"):
                     link(model)
         for module, hook in job.reattach:
             attachments.attach_accelerate(module, hook)
@@ -86,12 +99,12 @@ class _Restore:
     def __init__(
         self,
         records: list[ModuleRecord],
-        decoder: Decoder,
+        loader: TensorLoader,
         registry: Registry,
         placement: Placement,
         strict: bool,
     ) -> None:
-        self.records, self.decoder, self.registry = records, decoder, registry
+        self.records, self.loader, self.registry = records, loader, registry
         self.placement, self.strict = placement, strict
         self.problems: list[str] = []
         self.successors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -101,7 +114,7 @@ class _Restore:
         self._used: set[int] = set()
         self._parameters: dict[int, torch.Tensor] = {}
         self._layers: dict[str, dict[str, LayerRecord]] = {}
-        for key, layer in decoder.checkpoint.manifest.layers.items():
+        for key, layer in loader.checkpoint.manifest.layers.items():
             path, _, name = key.rpartition(".")
             self._layers.setdefault(path, {})[name] = layer
         # Fusing leaves an Identity where a module was, and can give a convolution a bias.
@@ -117,9 +130,9 @@ class _Restore:
     def _audit(self, place: Place) -> None:
         record, what = place.record, describe(place.path)
         device = self.placement(place.float_path)
-        states = {tag: self.decoder.value(v, what, device) for tag, v in record.adapters.items()}
-        settings = self.decoder.value(record.settings, what)
-        with self.decoder.blame(what):
+        states = {tag: self.loader.value(v, what, device) for tag, v in record.adapters.items()}
+        settings = self.loader.value(record.settings, what)
+        with self.loader.blame(what):
             for name in [*record.parameters, *record.buffers, *record.children]:
                 if not name or "." in name:
                     raise UntrustedError(f"{name!r} cannot name a tensor or a child")
@@ -127,7 +140,7 @@ class _Restore:
                 if check := self.registry.module_type(tag).check:
                     check(state)
             if settings is not None:
-                standard.check_settings(record.class_name, settings)
+                check_settings(record.class_name, settings)
         self._states[place.position], self._settings[place.position] = states, settings
 
     def _note(self, place: Place, problems: Iterable[str]) -> bool:
@@ -152,7 +165,7 @@ class _Restore:
         record, what = place.record, describe(place.path)
         device = self.placement(place.float_path)
         tensors = {
-            key: self.decoder.tensor(name, device)
+            key: self.loader.tensor(name, device)
             for key, name in (record.parameters | record.buffers).items()
             if name is not None
         }
@@ -166,21 +179,21 @@ class _Restore:
         previous = {} if replaced is None else attachments.all_tensors(replaced)
         layers = self._layers.get(place.float_path, {})
         if replaced is not None:
-            if self._note(place, fit.shape_problems(replaced, tensors, layers)):
+            if self._note(place, shape_problems(replaced, tensors, layers)):
                 return None
             if not self._fused:
-                self._note(place, fit.option_problems(replaced, record))
+                self._note(place, option_problems(replaced, record))
         elif old is None and not parent_is_new:
             self._note(place, [f"({record.class_name}) is missing"])
             return None
-        with self.decoder.blame(what):
+        with self.loader.blame(what):
             module = self._module(place, old, parent_is_new)
         if module is None:
             return None
         self._install(module, record, tensors, previous, kept=module is old)
         self.successors |= {id(t): (t, tensors[k]) for k, t in previous.items() if k in tensors}
         self._children(place, module, old, wraps)
-        with self.decoder.blame(what):
+        with self.loader.blame(what):
             self._finish(place, module, device)
         if replaced is not None:
             if replaced is not module:
@@ -200,13 +213,13 @@ class _Restore:
                     self._note(place, [str(error)])
                     return None
                 if module is old:
-                    self._note(place, fit.child_problems(module, record))
+                    self._note(place, child_problems(module, record))
                 return module if module is not old or self._take(place, module) else None
         matches = old is not None and _class_name(old) == record.class_name.removeprefix("Lazy")
         invented = parent_is_new or (self._fused and record.class_name == "Identity")
-        invented &= record.class_name in standard.STANDARD
+        invented &= record.class_name in STANDARD
         if settings is not None and invented and (not matches or id(old) in self._used):
-            return standard.build_standard(record.class_name, settings)
+            return build_standard(record.class_name, settings)
         if old is None:
             self._note(place, [f"({record.class_name}) is missing"])
             return None
@@ -215,10 +228,8 @@ class _Restore:
         vars(old).pop("qconfig", None)  # Classes often set one. The saved one comes back, if any.
         if not matches:
             self._note(place, [f"is a {type(old).__name__} where a {record.class_name} was saved"])
-        self._note(place, (f"has {s}" for s in standard.differing_settings(old, settings or {})))
-        self._note(
-            place, fit.structure_problems(old, record, self._layers.get(place.float_path, {}))
-        )
+        self._note(place, (f"has {s}" for s in differing_settings(old, settings or {})))
+        self._note(place, structure_problems(old, record, self._layers.get(place.float_path, {})))
         return old
 
     def _take(self, place: Place, module: nn.Module) -> bool:
@@ -307,7 +318,7 @@ class _Restore:
         if self.problems and self.strict:
             return  # The load fails anyway, and an adapter would only trip over what is missing.
         if place.record.custom_state is not None:
-            entries = self.decoder.value(place.record.custom_state, describe(place.path), device)
+            entries = self.loader.value(place.record.custom_state, describe(place.path), device)
             errors: list[str] = []
             module._load_from_state_dict(entries, "", {}, False, [], [], errors)
             self._note(place, errors)
@@ -370,6 +381,6 @@ def _dataless(model: nn.Module, placement: Placement) -> list[str]:
     return [
         repr(join(path, name))
         for path, module in model.named_modules()
-        for name in fit.dataless_tensors(module)
+        for name in dataless_tensors(module)
         if placement(path).type != "meta"
     ]

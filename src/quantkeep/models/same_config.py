@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from quantkeep.container.manifest import Blueprint
+from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import ModelMismatchError, QuantkeepError, listing
-from quantkeep.models import blueprint
+from quantkeep.models.config import build_skeleton, library_of_model, plain_config, safe_config
 from quantkeep.models.confine import Refused, build_confined
 
 _HARMLESS = re.compile(
@@ -52,7 +52,7 @@ class Difference(NamedTuple):
 
 
 def require_same_config(model: nn.Module, checkpoint: Checkpoint) -> None:
-    if found := differences(model, checkpoint.manifest.blueprint, checkpoint.path, checkpoint):
+    if found := differences(model, checkpoint.manifest.model_config, checkpoint.path, checkpoint):
         raise ModelMismatchError(
             f"{checkpoint.path} does not fit this model, whose config has {listing(found)}. "
             "Leave out the model to build the saved one, or pass strict=False."
@@ -60,12 +60,12 @@ def require_same_config(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def differences(
-    model: Any, saved: Blueprint | None, where: object, checkpoint: Checkpoint | None = None
+    model: Any, saved: ModelConfig | None, where: object, checkpoint: Checkpoint | None = None
 ) -> list[Difference]:
     """List the keys that could make ``model`` compute something else than the saved one."""
     if hasattr(type(model), "get_base_model"):
         model = model.get_base_model()
-    if saved is None or blueprint.library_of_model(model) != saved.library:
+    if saved is None or library_of_model(model) != saved.library:
         return []
     found = _settings(model.config)
     left: list[Difference] | None = None
@@ -79,20 +79,20 @@ def differences(
 
 
 def _readings(
-    model: Any, saved: Blueprint, where: object, checkpoint: Checkpoint | None
+    model: Any, saved: ModelConfig, where: object, checkpoint: Checkpoint | None
 ) -> Iterator[dict[str, Any]]:
     """A config's class adds defaults and renames old keys, and a constructor may settle others.
 
     A skeleton may have been made before or after each of those steps, so any of them will do.
     """
-    stored = blueprint.plain_config(saved.config)
+    stored = plain_config(saved.config)
     if saved.library == "diffusers":
         parameters = inspect.signature(type(model).__init__).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        yield blueprint.plain_config(defaults) | stored
+        yield plain_config(defaults) | stored
     else:
         try:
-            settings = blueprint.safe_config(saved)
+            settings = safe_config(saved)
             read = build_confined(type(model.config).from_dict, settings, where, checkpoint)
         except Refused:
             # The skeleton is the remedy for such a config, so only its own keys can be compared.
@@ -105,11 +105,11 @@ def _readings(
             yield _settings(read) | {"model_type": stored.get("model_type", read.model_type)}
             yield _settings(read) | stored
     with suppress(QuantkeepError):
-        yield _settings(blueprint.build_skeleton(saved, where, checkpoint=checkpoint).config)
+        yield _settings(build_skeleton(saved, where, checkpoint=checkpoint).config)
 
 
 def _settings(config: Any) -> dict[str, Any]:
-    return blueprint.plain_config(config.to_dict() if hasattr(config, "to_dict") else dict(config))
+    return plain_config(config.to_dict() if hasattr(config, "to_dict") else dict(config))
 
 
 def _compare(

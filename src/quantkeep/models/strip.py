@@ -11,8 +11,8 @@ from quantkeep.errors import UnsupportedError
 from quantkeep.models import attachments
 from quantkeep.models.attributes import carry_attributes
 from quantkeep.models.floats import float_nodes
-from quantkeep.models.survey import Node, children
-from quantkeep.models.traces import describe
+from quantkeep.models.library_state import describe
+from quantkeep.models.walk import Node, children
 
 
 def require_strippable(nodes: list[Node], registry: Registry) -> None:

@@ -7,13 +7,13 @@ import torch
 from quantkeep.container.manifest import Inline, ModuleRecord, join, named_values
 from quantkeep.models.attachments import all_tensors
 from quantkeep.models.attributes import Surroundings, plain_attributes
-from quantkeep.models.blueprint import library_of_model
 from quantkeep.models.choices import is_size
 from quantkeep.models.code import code_of
+from quantkeep.models.config import library_of_model
 from quantkeep.models.mentions import mentioned_by
-from quantkeep.models.survey import Node, unclaimed
-from quantkeep.tensors.encoder import PLAIN, Encoder
+from quantkeep.models.walk import Node, unclaimed
 from quantkeep.tensors.memory import dtype_name, pieces
+from quantkeep.tensors.saver import PLAIN, TensorSaver
 from quantkeep.tensors.types import Types
 from quantkeep.tensors.values import encode_value
 
@@ -22,14 +22,14 @@ _HIDDEN_BYTES = 8 << 20
 
 
 def add_unregistered(
-    nodes: list[Node], records: list[ModuleRecord], encoder: Encoder, opens_elsewhere: bool
+    nodes: list[Node], records: list[ModuleRecord], saver: TensorSaver, opens_elsewhere: bool
 ) -> None:
     """Give each record its module's plain attributes, and the names of its code."""
     classes = {type(node.module) for node in nodes}
     tensors = [tensor for node in nodes for tensor in all_tensors(node.module).values()]
     around = Surroundings(frozenset().union(*map(mentioned_by, classes)), set(map(id, tensors)))
     hides = opens_elsewhere and library_of_model(nodes[0].module) is not None
-    sink = _Sink(encoder, encoder.types, _HIDDEN_BYTES if hides else 0)
+    sink = _Sink(saver, saver.types, _HIDDEN_BYTES if hides else 0)
     if hides:
         sink.storages.update(_storage(tensor) for tensor in tensors if type(tensor) in PLAIN)
     for node, record in zip(nodes, records, strict=True):
@@ -42,7 +42,7 @@ def add_unregistered(
         items = [
             half
             for name, value in plain_attributes(node.module, attributes, around).items()
-            if not (encoder.pieces and is_size(name, value))
+            if not (saver.pieces and is_size(name, value))
             for half in (name, encode_value(value, join(node.path, name), sink))
         ]
         record.attributes = {"dict": items} if items else None
@@ -52,7 +52,7 @@ def add_unregistered(
 class _Sink:
     """Keeps tensors in the manifest while there is room, where no loader takes them for weights."""
 
-    encoder: Encoder
+    saver: TensorSaver
     types: Types
     room: int
     storages: set[int] = field(default_factory=set)
@@ -68,10 +68,10 @@ class _Sink:
     def _add(self, tensor: torch.Tensor, name: str) -> str:
         fits = 0 < tensor.nbytes <= self.room and tensor.is_contiguous()
         if not fits or _storage(tensor) in self.storages:
-            return self.encoder.add_unlisted(tensor, name)
+            return self.saver.add_unlisted(tensor, name)
         self.room -= tensor.nbytes
-        name = self.encoder.unique(name)
-        self.encoder.records[name] = Inline(
+        name = self.saver.unique(name)
+        self.saver.records[name] = Inline(
             dtype_name(tensor.dtype),
             tuple(tensor.shape),
             b"".join(pieces(tensor)),

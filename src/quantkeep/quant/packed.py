@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 from quantkeep.errors import UnsupportedError
 from quantkeep.quant.recipe import Recipe, decode, parse
 from quantkeep.quant.torchscript import refuse_in_torchscript_files
-from quantkeep.quant.weights import chunks
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float, span
+from quantkeep.weights.weight import chunks
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.linear.default}

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.quant import schemes
-from quantkeep.quant.bits import pack_bits
-from quantkeep.quant.encodings.quantkeep import ROWS, attributes_of
 from quantkeep.quant.packed import QuantizedTensor
 from quantkeep.quant.recipe import Recipe
-from quantkeep.quant.schemes import Grids, Scheme
 from quantkeep.tensors.memory import dtype_name
+from quantkeep.weights import schemes
+from quantkeep.weights.bits import pack_bits
+from quantkeep.weights.encodings.quantkeep import ROWS, attributes_of
+from quantkeep.weights.schemes import Grids, Scheme
 
 _RUN_VALUES = 1 << 18
 """Few enough for each step to find the last one's result in the cache."""

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from quantkeep.errors import UsageError, listing
-from quantkeep.quant import schemes
-from quantkeep.quant.description import Codes
-from quantkeep.quant.evaluate import evaluate
-from quantkeep.quant.schemes import Grids, Scheme
+from quantkeep.weights import schemes
+from quantkeep.weights.description import Codes
+from quantkeep.weights.kernels.reference import evaluate
+from quantkeep.weights.schemes import Grids, Scheme
 
 CALIBRATORS = ("max", "percentile", "moving_average")
 SETTINGS = (

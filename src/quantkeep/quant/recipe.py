@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 import torch
 
-from quantkeep.quant.description import Codes
-from quantkeep.quant.encodings import Encoded
-from quantkeep.quant.encodings.quantkeep import COMPOSED, ROWS
-from quantkeep.quant.kernel import decode_into
-from quantkeep.quant.schemes import SCHEMES, Grids, Scheme, affine_of
-from quantkeep.quant.weights import Weight, materialize
 from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
+from quantkeep.weights.description import Codes
+from quantkeep.weights.encodings import Encoded
+from quantkeep.weights.encodings.quantkeep import COMPOSED, ROWS
+from quantkeep.weights.kernels.decode import decode_into
+from quantkeep.weights.schemes import SCHEMES, Grids, Scheme, affine_of
+from quantkeep.weights.weight import Weight, materialize
 
 _DIRECT_VALUES = 1 << 21
 

@@ -8,8 +8,15 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 
-from quantkeep.adapters.fx import signature, targets, words
-from quantkeep.adapters.fx.words import require
+from quantkeep.adapters.fx import signature, targets
+from quantkeep.adapters.fx.names import (
+    require,
+    require_identifier,
+    require_literal,
+    require_node_name,
+    require_path,
+    require_variable,
+)
 from quantkeep.tensors.types import require_known
 
 Record = dict[str, Any]
@@ -71,7 +78,7 @@ def _decode_argument(stored: Any, node: Callable[[str], Any]) -> Any:
             return slice(*_decode_argument(bounds, node))
         case {"ellipsis": None}:
             return ...
-    words.require_literal(stored)
+    require_literal(stored)
     return stored
 
 
@@ -102,11 +109,11 @@ def check_graph(stored: Record) -> None:
 
     for record in stored["nodes"]:
         name, args, kwargs = record["name"], record.get("args", []), record.get("kwargs", {})
-        words.require_node_name(name)
+        require_node_name(name)
         require(name not in defined, "A second node's name", name)
         require(type(args) is list and type(kwargs) is dict, "The arguments of a node", args)
         for key in kwargs:
-            words.require_identifier(key, "A keyword argument")
+            require_identifier(key, "A keyword argument")
         _decode_argument([args, list(kwargs.values())], node)
         if "type" in record:
             signature.decode_annotation(record["type"])
@@ -120,9 +127,9 @@ def _check_target(op: str, target: Any, args: list[Any], kwargs: Record) -> None
     require_known([op], _OPS, "A kind of node")
     require(type(target) is str, "A node's target", target)
     if op == "placeholder":
-        words.require_variable(target.lstrip("*"), "An argument's name")
+        require_variable(target.lstrip("*"), "An argument's name")
     elif op in ("get_attr", "call_module"):
-        words.require_path(target)
+        require_path(target)
     elif op == "call_method":
         require_known([target], targets.methods(), "A method in a graph")
         require(args and _is_node(args[0]), "The receiver of a method", args[:1])

@@ -18,7 +18,7 @@ from torch.export._unlift import GuardsFn
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from quantkeep.adapters.fx.words import require
+from quantkeep.adapters.fx.names import require
 from quantkeep.adapters.protocol import Claim, ModuleType
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import require_known

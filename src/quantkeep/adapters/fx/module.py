@@ -12,7 +12,8 @@ from torch.ao.quantization.fx._lower_to_native_backend import (
 )
 from torch.fx import Graph, GraphModule
 
-from quantkeep.adapters.fx import graph, guards, layers, observed, packed, paths, words
+from quantkeep.adapters.fx import graph, guards, layers, observed, packed, paths
+from quantkeep.adapters.fx.names import require, require_path
 from quantkeep.adapters.protocol import Claim, ModuleType
 from quantkeep.errors import UnsupportedError, UntrustedError
 
@@ -113,26 +114,26 @@ def _require_paths(module: GraphModule) -> None:
         if node.op in ("get_attr", "call_module"):
             found = paths.resolve(module, node.target)
             is_fit = node.op == "get_attr" or isinstance(found, nn.Module)
-            words.require(is_fit, "A module that a graph calls", node.target)
+            require(is_fit, "A module that a graph calls", node.target)
 
 
 def _check(state: State) -> None:
     name = state["class_name"]
-    words.require(type(name) is str and name.isprintable(), "A graph module's class", name)
+    require(type(name) is str and name.isprintable(), "A graph module's class", name)
     graph.check_graph(state["graph"])
     guards.check_guards(state["guards"] or [])
     for name in [*state["attributes"], *state["packed"]]:
-        words.require_path(name)
-        words.require(name not in _reserved(), "An attribute of a graph module", name)
+        require_path(name)
+        require(name not in _reserved(), "An attribute of a graph module", name)
     for item in state["packed"].values():
         packed.check_packed(item)
     for path, value in state["constants"].items():
-        words.require_path(path)
-        words.require(isinstance(value, torch.Tensor), f"The constant {path!r}", type(value))
+        require_path(path)
+        require(isinstance(value, torch.Tensor), f"The constant {path!r}", type(value))
     for node in state["graph"]["nodes"]:
         if node["op"] in ("get_attr", "call_module"):
             first = node["target"].partition(".")[0]
-            words.require(first not in _reserved(), "An attribute path", node["target"])
+            require(first not in _reserved(), "An attribute path", node["target"])
 
 
 def _rebuild(state: State, skeleton: nn.Module | None) -> nn.Module:
@@ -157,7 +158,7 @@ def _finish(state: State, module: GraphModule) -> None:
             name not in {*dir(owner), *_reserved()}
             or isinstance(vars(owner).get(name), torch.Tensor)
         )
-        words.require(is_free, "The place of a constant", path)
+        require(is_free, "The place of a constant", path)
         vars(owner)[name] = value
     if state["preserved"] is not None:
         held = vars(module) | module._parameters | module._buffers | module._modules

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.adapters.fx.words import require
+from quantkeep.adapters.fx.names import require
 
 _MISSING = object()
 

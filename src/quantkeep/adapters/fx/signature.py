@@ -10,7 +10,7 @@ import torch
 from torch.fx.graph import CodeGen, _PyTreeCodeGen, _PyTreeInfo
 from torch.utils import _pytree as pytree
 
-from quantkeep.adapters.fx.words import require, require_identifier, require_variable
+from quantkeep.adapters.fx.names import require, require_identifier, require_variable
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import require_known
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from torch.ao.nn import intrinsic, qat, quantizable, quantized
-from torch.ao.nn.intrinsic import qat as intrinsic_qat
-from torch.ao.nn.intrinsic import quantized as intrinsic_quantized
+from torch.ao.nn.intrinsic import qat as intrinsic_qat, quantized as intrinsic_quantized
 from torch.ao.nn.intrinsic.quantized import dynamic as intrinsic_dynamic
 from torch.ao.nn.qat import dynamic as qat_dynamic
 from torch.ao.nn.quantizable.modules import rnn as quantizable_rnn

@@ -1,0 +1,1 @@
+"""torchao: its tensors, its fake quantizers and its pt2e observers."""

@@ -1,1 +1,0 @@
-"""Checkpoints that several ranks write and read, through ``torch.distributed.checkpoint``."""

@@ -1,0 +1,148 @@
+"""Opening any checkpoint: choosing its readers, and refusing what they leave unexplained."""
+
+import importlib
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from quantkeep.container import remote
+from quantkeep.container.local_paths import without_local_paths
+from quantkeep.container.manifest import ModelConfig
+from quantkeep.container.reader import Checkpoint, open_checkpoint
+from quantkeep.container.references import check_references
+from quantkeep.container.system import collector_paused
+from quantkeep.errors import CorruptCheckpointError, QuantkeepError, UnsupportedError, listing
+from quantkeep.formats.checks import require_conventions
+from quantkeep.formats.loose import LOOSE_REMEDY, Stored, find_loose
+from quantkeep.formats.protocol import Found, Shapes, StoredFiles, without_quantization
+
+# Each module has METHODS, the values of quant_method that it answers to, and read(store). Files
+# often have no config, so all are asked, and each takes only the tensors that it recognizes.
+# CONVENTIONS, where there is one, has the settings about scales that it reads, with their values.
+_READERS = (
+    "compressed_tensors",
+    "modelopt",
+    "gptq",
+    "awq",
+    "fp8",
+    "mxfp4",
+    "bitsandbytes",
+    "torchao",
+    "quanto",
+    "hqq",
+    "comfy",
+)
+_CONVENTION = re.compile(
+    r"^weight_scale_(?!dtype)|(scale|zero)\w*(semantic|convention|inver|recipro|divi|swizzl|transpos)"
+    r"|(inver|recipro|divi|swizzl|transpos)\w*scale"
+)
+"""Settings that would give the same tensors other values, whatever the method."""
+
+
+def is_gguf(path: Path) -> bool:
+    """By its first bytes, since Ollama's files have no suffix. A damaged one has only its name."""
+    with remote.reporting("read", path):
+        if not path.is_file():
+            return False
+        if path.suffix.lower() == ".gguf":
+            return True
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+
+
+def open_any(located: Path) -> Checkpoint:
+    """Open a checkpoint of any readable format, without describing its layers yet."""
+    if is_gguf(located):
+        from quantkeep.formats.gguf import open_gguf
+
+        return open_gguf(located)
+    checkpoint = open_checkpoint(located)
+    check_references(checkpoint)
+    return checkpoint
+
+
+@collector_paused()
+def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Checkpoint:
+    """Give a checkpoint of bare tensors a manifest that says which of them make up which weight."""
+    manifest = checkpoint.manifest
+    if manifest.state is None or manifest.floats is not None or manifest.layers:
+        return checkpoint
+    files = StoredFiles(checkpoint, shapes)
+    found = _read(files)
+    taken = found.used | {key for layer in found.layers.values() for key in layer.parts.values()}
+    _refuse_leftovers(
+        files, found, [k for k in manifest.state.keys if k in files and k not in taken]
+    )
+    if checkpoint.sealed and not found.layers:
+        return checkpoint
+
+    # Each weight takes the place of its first part, so that the model's order is kept.
+    owners = {part: key for key, layer in found.layers.items() for part in layer.parts.values()}
+    floats: dict[str, str | None] = {}
+    for key in manifest.state.keys:
+        if key in owners:
+            floats[owners[key]] = None
+        elif key not in taken:
+            floats[key] = key
+    manifest = msgspec.structs.replace(
+        manifest,
+        layers=found.layers,
+        floats=floats | dict.fromkeys(found.layers),
+        calibrated=found.calibrated,
+        turned=found.turned,
+        model_config=foreign_config(files.config, found.layers),
+    )
+    return replace(checkpoint, manifest=manifest)
+
+
+def _read(files: StoredFiles) -> Found:
+    readers = [importlib.import_module(f"quantkeep.formats.{name}") for name in _READERS]
+    if files.method not in (None, "quantkeep"):
+        known = sorted(method for reader in readers for method in reader.METHODS)
+        readers = [reader for reader in readers if files.method in reader.METHODS]
+        if not readers:
+            raise UnsupportedError(
+                f"{files.checkpoint.path} is quantized with the unknown method {files.method!r}. "
+                f"The known ones are {listing(known, 20)}."
+            )
+    for reader in readers:
+        try:
+            found: Found = reader.read(files)
+        except QuantkeepError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise CorruptCheckpointError(
+                f"{files.checkpoint.path}: its {reader.__name__.rpartition('.')[2]} settings are "
+                f"not valid ({type(error).__name__}: {error})."
+            ) from error
+        if found.layers or found.used:
+            conventions = getattr(reader, "CONVENTIONS", {})
+            require_conventions(files, files.quantization, conventions, _CONVENTION)
+            return found
+    return Found()
+
+
+def _refuse_leftovers(files: StoredFiles, found: Found, keys: list[str]) -> None:
+    entries = ((key, files.entry(key)) for key in keys)
+    tensors = {key: Stored(entry.dtype, entry.shape) for key, entry in entries}
+    for key, cause in find_loose(tensors, quantized=bool(files.method), decoded=found.layers):
+        raise files.error(key, f"{cause}. {LOOSE_REMEDY}")
+
+
+def foreign_config(config: dict[str, Any], quantized: Collection[str] = ()) -> ModelConfig | None:
+    """Describe the float model of another tool's config."""
+    if not config:
+        return None
+    config = without_local_paths(without_quantization(config))
+    if "_class_name" in config:
+        return ModelConfig("diffusers", str(config["_class_name"]), config)
+    if "lm_head.weight" in quantized:  # A head that was quantized is tied no longer.
+        config["tie_word_embeddings"] = False
+    match config:
+        case {"architectures": [str(name), *_]}:
+            return ModelConfig("transformers", name, config)
+    return ModelConfig("transformers", "", config)

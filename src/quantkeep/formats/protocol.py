@@ -1,0 +1,155 @@
+"""What a reader is given, and what it gives back."""
+
+import re
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from quantkeep.container.dtypes import DTYPES
+from quantkeep.container.header import Entry
+from quantkeep.container.manifest import LayerRecord
+from quantkeep.container.reader import Checkpoint
+from quantkeep.errors import CorruptCheckpointError
+
+_CONFIG_KEYS = ("quantization_config", "compression_config", "_name_or_path")
+_FLOATS = ("float32", "float16", "bfloat16", "float64")
+_NUMBERS = {"F64": "d", "F32": "f", "F16": "e", "I64": "q", "I32": "i", "I16": "h", "I8": "b"}
+_NUMBERS |= {"U64": "Q", "U32": "I", "U16": "H", "U8": "B", "BOOL": "?"}
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_EMBEDDINGS = r"(embed(?!_out)\w*|_emb|(^|\.)(wte|wpe|shared|relative_attention_bias))$"
+CONV1D_NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
+
+Shapes = Callable[[dict[str, Any]], Mapping[str, tuple[int, ...]]]
+"""Gives the shape of each weight in the architecture of a config, or nothing if it is unknown."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a reader made of a checkpoint. Every tensor that it does not mention is carried over."""
+
+    layers: dict[str, LayerRecord] = field(default_factory=dict)
+    """By the weight's key in the float model. Parts are stored keys."""
+    used: set[str] = field(default_factory=set)
+    """Stored keys that are no layer's part and mean nothing in a float model, such as settings."""
+    calibrated: list[str] = field(default_factory=list)
+    """The modules with calibrated activation scales."""
+    turned: list[str] = field(default_factory=list)
+    """The layers that are transposed from how the float model holds them."""
+
+
+@dataclass(frozen=True)
+class StoredFiles:
+    checkpoint: Checkpoint
+    find_shapes: Shapes = lambda config: {}
+
+    @cached_property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The float model's shapes. Finding them is slow, and ``inspect`` goes without."""
+        return self.find_shapes(without_quantization(self.config))
+
+    def is_conv1d(self, key: str) -> bool:
+        return is_conv1d(self.config, key)
+
+    def side_json(self, name: str) -> dict[str, Any]:
+        """Read a JSON object from beside the weights, or ``{}`` if there is no such file."""
+        return self.checkpoint.side_json(name)
+
+    @cached_property
+    def has_side_files(self) -> bool:
+        """False where the path names one file that its folder's configs are not for."""
+        head = self.checkpoint.shards[0].path.name
+        described = head.startswith(("model", "diffusion_pytorch_model", "pytorch_model"))
+        return described or self.checkpoint.path.is_dir()
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.side_json("config.json") if self.has_side_files else {}
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """The config's ``quantization_config``."""
+        return quantization_of(self.config)
+
+    @property
+    def method(self) -> str | None:
+        """Its ``quant_method``, in lower case and with hyphens."""
+        method = self.quantization.get("quant_method")
+        return None if method is None else str(method).strip().lower().replace("_", "-")
+
+    @property
+    def dtype(self) -> str | None:
+        """The model's float dtype as its config has it, such as ``"bfloat16"``."""
+        named = str(self.config.get("dtype") or self.config.get("torch_dtype"))
+        return next((name for name in _FLOATS if name == named.removeprefix("torch.")), None)
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        """The metadata of all the shards' headers."""
+        return {k: v for shard in self.checkpoint.shards for k, v in shard.header.metadata.items()}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.checkpoint.homes
+
+    def ending(self, suffix: str) -> list[str]:
+        """Return what precedes this suffix in each key that has it, the dot included."""
+        keys = self.checkpoint.homes
+        return [key.removesuffix(suffix) for key in keys if f".{key}".endswith(f".{suffix}")]
+
+    def entry(self, key: str, shape: tuple[int, ...] | None = None, *codes: str) -> Entry:
+        """Return a tensor's header, refusing one that is missing or has another shape or dtype."""
+        if key not in self:
+            raise self.error(key, "is missing, so its layer cannot be decoded")
+        entry = self.checkpoint.entry(key)
+        if shape is not None and entry.shape != tuple(shape):
+            raise self.error(
+                key, f"has shape {list(entry.shape)} where the config implies {list(shape)}"
+            )
+        if codes and entry.dtype not in codes:
+            raise self.error(key, f"has dtype {entry.dtype}, not {' or '.join(codes)}")
+        return entry
+
+    def dtype_of(self, key: str) -> str:
+        return DTYPES[self.entry(key).dtype].name
+
+    def data(self, key: str) -> bytes:
+        """The bytes of a small tensor."""
+        entry = self.entry(key)
+        if entry.nbytes > 1 << 20:
+            raise self.error(key, "is too large for the setting that it should hold")
+        self.checkpoint.homes[key].read_into(data := memoryview(bytearray(entry.nbytes)), key)
+        return bytes(data)
+
+    def numbers(self, key: str) -> list[Any]:
+        """The values of a small tensor."""
+        code = _NUMBERS[self.entry(key, None, *_NUMBERS).dtype]
+        return [value for (value,) in struct.iter_unpack(f"<{code}", self.data(key))]
+
+    def error(self, key: str, cause: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(f"{self.checkpoint.path}: tensor {key!r} {cause}.")
+
+
+def is_conv1d(config: Mapping[str, Any], key: str) -> bool:
+    """Whether the float model holds this weight as inputs by outputs, as GPT-2 does."""
+    module = key.removesuffix(".weight").rpartition(".")[2]
+    return config.get("model_type") in _CONV1D_MODELS and module in CONV1D_NAMES
+
+
+def is_embedding(module: str) -> bool:
+    """A file records no classes, so this goes by the usual names."""
+    return bool(re.search(_EMBEDDINGS, module))
+
+
+def quantization_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    for holder in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(holder, dict) and isinstance(holder.get(key), dict):
+                return holder[key]
+    return {}
+
+
+def without_quantization(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {k: without_quantization(v) for k, v in config.items() if k not in _CONFIG_KEYS}

@@ -1,0 +1,145 @@
+"""Restoring a model from an open checkpoint."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from quantkeep.container.checksums import verify_checksums
+from quantkeep.container.manifest import ModelConfig
+from quantkeep.container.reader import Checkpoint
+from quantkeep.container.references import Dependencies
+from quantkeep.container.system import collector_paused
+from quantkeep.errors import (
+    LibraryError,
+    ModelMismatchError,
+    QuantkeepWarning,
+    UnsupportedError,
+    UsageError,
+    listing,
+)
+from quantkeep.formats.detect import described
+from quantkeep.formats.protocol import StoredFiles
+from quantkeep.loaders.portable import as_portable
+from quantkeep.loaders.state import NONE_PROVIDED, Provided, audited
+from quantkeep.models.assign import records_for
+from quantkeep.models.attachments import unwrap
+from quantkeep.models.choices import Choices, choices_of, no_choices
+from quantkeep.models.config import build_skeleton, weight_shapes
+from quantkeep.models.groups import require_own_weights
+from quantkeep.models.placement import Device, skeleton_placement
+from quantkeep.models.reinstate import Reinstatement
+from quantkeep.models.restore import restore
+from quantkeep.models.same_config import require_same_config
+from quantkeep.progress import Progress
+from quantkeep.tensors.loader import TensorLoader
+
+
+@collector_paused()
+def restore_model(
+    checkpoint: Checkpoint,
+    model: nn.Module | None,
+    *,
+    device: Device | None = None,
+    device_map: Device | Mapping[str, Device] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    strict: bool = True,
+    verify: bool = True,
+    trusted: Iterable[type] = (),
+    portable: bool = False,
+    progress: Progress = False,
+    provided: Provided = NONE_PROVIDED,
+    pretrained: bool = False,
+) -> nn.Module:
+    """Do the work of ``load``.
+
+    For ``from_pretrained``, the config may differ as the user asked, and missing code is a warning,
+    since the user has no way to supply any.
+    """
+    if max_memory is not None and not isinstance(device_map, str):
+        raise UsageError("max_memory only applies to a device_map such as 'auto'.")
+    if model is not None:
+        require_own_weights(model, "load into")
+    hidden: dict[str, str] = {}
+    saved = checkpoint.manifest.modules
+    if portable:
+        shapes = partial(weight_shapes, checkpoint)
+        checkpoint, hidden = as_portable(described(checkpoint, shapes))
+    elif checkpoint.manifest.state and (
+        checkpoint.manifest.floats or StoredFiles(checkpoint).method not in (None, "quantkeep")
+    ):
+        raise UnsupportedError(
+            f"{checkpoint.path} holds another tool's quantized weights. Pass portable=True, or "
+            "load it with that tool."
+        )
+    manifest = checkpoint.manifest
+    needs = Dependencies(checkpoint, provided).add_model().add_tensors(hidden.values())
+    if portable:
+        needs.add_values(v for r in saved for v in (r.attributes, *r.rank_attributes))
+    registry = audited(needs, trusted, {tag for r in manifest.modules for tag in r.adapters})
+    choices: Choices = no_choices
+    if model is None:
+        model = _build_model(checkpoint)
+    else:
+        if strict and not pretrained:
+            require_same_config(unwrap(model), checkpoint)
+        if any(record.attributes for record in saved):
+            choices = choices_of(model, checkpoint)
+    plan = None
+    if device_map is not None:
+        plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
+        checkpoint = plan.with_disk_mapped(checkpoint)
+    checkpoint.fetch(needs.keys)
+    if verify:
+        verify_checksums(checkpoint, needs.keys, progress=progress)
+
+    loader = TensorLoader(checkpoint, registry, for_model=True, drift=registry.drift())
+    loader.provide(provided)
+    placement = plan.placement if plan else skeleton_placement(model, device)
+    steps = Reinstatement(saved, loader, placement, choices, portable, strict and not pretrained)
+    records = manifest.modules
+    if manifest.state is not None:
+        records, leftovers = records_for(model, manifest.state, loader, placement, hidden)
+        _report_leftovers(checkpoint, leftovers, strict)
+    model = restore(model, records, loader, registry, placement, strict, steps)
+    if plan:
+        _dispatcher().dispatch(model, records, plan, checkpoint, registry)
+    return model
+
+
+def _dispatcher() -> Any:
+    try:
+        from quantkeep.models import dispatch
+    except ImportError as error:
+        raise LibraryError(
+            "A device_map needs accelerate. Run `pip install accelerate`."
+        ) from error
+    return dispatch
+
+
+def _build_model(checkpoint: Checkpoint) -> nn.Module:
+    if saved := checkpoint.manifest.model_config:
+        if checkpoint.manifest.state:
+            return build_skeleton(saved, checkpoint.path, True, checkpoint).eval()
+        return build_skeleton(saved, checkpoint.path, False, checkpoint)
+    config = {} if checkpoint.sealed else StoredFiles(checkpoint).config
+    match config:
+        case {"architectures": [str(name), *_]}:
+            found = ModelConfig("transformers", name, config)
+            return build_skeleton(found, checkpoint.path, True, checkpoint).eval()
+    raise UsageError(
+        f"{checkpoint.path} has no transformers or diffusers config to build a model from. "
+        "Pass a float model to load into, or use load_state_dict."
+    )
+
+
+def _report_leftovers(checkpoint: Checkpoint, keys: list[str], strict: bool) -> None:
+    message = (
+        f"{checkpoint.path} holds {listing(map(repr, keys))}, which this model has no place for."
+    )
+    if keys and strict:
+        raise ModelMismatchError(f"{message} Pass strict=False to load the rest.")
+    if keys:
+        warnings.warn(message, QuantkeepWarning, stacklevel=5)

@@ -1,0 +1,147 @@
+"""Opening whatever a user names as a source: safetensors, GGUF or a legacy state dict."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.container.hub import locate
+from quantkeep.container.manifest import (
+    LayerRecord,
+    Manifest,
+    View,
+    Wrapper,
+    join,
+    leaf_parts,
+    persistent_tensors,
+    places,
+)
+from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.container.remote import reporting
+from quantkeep.formats.detect import described, open_any
+from quantkeep.loaders.torch_files import read_torch_files, torch_files
+from quantkeep.models import code
+from quantkeep.models.config import weight_shapes
+from quantkeep.tensors.loader import TensorLoader
+from quantkeep.tensors.memory import DTYPE_BY_NAME
+from quantkeep.weights.encodings import Encoded
+from quantkeep.weights.source import (
+    FetchedParts,
+    Source,
+    no_float_meaning,
+    refuse_loose,
+    require_mergeable,
+)
+from quantkeep.weights.weight import Weight
+
+
+def open_source(src: StrPath, revision: str | None = None, everything: bool = False) -> Source:
+    path = locate(src, revision, everything=everything)
+    with reporting("read", path):
+        if files := torch_files(path):
+            return replace(read_torch_files(files), path=path)
+    checkpoint = open_any(path)
+    return from_checkpoint(described(checkpoint, partial(weight_shapes, checkpoint)))
+
+
+def from_checkpoint(checkpoint: Checkpoint) -> Source:
+    """Read the neutral descriptions. No quantization library is imported."""
+    checkpoint = checkpoint.mapping()
+    manifest = checkpoint.manifest
+    tables = (p.float_path for p in places(manifest.modules) if "Embed" in p.record.class_name)
+    layers = manifest.layers.items()
+    return Source(
+        partial(_weights, checkpoint),
+        manifest.calibrated,
+        manifest.model_config,
+        checkpoint.release,
+        frozenset(tables),
+        code.patched_records(manifest.modules),
+        checkpoint.path,
+        [shard.path for shard in checkpoint.shards],
+        checkpoint,
+        stored_layers=lambda: (_layer_weight(checkpoint, k, x) for k, x in layers if x.encoding),
+    )
+
+
+def _fetcher(checkpoint: Checkpoint, name: str) -> Callable[[], torch.Tensor]:
+    return lambda: TensorLoader(checkpoint, Registry()).tensor(name).detach()
+
+
+def _encoded(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Encoded:
+    if layer.encoding is None:
+        remedy = "Load the model, and pass it to quantkeep.save with dequantize=True"
+        raise no_float_meaning(key, f"{layer.scheme} without its library", remedy)
+    names = leaf_parts(checkpoint.manifest, layer)
+    parts = {role: _fetcher(checkpoint, name) for role, name in names.items()}
+    if layer.dtype not in DTYPE_BY_NAME:
+        raise checkpoint.corrupt(f"{key!r} has the unknown dtype {layer.dtype!r}")
+    dtype = DTYPE_BY_NAME[layer.dtype]
+    return Encoded(layer.encoding, FetchedParts(parts), layer.attributes, layer.shape, dtype)
+
+
+def _layer_weight(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Weight:
+    """A layer by itself, without its ties or what is merged into it."""
+    base, names = _encoded(checkpoint, key, layer), leaf_parts(checkpoint.manifest, layer)
+    path = str(checkpoint.path)
+    return Weight(
+        key, base.shape, base.dtype, base, key, scheme=layer.scheme, path=path, names=names
+    )
+
+
+def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
+    manifest = checkpoint.manifest
+    weights, turned = {}, set(manifest.turned)
+    for key, name in float_names(checkpoint).items():
+        require_mergeable(key, manifest.updates.get(key, []))
+        updates = tuple(
+            _encoded(checkpoint, key, update) for update in manifest.updates.get(key, [])
+        )
+        identity: Hashable
+        if name is None:
+            if (layer := manifest.layers.get(key)) is None:
+                raise checkpoint.corrupt(f"the manifest does not describe {key!r}")
+            parts = [_stored_identity(manifest, part) for part in layer.parts.values()]
+            identity = (layer.scheme, repr(layer.attributes), *parts)
+            weight = _layer_weight(checkpoint, key, layer)
+        elif isinstance(record := manifest.tensors.get(name), Wrapper):
+            raise no_float_meaning(key, f"a {record.type.removeprefix('class:')}")
+        else:
+            like = TensorLoader(checkpoint, Registry()).tensor(name, torch.device("meta"))
+            weight = Weight(key, tuple(like.shape), like.dtype, _fetcher(checkpoint, name), key)
+            identity = _stored_identity(manifest, name)
+        identity = key if updates else identity
+        weights[key] = replace(weight, identity=identity, updates=updates, turned=key in turned)
+    # A model's classes give its tensors their meaning, and a reader has seen to another tool's.
+    if manifest.state and manifest.floats is None:
+        refuse_loose(weights, checkpoint.path, "Save the model itself")
+    return weights
+
+
+def float_names(checkpoint: Checkpoint) -> Mapping[str, str | None]:
+    """Map each float key to its tensor's name, or to ``None`` where a layer describes it."""
+    manifest = checkpoint.manifest
+    if manifest.floats is not None:
+        return manifest.floats
+    names: dict[str, str | None] = {}
+    for place in places(manifest.modules):
+        names |= {join(place.path, k): name for k, name in persistent_tensors(place.record).items()}
+    for key, value in manifest.state.entries().items() if manifest.state else ():
+        match value:
+            case {"tensor": str(name)}:
+                names[key] = None if key in manifest.layers else name
+            case _:
+                raise no_float_meaning(key, "a value that is no tensor", "Save the model itself")
+    return names
+
+
+def _stored_identity(manifest: Manifest, name: str) -> Hashable:
+    record = manifest.tensors.get(name)
+    if isinstance(record, Wrapper):
+        return tuple(_stored_identity(manifest, part) for part in record.parts.values())
+    # A state dict holds a tied weight as a second tensor over all of the same memory.
+    if isinstance(record, View) and record.alias:
+        return record.base
+    return name

@@ -1,0 +1,90 @@
+"""Reading a state dict, or a checkpoint's ``extra``."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantkeep.adapters.registry import Registry
+from quantkeep.container.checksums import verify_checksums
+from quantkeep.container.manifest import model_state
+from quantkeep.container.reader import Checkpoint
+from quantkeep.container.references import Dependencies
+from quantkeep.models.placement import Device, as_device
+from quantkeep.progress import Progress
+from quantkeep.tensors.loader import CPU, TensorLoader
+
+Provided = Mapping[str, Tensor]
+"""By name, the sharded tensors that stand for saved ones. They are filled in another step."""
+NONE_PROVIDED: Provided = MappingProxyType({})
+
+
+def decode_state(
+    checkpoint: Checkpoint,
+    device: Device | None,
+    verify: bool,
+    trusted: Iterable[type],
+    progress: Progress,
+    provided: Provided = NONE_PROVIDED,
+) -> dict[str, Any]:
+    target = CPU if device is None else as_device(device)
+    state = checkpoint.manifest.state or model_state(checkpoint.manifest)
+    needs = Dependencies(checkpoint, provided).add_values([*state.values.values(), state.metadata])
+    needs.add_tensors(key for key in state.keys if key not in state.values)
+    loader = _loader(needs, trusted, verify, progress)
+    loader.provide(provided)
+    loaded = {
+        key: loader.value(state.values[key], repr(key), target)
+        if key in state.values
+        else loader.tensor(key, target)
+        for key in state.keys
+    }
+    if checkpoint.manifest.modules:
+        # As Module.state_dict does. Wrapper subclasses need not support detach, so they stay.
+        return {k: v.detach() if type(v) is nn.Parameter else v for k, v in loaded.items()}
+    if state.metadata is None:
+        return loaded
+    ordered = OrderedDict(loaded)
+    ordered._metadata = loader.value(state.metadata, "_metadata")  # type: ignore[attr-defined]
+    return ordered
+
+
+def decode_extra(
+    checkpoint: Checkpoint,
+    trusted: Iterable[type],
+    progress: Progress,
+    provided: Provided = NONE_PROVIDED,
+) -> dict[str, Any]:
+    extra = checkpoint.manifest.extra
+    loader = _loader(
+        Dependencies(checkpoint, provided).add_values([extra]), trusted, True, progress, True
+    )
+    loader.provide(provided)
+    found = {} if extra is None else loader.value(extra, "extra")
+    if not isinstance(found, dict):
+        raise checkpoint.corrupt("its extra is not a dict")
+    return found
+
+
+def _loader(
+    needs: Dependencies,
+    trusted: Iterable[type],
+    verify: bool,
+    progress: Progress,
+    for_model: bool = False,
+) -> TensorLoader:
+    registry = audited(needs, trusted)
+    needs.checkpoint.fetch(needs.keys)
+    if verify:
+        verify_checksums(needs.checkpoint, needs.keys, progress=progress)
+    return TensorLoader(needs.checkpoint, registry, for_model=for_model, drift=registry.drift())
+
+
+def audited(
+    needs: Dependencies, trusted: Iterable[type], module_tags: Collection[str] = ()
+) -> Registry:
+    registry = Registry(trusted, needs.checkpoint.manifest.libraries)
+    registry.audit(needs.checkpoint.path, needs.tensor_tags, needs.object_tags, module_tags)
+    return registry

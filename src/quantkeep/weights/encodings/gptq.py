@@ -1,0 +1,168 @@
+"""GPTQ. Parts have the names that they have in files, where outputs run along the columns.
+
+A value is ``(code - zero) * scale``, computed in the dtype of the scales. Codes and zero points are
+described less ``2 ** (bits - 1)``, and zero points are left out where that makes them all 0.
+"""
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+from quantkeep.formats.checks import positive
+from quantkeep.weights.bits import bit_stream
+from quantkeep.weights.description import Affine, Codes, Description, integers
+from quantkeep.weights.encodings import Encoded, Encoding, require_part
+
+_BAND_BYTES = 4 << 20
+
+Rows = Callable[[int, int], torch.Tensor]
+
+
+def columns_of(part: torch.Tensor) -> Rows:
+    """Read runs of a matrix's columns, in order for the most part.
+
+    A few columns touch every page of the matrix, and streaming drops those pages after each piece.
+    So a wide band of columns is copied at once, and the next runs are cut from it.
+    """
+    width = _BAND_BYTES // (len(part) * part.itemsize)
+    first, band, lock = 0, part[:, :0], threading.Lock()
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        nonlocal first, band
+        if start == 0:  # This may be the only run that is wanted.
+            return part[:, :stop]
+        with lock:
+            if start < first or stop > first + band.shape[1]:
+                first, band = start, part[:, :0]
+                band = part[:, start : max(stop, start + width)].clone()
+            return band[:, start - first : stop - first]
+
+    return read
+
+
+def describe(
+    encoded: Encoded,
+    bits: int,
+    words: Rows,
+    zeros: Rows | None,
+    group_index: torch.Tensor | None = None,
+) -> Description:
+    """``words`` gives some rows as bit streams, and ``zeros`` their zero points."""
+    (rows, columns), size = encoded.shape, encoded.attributes["group_size"]
+    scales = require_part(encoded.parts["scales"], "scales", (group_count(encoded), rows))
+    if not scales.is_floating_point():
+        raise ValueError(f"scales is {scales.dtype}")
+
+    def with_codes(codes: Codes, start: int, stop: int) -> Affine:
+        return Affine(
+            codes,
+            (1, size),
+            scales[:, start:stop].T.contiguous(),
+            scales.dtype,
+            zeros(start, stop) if zeros else None,
+            group_index=group_index,
+        )
+
+    def read(start: int, stop: int) -> Affine:
+        return with_codes(bit_stream(words(start, stop), bits, columns), start, stop)
+
+    def skim(start: int, stop: int) -> Affine:
+        data = torch.empty(stop - start, columns, dtype=torch.uint8, device="meta")
+        return with_codes(Codes(data, integers(bits, bias=1 << (bits - 1))), start, stop)
+
+    return Description(rows, columns, read, skim=skim)
+
+
+def group_count(encoded: Encoded) -> int:
+    return -(-encoded.shape[1] // positive(encoded.attributes["group_size"], "the group size"))
+
+
+def _filled(value: int, bits: int, like: torch.Tensor) -> torch.Tensor:
+    """The fewest words that hold a whole number of fields, all of this value."""
+    size = like.itemsize * (3 if bits == 3 else 1)
+    stream = sum(value << shift for shift in range(0, 8 * size, bits))
+    data = list(stream.to_bytes(size, "little"))
+    return torch.tensor(data, dtype=torch.uint8, device=like.device).view(like.dtype)
+
+
+def all_fields_are(value: int, bits: int, words: torch.Tensor) -> bool:
+    pattern = _filled(value, bits, words)
+    if words.shape[1] % len(pattern):
+        return False
+    runs = words.reshape(-1, len(pattern))
+    return torch.equal(runs[0], pattern) and torch.equal(runs, pattern.expand_as(runs))
+
+
+def _zeros(encoded: Encoded, bits: int, words: torch.Tensor) -> Rows | None:
+    version, middle = encoded.attributes["version"], 1 << (bits - 1)
+    if version not in (1, 2):
+        raise ValueError(f"there is no version {version!r}")
+    stored, other = (middle - 1, middle) if version == 1 else (middle, middle - 1)
+    if all_fields_are(stored, bits, words):
+        return None
+    if encoded.attributes.get("symmetric") and all_fields_are(other, bits, words):
+        raise ValueError(
+            f"the config says symmetric GPTQ v{version}, but qzeros holds the zero points of "
+            f"v{3 - version}; set checkpoint_format to {'gptq_v2' if version == 1 else 'gptq'}"
+        )
+    ones, word = _filled(1, bits, words), 8 * words.itemsize
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        # Every run of ``bits`` words holds as many whole fields as a word has bits.
+        first = start // word
+        runs = words[:, first * bits : -(-stop // word) * bits]
+        if version == 1 and bits != 3:
+            runs = runs + ones
+        zeros = bit_stream(runs, bits, stop - first * word).indices()[:, start % word :]
+        if version == 1 and bits == 3:
+            zeros = (zeros + 1) & 7
+        return zeros.T.contiguous().to(torch.int16) - middle
+
+    return read
+
+
+def _group_index(encoded: Encoded) -> torch.Tensor | None:
+    if "g_idx" not in encoded.parts:
+        return None
+    columns, groups = encoded.shape[1], group_count(encoded)
+    index = require_part(encoded.parts["g_idx"], "g_idx", (columns,)).long()
+    in_order = torch.arange(columns, device=index.device) // encoded.attributes["group_size"]
+    if torch.equal(index, in_order):
+        return None
+    if not torch.equal(index.unique(), torch.arange(groups, device=index.device)):
+        raise ValueError(f"g_idx does not name exactly the groups 0 to {groups - 1}")
+    return index
+
+
+def packed(encoded: Encoded) -> Description:
+    """Unsigned integers of 2, 3, 4 or 8 ``bits``, in groups of ``group_size`` inputs.
+
+    Each column of ``qweight`` is one output's codes, as a stream that starts at the lowest bit and
+    runs across words. ``scales`` has a row for each group, and so has ``qzeros``, where each row
+    is such a stream. ``g_idx``, which is optional, gives the group of each input.
+
+    ``version`` 1 stores each zero point less one. At 3 bits, a 0 wraps around by itself. At other
+    widths, the ones are taken from a whole word at once, so a 0 borrows from the next field.
+    """
+    (rows, columns), bits = encoded.shape, encoded.attributes["bits"]
+    if type(bits) is not int or bits not in (2, 3, 4, 8):
+        raise ValueError(f"codes cannot have {bits!r} bits")
+    codes, zeros = encoded.parts["qweight"], encoded.parts["qzeros"]
+    if codes.dtype not in (torch.int32, torch.int16, torch.int8):
+        raise ValueError(f"qweight is {codes.dtype}")
+    word = 8 * codes.itemsize
+    require_part(codes, "qweight", (-(-columns * bits // word), rows))
+    require_part(zeros, "qzeros", (group_count(encoded), -(-rows * bits // word)), codes.dtype)
+    cut = columns_of(codes)
+    return describe(
+        encoded,
+        bits,
+        # torch transposes in tiles only from a contiguous matrix.
+        lambda start, stop: cut(start, stop).contiguous().T,
+        _zeros(encoded, bits, zeros),
+        _group_index(encoded),
+    )
+
+
+ENCODINGS: dict[str, Encoding] = {"gptq.packed": packed}

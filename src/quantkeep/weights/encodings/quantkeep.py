@@ -1,0 +1,143 @@
+"""The built-in quantizer's weights, and any other weight as a ``QuantizedTensor`` presents it.
+
+``rows`` and ``fake`` see a weight as a matrix of its first dimension by all the others, or with the
+attribute ``transposed`` as the transpose of its two dimensions. ``scheme`` names one of
+``quant.schemes``, and ``group_size`` is null for whole rows. The last group of a row may be short.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from quantkeep.formats.checks import positive
+from quantkeep.tensors.memory import DTYPE_BY_NAME
+from quantkeep.weights import schemes
+from quantkeep.weights.description import Affine, Codes, Description
+from quantkeep.weights.encodings import Encoded, Encoding, require_part
+from quantkeep.weights.schemes import Grids, Scheme
+from quantkeep.weights.weight import Weight, describe, materialize
+
+ROWS, FAKE, COMPOSED = "quantkeep.rows", "quantkeep.fake", "quantkeep.composed"
+
+
+def attributes_of(scheme: Scheme, transposed: bool) -> dict[str, Any]:
+    return {
+        "scheme": scheme.name,
+        "group_size": scheme.group_size,
+        "symmetric": scheme.symmetric,
+        "transposed": transposed,
+    }
+
+
+def _geometry(encoded: Encoded) -> tuple[Scheme, int, int, int]:
+    """Return the scheme, and the count of rows, columns and groups."""
+    found, shape = encoded.attributes, encoded.shape
+    scheme = replace(schemes.SCHEMES[found["scheme"]], symmetric=found["symmetric"] is True)
+    size = None if found["group_size"] is None else positive(found["group_size"], "the group size")
+    columns, rows = shape if found["transposed"] else (math.prod(shape[1:]), shape[0])
+    return replace(scheme, group_size=size), rows, columns, -(-columns // (size or columns))
+
+
+def rows(encoded: Encoded) -> Description:
+    """``(table[codes] - zero) * scale``, in the dtype of the scales, or for NF4 in float32.
+
+    ``codes`` is ``uint8``. Two 4-bit codes share a byte, the earlier in the low half, and each row
+    starts a new byte. ``scale`` and the optional ``zero`` have a value for each group, or one for
+    all. MXFP4's scales are E8M0 bytes, and NVFP4's are E4M3 over the float32 ``divisor``.
+    """
+    scheme, count, columns, groups = _geometry(encoded)
+    parts, paired = dict(encoded.parts), scheme.bits == 4
+    data = require_part(parts["codes"], "codes", (count, -(-columns // (1 + paired))), torch.uint8)
+    grids = Grids(parts["scale"], parts.get("zero"), parts.get("divisor"))
+    shape = (1, 1) if grids.scale.numel() == 1 else (count, groups)
+    require_part(grids.scale, "scale", shape)
+    if not scheme.symmetric or grids.zero is not None:
+        require_part(parts["zero"], "zero", shape, torch.int8)
+    if scheme.name == "nvfp4" or grids.divisor is not None:
+        require_part(parts["divisor"], "divisor", (1,), torch.float32)
+
+    def read(start: int, stop: int) -> Affine:
+        codes = Codes(data[start:stop], scheme.table, "low" if paired else None)
+        if codes.shape[1] != columns:
+            codes = Codes(codes.indices()[:, :columns], scheme.table)
+        return schemes.affine_of(scheme, codes, grids.rows(slice(start, stop)))
+
+    transposed = bool(encoded.attributes["transposed"])
+    return Description(count, columns, read, transposed=transposed, divisor=grids.divisor)
+
+
+def fake(encoded: Encoded) -> Description:
+    """A float ``weight``, rounded to what ``rows`` would hold.
+
+    ``amax``, and ``amin`` unless it is ``symmetric``, bound each group or the whole weight. Without
+    them the ranges are the weight's own, and with ``whole`` there is one range for all of it.
+    """
+    scheme, count, columns, groups = _geometry(encoded)
+    parts, transposed = dict(encoded.parts), bool(encoded.attributes["transposed"])
+    weight = require_part(parts["weight"], "weight", encoded.shape, encoded.dtype)
+    matrix = weight.T if transposed else weight.reshape(count, columns)
+    whole, fixed, overall = encoded.attributes["whole"], None, None
+    if "amax" in parts:
+        high = parts["amax"].float().reshape((1, 1) if whole else (count, groups))
+        fixed = -high if scheme.symmetric else parts["amin"].float().reshape(high.shape), high
+    elif whole or scheme.name == "nvfp4":
+        extremes = schemes.ranges(torch.stack(weight.aminmax()).view(1, 1, 2), scheme.symmetric)
+        fixed, overall = extremes if whole else None, extremes[1]
+    grids = fixed and schemes.grids_for(scheme, *fixed, encoded.dtype)
+
+    def read(start: int, stop: int) -> Affine:
+        values = schemes.in_groups(matrix[start:stop], scheme.group_size)
+        if grids:
+            own = grids.rows(slice(start, stop))
+        else:
+            low, high = schemes.ranges(values, scheme.symmetric)
+            own = schemes.grids_for(scheme, low, high, encoded.dtype, overall)
+        codes = schemes.encode(scheme, values, own).flatten(1)[:, :columns]
+        return schemes.affine_of(scheme, Codes(codes, scheme.table), own)
+
+    divisor = grids.divisor if grids else None
+    if overall is not None and not grids:
+        divisor = schemes.grids_for(scheme, -overall, overall, encoded.dtype).divisor
+    return Description(count, columns, read, transposed=transposed, divisor=divisor)
+
+
+def composed(encoded: Encoded) -> Description:
+    """Another weight, after its ``updates``, transposed if ``turned``, and cast to this dtype.
+
+    ``base`` and each update have an ``encoding``, its ``attributes``, a ``shape`` and a ``dtype``.
+    A base without an encoding is the part ``weight``. Update ``i`` has the parts named ``+i.role``.
+    """
+    found = encoded.attributes
+    base = _inner(found["base"], encoded.parts, "")
+    updates = [_inner(item, encoded.parts, f"+{at}.") for at, item in enumerate(found["updates"])]
+    turned = bool(found["turned"])
+    if encoded.shape != (base.shape[::-1] if turned else base.shape):
+        raise ValueError(f"its base has the shape {list(base.shape)}")
+    values = base if base.encoding else lambda: base.parts["weight"]
+    weight = Weight("a composed weight", base.shape, base.dtype, values, None, tuple(updates))
+    if base.encoding and not updates:
+        inner = describe(weight)
+        return replace(inner, transposed=inner.transposed != turned, through=base.dtype)
+    count, columns = (base.shape or (1,))[0], math.prod(base.shape[1:])
+    whole = cache(lambda: materialize(weight).reshape(count, columns))
+
+    def read(start: int, stop: int) -> Affine:
+        return Affine(whole()[start:stop], (count, columns), whole().new_ones(1, 1), base.dtype)
+
+    return Description(count, columns, read, step=count, transposed=turned)
+
+
+def _inner(fields: Mapping[str, Any], parts: Mapping[str, torch.Tensor], prefix: str) -> Encoded:
+    if fields["encoding"] == COMPOSED:
+        raise ValueError("a composed weight cannot hold another")
+    roles = [role for role in parts if role.startswith(prefix) and (prefix or role[:1] != "+")]
+    own = {role.removeprefix(prefix): parts[role] for role in roles}
+    shape, dtype = tuple(fields["shape"]), DTYPE_BY_NAME[fields["dtype"]]
+    return Encoded(fields["encoding"] or "", own, fields["attributes"], shape, dtype)
+
+
+ENCODINGS: dict[str, Encoding] = {ROWS: rows, FAKE: fake, COMPOSED: composed}

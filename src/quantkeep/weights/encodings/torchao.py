@@ -1,0 +1,319 @@
+"""The weights that torchao's ``quantize_`` makes. Each part's role is ``weight.`` and its name."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+from quantkeep.formats.checks import is_count
+from quantkeep.tensors import int4_layout
+from quantkeep.weights.description import (
+    E2M1,
+    Affine,
+    Codes,
+    Description,
+    byte_codes,
+    floats,
+    integers,
+    tiled,
+)
+from quantkeep.weights.encodings import Encoded
+
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+_Rows = Callable[[int, int], torch.Tensor]
+
+
+def int8(encoded: Encoded) -> Description:
+    """``(qdata - zero_point) * scale``, in the wider of the weight's and the scale's dtypes.
+
+    ``qdata`` is int8 in the weight's shape, also for fewer bits. ``scale`` and the optional
+    ``zero_point`` have one value for each ``block``, in row-major order. The optional
+    ``act_pre_scale`` multiplies the layer's input. The optional ``bits`` says how few the codes
+    need, and changes no value.
+    """
+    data = _part(encoded, "qdata", encoded.shape, torch.int8)
+    block = encoded.attributes["block"]
+    count = math.prod(_grid(encoded.shape, block))
+    scale = _part(encoded, "scale", count, *FLOATS)
+    zero = _part(encoded, "zero_point", count) if "weight.zero_point" in encoded.parts else None
+    compute = torch.promote_types(encoded.dtype, scale.dtype)
+    return _smoothed(_blocked(data, block, scale, zero, compute), encoded)
+
+
+def float8(encoded: Encoded) -> Description:
+    """``qdata * scale``, in float32 or wider.
+
+    ``qdata`` is an 8-bit float in the weight's shape. ``scale`` has one value for each ``block``,
+    in row-major order.
+    """
+    data = _part(encoded, "qdata", encoded.shape, *FLOAT8)
+    block = encoded.attributes["block"]
+    scale = _part(encoded, "scale", math.prod(_grid(encoded.shape, block)), *FLOATS)
+    return _blocked(data, block, scale, None, torch.promote_types(torch.float32, scale.dtype))
+
+
+def int4(encoded: Encoded) -> Description:
+    """``code * scale + zero_point``, in float32.
+
+    ``qdata`` is ``[..., N, K / 2]`` bytes, with two's complement codes and the earlier in the low
+    bits. ``scale`` and ``zero_point`` are ``[..., groups, N]``, and the last group of
+    ``group_size`` may be short. The optional ``act_pre_scale`` multiplies the layer's input.
+    """
+    (*stack, rows, columns), group = encoded.shape, encoded.attributes["group_size"]
+    data = _part(encoded, "qdata", (*stack, rows, columns // 2), torch.int8, torch.uint8)
+    grid, split = (*stack, -(-columns // group), rows), len(stack) + 1
+    pairs = _rows(data.view(torch.uint8), split)
+    scales, offsets = (
+        _rows(_part(encoded, name, grid, *FLOATS).mT, split) for name in ("scale", "zero_point")
+    )
+
+    def read(start: int, stop: int) -> Affine:
+        codes = Codes(pairs(start, stop), integers(4, signed=True), "low")
+        scale, offset = scales(start, stop), offsets(start, stop)
+        return Affine(codes, (1, group), scale, torch.float32, offset=offset)
+
+    total = math.prod(stack) * rows
+    breaks = tuple(range(rows, total, rows))
+    return _smoothed(Description(total, columns, read, breaks=breaks), encoded)
+
+
+def int4_cpu(encoded: Encoded) -> Description:
+    """``(code - 8) * scale + offset``, rounded once, as the CPU kernel's fused operation is.
+
+    ``qdata`` is ``[N, K / 2]`` bytes in the ``int4_layout`` that ``block_rows`` and ``halves``
+    give. ``scale_and_zero`` is ``[K / group_size, N, 2]``, with the offset second. The optional
+    ``act_pre_scale`` multiplies the layer's input.
+    """
+    (rows, columns), group = encoded.shape, encoded.attributes["group_size"]
+    layout = int4_layout.recorded(encoded.attributes["block_rows"], encoded.attributes["halves"])
+    groups = _grid(encoded.shape, (1, group))[1]
+    data = _part(encoded, "qdata", (rows, columns // 2), torch.uint8)
+    pairs = _part(encoded, "scale_and_zero", (groups, rows, 2), *FLOATS)
+    # The product of a code and a scale must be exact, so that only the sum rounds.
+    compute = torch.float32 if pairs.dtype.itemsize == 2 else torch.float64
+
+    def read(start: int, stop: int) -> Affine:
+        codes = Codes(int4_layout.unpack(data[start:stop], layout), integers(4, bias=8))
+        scale, offset = pairs[:, start:stop].permute(2, 1, 0)
+        return Affine(codes, (1, group), scale, compute, offset=offset)
+
+    return _smoothed(Description(rows, columns, read, step=layout.block), encoded)
+
+
+def nf4(encoded: Encoded) -> Description:
+    """``nf4[code] * (quantized_scalers / quantization_factor + scaler_mean)``, each step rounded.
+
+    ``quantized_data`` holds the flattened weight, two codes to a byte, the earlier in the high
+    bits. There is an int8 scaler for each ``block_size`` codes, and a factor for each
+    ``scaler_block_size`` scalers.
+    """
+    block, run = encoded.attributes["block_size"], encoded.attributes["scaler_block_size"]
+    (blocks,) = _grid([math.prod(encoded.shape)], [block])
+    data = _part(encoded, "quantized_data", blocks * block // 2, torch.uint8).reshape(blocks, -1)
+    scalers = _part(encoded, "quantized_scalers", (blocks,), torch.int8)
+    factors = _part(encoded, "quantization_factor", _grid([blocks], [run]), *FLOATS)
+    mean = _part(encoded, "scaler_mean", (), *FLOATS)
+    values = _part(encoded, "nf4", (16,), torch.float32, torch.bfloat16, torch.float16)
+    table, compute = values.float(), torch.promote_types(values.dtype, encoded.dtype)
+
+    def read(start: int, stop: int) -> Affine:
+        factor = factors[torch.arange(start, stop, device=data.device) // run]
+        scale = (scalers[start:stop] / factor).to(encoded.dtype) + mean
+        return Affine(Codes(data[start:stop], table, "high"), (1, block), scale[:, None], compute)
+
+    return Description(blocks, block, read)
+
+
+def mx(encoded: Encoded) -> Description:
+    """``element * scale``, both first cast to the weight's dtype.
+
+    ``element`` is ``e4m3`` or ``e5m2``, ``e2m3`` or ``e3m2`` in the low six bits of a byte, or
+    ``e2m1`` in pairs with the earlier in the low bits. ``qdata`` holds these, and ``scale`` an e8m0
+    for each ``block_size`` of them along the last dimension. With ``transposed``, blocks and pairs
+    run along the dimension before it. With ``swizzled``, the scales lie as ``_unswizzled`` says.
+    """
+    element = encoded.attributes["element"]
+    if element not in _ELEMENTS:
+        raise ValueError(f"{element!r} is not an MX element type")
+    return _microscaled(encoded, _ELEMENTS[element](), torch.float8_e8m0fnu, encoded.dtype, None)
+
+
+def nvfp4(encoded: Encoded) -> Description:
+    """``element * (per_tensor_scale * scale)``, in float32.
+
+    The layout and attributes are those of ``mx`` with e2m1 elements, but ``scale`` is e4m3. The
+    optional ``per_tensor_scale`` is one value, or one for each matrix of a stack.
+    """
+    outer = encoded.parts.get("weight.per_tensor_scale")
+    if outer is not None and outer.numel() not in (1, math.prod(encoded.shape[:-2])):
+        raise ValueError(f"per_tensor_scale has {outer.numel()} values")
+    return _microscaled(encoded, E2M1, torch.float8_e4m3fn, torch.float32, outer)
+
+
+def _part(
+    encoded: Encoded, name: str, size: int | Sequence[int], *dtypes: torch.dtype
+) -> torch.Tensor:
+    """Fetch a part that must have this many values, or this shape."""
+    part = encoded.parts[f"weight.{name}"]
+    if not (part.numel() == size if isinstance(size, int) else part.shape == tuple(size)):
+        raise ValueError(f"{name} has the shape {list(part.shape)}, which does not fit {size}")
+    if dtypes and part.dtype not in dtypes:
+        raise ValueError(f"{name} cannot be {part.dtype}")
+    return part
+
+
+def _grid(shape: Sequence[int], block: Sequence[int]) -> list[int]:
+    sizes = list(zip(shape, block, strict=True))
+    if any(not is_count(step) or size % step for size, step in sizes):
+        raise ValueError(f"blocks of {list(block)} do not tile {list(shape)}")
+    return [size // step for size, step in sizes]
+
+
+def _smoothed(description: Description, encoded: Encoded) -> Description:
+    if (scale := encoded.parts.get("weight.act_pre_scale")) is None:
+        return description
+    if scale.numel() != 1 and not scale.numel() == scale.shape[-1] == encoded.shape[-1]:
+        raise ValueError(f"act_pre_scale has the shape {list(scale.shape)}")
+    return replace(description, input_scale=scale.reshape(-1))
+
+
+def _rows(tensor: torch.Tensor, split: int) -> _Rows:
+    """Read a tensor as a matrix whose rows run over its first dimensions, whatever its strides."""
+    inner, columns = math.prod(tensor.shape[1:split]), math.prod(tensor.shape[split:])
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        first, last = start // inner, -(-stop // inner)
+        start, stop = start - first * inner, stop - first * inner
+        if split == 2 and last == first + 1:
+            return tensor[first, start:stop].reshape(-1, columns)
+        return tensor[first:last].reshape(-1, columns)[start:stop]
+
+    return read
+
+
+def _is_run(shape: Sequence[int], block: Sequence[int]) -> bool:
+    """Whether each block is a run of neighbours once these dimensions are flattened."""
+    first = next((i for i, step in enumerate(block) if step > 1), len(block))
+    return list(block[first + 1 :]) == list(shape[first + 1 :])
+
+
+def _blocked(
+    data: torch.Tensor,
+    block: Sequence[int],
+    scale: torch.Tensor,
+    zero: torch.Tensor | None,
+    compute: torch.dtype,
+) -> Description:
+    """Describe bytes in blocks of any number of dimensions."""
+    shape = data.shape
+
+    def codes(split: int) -> Callable[[int, int], Codes]:
+        rows = _rows(data, split)
+        return lambda start, stop: byte_codes(rows(start, stop))
+
+    # A stack of experts is read in rows of one expert, and a convolution in whole filters.
+    for split in (2, 1) if len(shape) == 3 else (1,):
+        if _is_run(shape[:split], block[:split]) and _is_run(shape[split:], block[split:]):
+            matrix = math.prod(shape[:split]), math.prod(shape[split:])
+            tile = math.prod(block[:split]), math.prod(block[split:])
+            return tiled(codes(split), matrix, tile, scale, compute, zero=zero)
+
+    # A convolution's groups of channels are scattered over its flattened filters.
+    grid = _grid(shape[1:], block[1:])
+    index = torch.arange(math.prod(grid), device=data.device).view(grid)
+    for dimension, step in enumerate(block[1:]):
+        index = index.repeat_interleave(step, dimension)
+    index, tile = index.flatten(), (block[0], math.prod(block[1:]))
+    runs = tiled(codes(1), (shape[0], len(index)), tile, scale, compute, zero=zero)
+    return replace(runs, read=lambda *span: replace(runs.read(*span), group_index=index))
+
+
+@cache
+def _six_bit_floats(mantissa_bits: int) -> torch.Tensor:
+    """A sign, an exponent and a mantissa, with subnormals but no infinity or NaN."""
+    steps, bias = 1 << mantissa_bits, (1 << (4 - mantissa_bits)) - 1
+    sizes = [
+        (mantissa / steps + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias)
+        for exponent in range(32 // steps)
+        for mantissa in range(steps)
+    ]
+    return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float32, device="cpu")
+
+
+_ELEMENTS: dict[str, Callable[[], torch.Tensor]] = {
+    "e2m1": lambda: E2M1,
+    "e2m3": partial(_six_bit_floats, 3),
+    "e3m2": partial(_six_bit_floats, 2),
+    "e4m3": partial(floats, torch.float8_e4m3fn),
+    "e5m2": partial(floats, torch.float8_e5m2),
+}
+
+
+def _unswizzled(scales: torch.Tensor, rows: int, columns: int) -> _Rows:
+    """Read a grid that is padded to tiles of 128 by 4, which are stored in row-major order.
+
+    A tile holds its rows in the order 0, 32, 64, 96, 1, 33, ...
+    """
+    tall, wide = -(-rows // 128), -(-columns // 4)
+    if scales.numel() != tall * wide * 512:
+        raise ValueError(f"scale has {scales.numel()} values, not {tall * wide * 512}")
+    tiles = scales.reshape(tall, wide, 32, 4, 4)
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        grid = tiles[start // 128 : -(-stop // 128)].permute(0, 3, 2, 1, 4).reshape(-1, wide * 4)
+        return grid[start % 128 :][: stop - start, :columns]
+
+    return read
+
+
+def _microscaled(
+    encoded: Encoded,
+    table: torch.Tensor,
+    scale_type: torch.dtype,
+    compute: torch.dtype,
+    outer: torch.Tensor | None,
+) -> Description:
+    block, transposed = encoded.attributes["block_size"], bool(encoded.attributes["transposed"])
+    shape, paired = list(encoded.shape), len(table) == 16
+    data, scales = encoded.parts["weight.qdata"], encoded.parts["weight.scale"]
+    if transposed:
+        data, scales, shape = data.mT, scales.mT, [*shape[:-2], shape[-1], shape[-2]]
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    (blocks,) = _grid([columns], [block])
+    if data.itemsize != 1 or [*data.shape[:-1], data.shape[-1] * (1 + paired)] != shape:
+        raise ValueError(f"qdata does not hold the codes of a weight of {list(encoded.shape)}")
+    if scales.dtype != scale_type:
+        raise ValueError(f"scale is {scales.dtype}, not {scale_type}")
+    codes = _rows(torch.atleast_2d(data.view(torch.uint8)), max(1, len(shape) - 1))
+    if encoded.attributes["swizzled"]:
+        grid = _unswizzled(scales.view(torch.uint8), rows, blocks)
+    elif scales.numel() == rows * blocks:
+        grid = _rows(scales.view(torch.uint8).reshape(rows, blocks), 1)
+    else:
+        raise ValueError(f"scale has {scales.numel()} values, not {rows * blocks}")
+
+    def read(start: int, stop: int) -> Affine:
+        scale = Codes(grid(start, stop), floats(scale_type)).values()
+        if outer is not None:
+            owners = torch.arange(start, stop, device=outer.device) // (rows // outer.numel())
+            scale = outer.reshape(-1, 1)[owners].float() * scale
+        packed = Codes(codes(start, stop), table, "low" if paired else None)
+        return Affine(packed, (1, block), scale, compute)
+
+    divisor = 1 / outer.float() if outer is not None and outer.numel() == 1 else None
+    return Description(rows, columns, read, transposed=transposed, divisor=divisor)
+
+
+ENCODINGS = {
+    "torchao.int8": int8,
+    "torchao.float8": float8,
+    "torchao.int4": int4,
+    "torchao.int4_cpu": int4_cpu,
+    "torchao.nf4": nf4,
+    "torchao.mx": mx,
+    "torchao.nvfp4": nvfp4,
+}

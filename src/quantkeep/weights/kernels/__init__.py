@@ -1,0 +1,1 @@
+"""Computing values from a description: in C, and to the same bits in torch."""

@@ -1,0 +1,123 @@
+"""The float weights of a live model, a state dict or a checkpoint, in one lazy form."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantkeep.container.manifest import (
+    LayerRecord,
+    ModelConfig,
+)
+from quantkeep.container.reader import Checkpoint
+from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.formats.loose import Stored, find_loose
+from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.memory import CODE_BY_DTYPE
+from quantkeep.weights.scales import check_scales
+from quantkeep.weights.weight import Weight, check
+
+
+@dataclass(frozen=True)
+class Source:
+    """All of a model's weights, live or stored. It is all that a writer gets."""
+
+    find_weights: Callable[[], dict[str, Weight]]
+    """Not called until ``weights`` is read, since a plain copy needs no float meaning."""
+    calibrated: list[str]
+    """The modules with activation scales."""
+    model_config: ModelConfig | None = None
+    release: Callable[[], None] = lambda: None
+    """Gives back the memory that reading has mapped."""
+    embeddings: frozenset[str] = frozenset()
+    """The modules that a saved model records as embeddings."""
+    patched: tuple[str, ...] = ()
+    """The modules whose forward was replaced from outside."""
+
+    # What is stored, for a source that is files.
+    path: Path = Path()
+    files: Sequence[Path] = ()
+    checkpoint: Checkpoint | None = None
+    state: Mapping[str, Any] | None = None
+    """In the place of ``checkpoint``, for the files of ``torch.save``."""
+    stored_layers: Callable[[], Iterable[Weight]] = tuple
+    """The quantized weights that have a decoder, each without what is merged into it."""
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """By their keys in the float model."""
+        return self.find_weights()
+
+    @property
+    def is_quantized(self) -> bool:
+        if self.checkpoint is None:
+            return not all(weight.is_plain for weight in self.weights.values())
+        manifest = self.checkpoint.manifest
+        return bool(manifest.layers or manifest.updates or manifest.quantized)
+
+    def check(self, weight: Weight) -> None:
+        """Refuse a weight that cannot be decoded, or would not be finite."""
+        check(weight)
+        check_scales(weight, self.release)
+        self.release()
+
+    def check_floats(self, strict: bool, stacklevel: int = 3) -> "Source":
+        """Check every weight, and report what floats cannot hold."""
+        for weight in self.weights.values():
+            self.check(weight)
+        if self.calibrated:
+            layers = listing([path or "the root module" for path in self.calibrated], 1000)
+            message = f"Floats cannot hold the calibrated activation scales of {layers}."
+            if strict:
+                raise UnsupportedError(f"{message} Without strict, they are left out.")
+            warnings.warn(f"{message} They are left out.", QuantkeepWarning, stacklevel=stacklevel)
+        return self
+
+
+def refuse_loose(
+    state: Mapping[str, Any], where: object, remedy: str, quantized: bool = False
+) -> None:
+    """Refuse codes and scales among plain tensors, or among the weights that stand for such."""
+    tensors = {
+        key: Stored(CODE_BY_DTYPE.get(value.dtype, ""), tuple(value.shape))
+        for key, value in state.items()
+        if isinstance(value, torch.Tensor | Weight)
+    }
+    for key, cause in find_loose(tensors, quantized=quantized):
+        raise UnsupportedError(
+            f"{where} has loose codes or scales: tensor {key!r} {cause}. {remedy}."
+        )
+
+
+def no_float_meaning(
+    key: str, what: str, remedy: str = "Convert it to a plain tensor first"
+) -> Exception:
+    return UnsupportedError(
+        f"Cannot dequantize {key!r}: quantkeep has no float meaning for {what}. {remedy}."
+    )
+
+
+def require_mergeable(key: str, updates: Sequence[Layer | LayerRecord]) -> None:
+    for update in updates:
+        if update.encoding is None:
+            raise UnsupportedError(f"Cannot dequantize {key!r}: it has {update.scheme}.")
+
+
+class FetchedParts(Mapping[str, torch.Tensor]):
+    """Parts that are fetched on first use, and let go with the description that used them."""
+
+    def __init__(self, parts: dict[str, Callable[[], torch.Tensor]]) -> None:
+        self._parts = parts
+
+    def __getitem__(self, role: str) -> torch.Tensor:
+        return self._parts[role]().detach()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)

@@ -1,0 +1,1 @@
+"""Writing the format of compressed-tensors."""

@@ -1,0 +1,307 @@
+"""Finding the layout of compressed-tensors that holds a weight's codes, and packing them so."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from quantkeep.errors import UnsupportedError
+from quantkeep.weights.bits import pack_bits
+from quantkeep.weights.description import E2M1, Affine, Codes, floats, integers
+from quantkeep.weights.kernels.reference import evaluate
+from quantkeep.weights.regroup import Matrix, Rows
+from quantkeep.weights.schemes import E4M3, e2m1_codes
+
+_LEAST_GROUP = 8
+_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Element = Literal["int", "fp8", "fp4"]
+
+
+class UnfitError(UnsupportedError):
+    """Says why no layout holds a weight's codes."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    element: Element
+    bits: int
+    strategy: str
+    block: tuple[int, int]
+    scale_dtype: torch.dtype
+    """``uint8`` for powers of two."""
+    symmetric: bool = True
+    shift: int = 0
+    """What is taken from the source's codes and zero points, to center them on zero."""
+    identical: bool = True
+    """Whether it is known to decode to the same bits."""
+    rounds_zeros: bool = False
+
+
+class Part(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    runs: Callable[[], Iterator[torch.Tensor]]
+
+
+class _Census:
+    """What one pass over a matrix finds."""
+
+    def __init__(self, matrix: Matrix, element: Element, with_codes: bool, dtype: torch.dtype):
+        self.codes, self.zeros = _Range(), _Range()
+        self.constant, self.fractional = True, False
+        self.narrow = matrix.compute == torch.float32 and dtype.itemsize == 2
+        """Whether the scales fit the weight's own dtype."""
+        self.powers = element != "int" and matrix.block[1] == 32
+        first = None
+        for rows in matrix.runs(with_codes):
+            scale = rows.scale
+            first = scale[0, 0].item() if first is None else first
+            self.constant = self.constant and scale.shape[1] == 1 and bool((scale == first).all())
+            self.narrow = self.narrow and scale.to(dtype).float().equal(scale)
+            self.powers = self.powers and bool((scale.float().frexp().mantissa == 0.5).all())
+            if rows.zero is not None:
+                whole = rows.zero.round()
+                self.zeros.add(whole)
+                self.fractional = self.fractional or not whole.equal(rows.zero)
+            if with_codes:
+                values = rows.values()
+                self.codes.add(values)
+                if not _rounded(values, element).equal(values):
+                    raise UnfitError("its codes are not evenly spaced, nor E4M3 or E2M1")
+            if element == "fp4" and not self.powers:
+                near = _block_scales(scale, matrix.divisor).float() / (matrix.divisor or 1)
+                if matrix.block[1] != 16 or not torch.allclose(near, scale.float(), 2**-7, 0):
+                    raise UnfitError("its FP4 scales are neither MXFP4's nor NVFP4's")
+
+
+class _Range:
+    low = high = 0
+    seen = False
+
+    def add(self, values: torch.Tensor) -> None:
+        low, high = (int(bound.float().nan_to_num()) for bound in values.aminmax())
+        self.low, self.high = (
+            (min(low, self.low), max(high, self.high)) if self.seen else (low, high)
+        )
+        self.seen = True
+
+
+def _rounded(values: torch.Tensor, element: Element) -> torch.Tensor:
+    if element == "fp4":
+        return Codes(e2m1_codes(values), E2M1).values()
+    return values.round() if element == "int" else values.to(E4M3).float()
+
+
+def _element(table: torch.Tensor | None, scheme: str) -> Element:
+    if table is None:
+        named = re.search(r"(?:fp|float)([48])", scheme)
+        return "int" if not named else "fp8" if named[1] == "8" else "fp4"
+    if table.equal(table.round()):
+        return "int"
+    if table.equal(E2M1.to(table.device)):
+        return "fp4"
+    if table is floats(E4M3):
+        return "fp8"
+    raise UnfitError("its codes are not evenly spaced, nor E4M3 or E2M1")
+
+
+def find_layout(matrix: Matrix, scheme: str, dtype: torch.dtype) -> Layout:
+    """Read all the scales, and the codes too where their table does not bound them."""
+    element, table = _element(matrix.table, scheme), matrix.table
+    named = re.search(r"int([1-8])(?!\d)", scheme)
+    bits = int(named[1]) if named else 8 if table is None else (len(table) - 1).bit_length()
+    bounded = table is not None and (element != "int" or len(table) <= 1 << bits)
+    census = _Census(matrix, element, not bounded, dtype)
+    if bounded and table is not None:
+        census.codes.add(table.nan_to_num())
+
+    narrow = census.narrow or matrix.compute == dtype
+    scale_dtype = dtype if narrow and dtype in _SCALE_DTYPES else torch.float32
+    if matrix.compute in _SCALE_DTYPES and not narrow:
+        scale_dtype = matrix.compute
+    same = not matrix.refolded and matrix.compute != torch.float64
+    layout = Layout(element, 4 if element == "fp4" else 8, "", matrix.block, scale_dtype)
+    layout = replace(layout, identical=same)
+    if element == "int":
+        layout = _with_range(layout, census, bits)
+    elif census.zeros.low or census.zeros.high or census.fractional:
+        raise UnfitError("its float codes have zero points")
+    elif census.powers and matrix.shape[1] % 32 == 0:
+        return replace(layout, strategy="group", scale_dtype=torch.uint8, identical=False)
+    elif element == "fp4":
+        if matrix.block[1] != 16 or matrix.shape[1] % 16:
+            raise UnfitError("its FP4 blocks do not fill its rows")
+        return replace(layout, strategy="tensor_group", scale_dtype=E4M3, identical=False)
+    return _with_strategy(layout, matrix.shape, census.constant)
+
+
+def _with_range(layout: Layout, census: _Census, least_bits: int) -> Layout:
+    codes, zeros = census.codes, census.zeros
+    bounds = [codes.low, codes.high] + [zeros.low, zeros.high] * (not census.fractional)
+    for bits in range(least_bits, 9):
+        half = 1 << (bits - 1)
+        one_zero = zeros.low == zeros.high and not census.fractional
+        if one_zero and -half <= codes.low - zeros.low and codes.high - zeros.low < half:
+            return replace(layout, bits=bits, shift=zeros.low)
+        for shift in (0, half, min(bounds) + half):
+            if -half <= min(bounds) - shift and max(bounds) - shift < half:
+                layout = replace(layout, bits=bits, shift=shift, symmetric=False)
+                rounds = census.fractional
+                return replace(
+                    layout, rounds_zeros=rounds, identical=layout.identical and not rounds
+                )
+    raise UnfitError("its codes and zero points need more than 8 bits")
+
+
+def _with_strategy(layout: Layout, shape: tuple[int, int], constant: bool) -> Layout:
+    (rows, columns), (tall, wide) = shape, layout.block
+    if wide >= columns and constant and layout.symmetric and rows > 1:
+        return replace(layout, strategy="tensor", block=shape)
+    if tall > 1 and layout.symmetric:
+        return replace(layout, strategy="block")
+    if wide >= columns:
+        return replace(layout, strategy="channel", block=(1, columns))
+    # Groups must fill a row. Smaller ones that repeat their scales give the same values.
+    if (size := math.gcd(wide, columns)) < min(wide, _LEAST_GROUP):
+        raise UnfitError(f"its groups of {wide} do not fill its rows of {columns}")
+    return replace(layout, strategy="group", block=(1, size))
+
+
+def harmonized(layouts: list[Layout]) -> list[Layout]:
+    """Give layers of one width one layout, where that changes no value.
+
+    When transformers dequantizes as it loads, it reads every layer by the config's first group.
+    """
+    strategies = {layout.strategy for layout in layouts}
+    if any(x.scale_dtype.itemsize == 1 for x in layouts) or "block" in strategies:
+        return layouts
+    size = math.gcd(*(layout.block[1] for layout in layouts))
+    if "group" in strategies and size >= _LEAST_GROUP:
+        layouts = [replace(layout, strategy="group", block=(1, size)) for layout in layouts]
+    elif strategies == {"tensor", "channel"}:
+        layouts = [replace(x, strategy="channel", block=(1, x.block[1])) for x in layouts]
+    if all(layout.symmetric for layout in layouts):
+        return layouts
+    return [replace(x, symmetric=x.strategy == "tensor") for x in layouts]
+
+
+def _block_scales(scale: torch.Tensor, divisor: float | None) -> torch.Tensor:
+    return (scale.float() * (divisor or 1)).to(E4M3)
+
+
+def _regrouped(grid: torch.Tensor, matrix: Matrix, layout: Layout) -> torch.Tensor:
+    repeats = matrix.block[1] // layout.block[1]
+    if repeats < 2:
+        return grid
+    return grid.repeat_interleave(repeats, 1)[:, : matrix.shape[1] // layout.block[1]]
+
+
+def _scales(rows: Rows, matrix: Matrix, layout: Layout) -> torch.Tensor:
+    scale = _regrouped(rows.scale, matrix, layout)
+    if layout.scale_dtype == torch.uint8:
+        return (scale.float().frexp().exponent + 126).to(torch.uint8)
+    if layout.scale_dtype == E4M3:
+        return _block_scales(scale, matrix.divisor)
+    return scale.to(layout.scale_dtype)
+
+
+def _zeros(rows: Rows, matrix: Matrix, layout: Layout) -> torch.Tensor:
+    zero = torch.zeros_like(rows.scale) if rows.zero is None else rows.zero
+    half = 1 << (layout.bits - 1)
+    zero = (zero.float().round() - layout.shift).clamp_(-half, half - 1).to(torch.int8)
+    return _regrouped(zero, matrix, layout)
+
+
+def _code_bytes(rows: Rows, layout: Layout, packed: bool) -> torch.Tensor:
+    codes, bits = rows.codes, layout.bits
+    if layout.element == "fp8":
+        return codes.indices() if isinstance(codes, Codes) else codes.to(E4M3).view(torch.uint8)
+    if layout.element == "fp4":
+        if isinstance(codes, Codes) and codes.pairs == "low":
+            return codes.data
+        return pack_bits(codes.indices() if isinstance(codes, Codes) else e2m1_codes(codes), 4)
+    bias = (1 << (bits - 1)) * packed - layout.shift
+    if not isinstance(codes, Codes):
+        stored = (codes.to(torch.int16) + bias).to(torch.uint8)
+    elif codes.table.equal(integers((len(codes.table) - 1).bit_length(), bias=bias)):
+        if packed and bits == 4 and codes.pairs == "low":
+            return codes.data
+        stored = codes.indices()
+    elif codes.table is integers(8, signed=True):
+        stored = codes.data + bias % 256
+    else:
+        stored = replace(codes, table=(codes.table.to(torch.int16) + bias).to(torch.uint8)).values()
+    return pack_bits(stored, bits) if packed else stored
+
+
+def _words(data: torch.Tensor) -> torch.Tensor:
+    short = -data.shape[1] % 4
+    return pad(data, (0, short)) if short else data
+
+
+def parts_of(matrix: Matrix, layout: Layout, packed: bool) -> dict[str, Part]:
+    """Plan a layer's tensors, by their names in the module. Integers may be ``packed`` in words."""
+    (rows, columns), (tall, wide), bits = matrix.shape, layout.block, layout.bits
+    grid = (-(-rows // tall), -(-columns // wide))
+
+    def codes() -> Iterator[torch.Tensor]:
+        for run in matrix.runs(True):
+            yield (
+                _words(_code_bytes(run, layout, True))
+                if packed
+                else _code_bytes(run, layout, False)
+            )
+
+    def grids(make: Callable[[Rows, Matrix, Layout], torch.Tensor]) -> Iterator[torch.Tensor]:
+        first = 0
+        for run in matrix.runs(False):
+            yield make(run, matrix, layout)[-first % tall :: tall]
+            first += len(run.scale)
+
+    def packed_zeros() -> Iterator[torch.Tensor]:
+        for zero in grids(_zeros):
+            stored = zero.T.contiguous().view(torch.uint8) + (1 << (bits - 1))
+            yield _words(pack_bits(stored, bits)).reshape(-1).view(torch.int32).view(grid[1], -1).T
+
+    scale_shape = (1,) if layout.strategy == "tensor" else grid
+    parts = {"weight_scale": Part(layout.scale_dtype, scale_shape, partial(grids, _scales))}
+    if layout.element == "fp4":
+        parts["weight_packed"] = Part(torch.uint8, (rows, columns // 2), codes)
+    elif packed:
+        parts["weight_packed"] = Part(torch.int32, (rows, -(-columns * bits // 32)), codes)
+        parts["weight_shape"] = constant([rows, columns], torch.int64)
+    else:
+        parts["weight"] = Part(torch.int8 if layout.element == "int" else E4M3, matrix.shape, codes)
+    if layout.strategy == "tensor_group":
+        parts["weight_global_scale"] = constant([matrix.divisor or 1], torch.float32)
+    if not layout.symmetric and packed:
+        parts["weight_zero_point"] = Part(
+            torch.int32, (-(-rows * bits // 32), grid[1]), packed_zeros
+        )
+    elif not layout.symmetric:
+        parts["weight_zero_point"] = Part(torch.int8, grid, partial(grids, _zeros))
+    return parts
+
+
+def constant(values: list[float], dtype: torch.dtype) -> Part:
+    return Part(dtype, (len(values),), lambda: iter([torch.tensor(values, dtype=dtype)]))
+
+
+def decoded(matrix: Matrix, layout: Layout, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Yield the values that compressed-tensors will make of this layout."""
+    for rows in matrix.runs(True):
+        scale = _scales(rows, matrix, layout)
+        if scale.dtype == torch.uint8:
+            scale = (scale.float() - 127).exp2().bfloat16()
+        elif scale.dtype == E4M3:
+            scale = scale.float() / (matrix.divisor or 1)
+        zero = None if layout.symmetric else _zeros(rows, matrix, layout)
+        codes = rows.values() - layout.shift
+        values = evaluate(Affine(codes, (1, layout.block[1]), scale, scale.dtype, zero))
+        yield (values.bfloat16() if layout.element == "fp4" else values).to(dtype)

@@ -1,0 +1,128 @@
+"""A planned checkpoint, and writing it."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import torch
+
+from quantkeep.container.commit import Target, replacing, require_few_enough, target_of
+from quantkeep.container.layout import is_single_file, known_heads
+from quantkeep.container.manifest import Manifest, encode_manifest, model_state
+from quantkeep.container.remote import reporting
+from quantkeep.container.sharding import plan_shards
+from quantkeep.container.side_files import SideFiles
+from quantkeep.container.swap import digest_file
+from quantkeep.container.system import Access
+from quantkeep.container.writer import Blob
+from quantkeep.errors import UnsupportedError, UsageError
+from quantkeep.models.config import file_names
+from quantkeep.progress import Progress, track
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a caller may ask of a writer."""
+
+    dtype: torch.dtype | None = None
+    allow_lossy: bool = False
+    single_file: bool = False
+
+
+@dataclass(frozen=True)
+class ConvertReport:
+    """What ``convert`` did."""
+
+    converted: tuple[str, ...]
+    """The quantized weights that were written in the target's form."""
+    kept: tuple[str, ...]
+    """The tensors that were carried over."""
+    dropped: tuple[str, ...]
+    """The modules whose activation scales the target does not hold."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """The largest absolute change in each weight whose values changed."""
+    losses: dict[str, str] = field(default_factory=dict)
+    """For each layer that needed ``allow_lossy``, the reason."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a save will write."""
+
+    manifest: Manifest
+    blobs: list[Blob]
+    side_files: dict[str, bytes | Path] = field(default_factory=dict)
+    shared: dict[str, bool] = field(default_factory=dict)
+    """The chunks that other ranks may hold too, each with whether an earlier box has it."""
+    own: frozenset[str] = frozenset()
+    """The chunks that only this rank holds."""
+    personal: frozenset[str] = frozenset()
+    """The tensors in which ranks may differ: those of ``extra`` and of plain attributes."""
+    require_unchanged: Callable[[], None] = lambda: None
+    """Raises if what the blobs are read from has changed since the plan was made."""
+    report: ConvertReport = field(default_factory=lambda: ConvertReport((), (), ()))
+    keeps_layout: bool = False
+    """Whether the source's files that describe its quantization are true of the result too."""
+    converted: bool = False
+    """Whether the source's side files are among ``side_files``."""
+    access: Access = field(default_factory=Access)
+    """The most that the weights may allow."""
+
+
+def as_it_is(manifest: Manifest) -> ConvertReport:
+    """Report on a result that holds each of its layers packed, and loses nothing."""
+    keys = manifest.floats or (manifest.state or model_state(manifest)).keys
+    return ConvertReport((*manifest.layers,), (*(k for k in keys if k not in manifest.layers),), ())
+
+
+def guard(key: str) -> Blob:
+    """Other loaders pass over a missing weight with a warning, but stop at a misshapen one."""
+    return Blob(key, "F32", (0,), 0, memoryview(b""))
+
+
+def destination(
+    plan: Plan, path: Path, durable: bool, variant: str | None = None
+) -> tuple[Target, SideFiles]:
+    """Name the files, unless the folder has one that loaders would take in their place."""
+    names, contents, recorded = None, {}, plan.manifest.model_config
+    if not is_single_file(path):
+        names = file_names(recorded.library if recorded else None, variant)
+        contents = plan.side_files
+        rivals = list(itertools.takewhile(names.single.__ne__, known_heads(variant)))
+        if recorded and not plan.manifest.quantized:
+            rivals.append("adapter_config.json")  # Transformers would put that adapter on top.
+        if found := [path / name for name in rivals if (path / name).exists()]:
+            raise UsageError(
+                f"{found[0]} would make loaders return another model. Remove it, or save to "
+                "another folder."
+            )
+    files = {name: digest_file(content) for name, content in sorted(contents.items())}
+    converted = plan.converted and names is not None
+    manifest = msgspec.structs.replace(plan.manifest, files=files, converted=converted)
+    return target_of(path, names, durable, plan.access), SideFiles(contents, manifest)
+
+
+def write_plan(
+    plan: Plan,
+    path: Path,
+    shard_limit: int,
+    *,
+    durable: bool = True,
+    progress: Progress = False,
+    variant: str | None = None,
+) -> None:
+    if plan.own:
+        raise UnsupportedError("This rank holds only shards. Call quantkeep.save on every rank.")
+    require_few_enough(len(plan.blobs))
+    with reporting("save", path):
+        target, side = destination(plan, path, durable, variant)
+        limit = shard_limit if target.names else None
+        shards = plan_shards(plan.blobs, encode_manifest(side.manifest), limit)
+        with (
+            replacing(target, len(shards), side) as draft,
+            track(progress, "Saving", sum(blob.nbytes for blob in plan.blobs)) as advance,
+        ):
+            draft.write(shards, advance)
+            plan.require_unchanged()
