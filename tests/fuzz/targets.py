@@ -133,6 +133,7 @@ def config(data):
     read("foreign")
     with suppress(qk.QuantkeepError), warnings.catch_warnings(action="ignore"):
         qk.convert("foreign", "served", to="compressed-tensors", allow_lossy=True)
+    with suppress(qk.QuantkeepError), warnings.catch_warnings(action="ignore"):
         qk.load("foreign", portable=True)
 
 

@@ -24,7 +24,8 @@ from torch.utils._python_dispatch import transform_subclass
 
 from quantkeep.container import remote
 from quantkeep.container.chunks import find_chunks
-from quantkeep.container.commit import Draft, replacing, require_few_enough
+from quantkeep.container.commit import replacing
+from quantkeep.container.draft import Draft, require_few_enough
 from quantkeep.container.header import Entry
 from quantkeep.container.layout import as_path, is_single_file
 from quantkeep.container.manifest import Chunked, Manifest, encode_manifest

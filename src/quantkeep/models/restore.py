@@ -1,7 +1,14 @@
-"""Turning a skeleton into the saved model: check the records, then rebuild from the root."""
+"""Turning a skeleton into the saved model: check the records, then rebuild from the root.
+
+Each saved module has one of three origins. An adapter *rebuilds* it. It is a standard torch module
+that a library *added*, and is built from its settings. Or the skeleton's module is *kept*, and gets
+the saved tensors. Whatever does not fit is noted, and the walk goes on, so that one error can name
+it all and ``strict=False`` can load the rest.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -108,10 +115,14 @@ class _Restore:
         self.placement, self.strict = placement, strict
         self.problems: list[str] = []
         self.successors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """By id, each of the skeleton's tensors with the one that took its place."""
         self.hooks: dict[int, Any] = {}
+        """Accelerate's, by their module's id. They are off until the last tensor is in."""
         self.reattach: list[tuple[nn.Module, Any]] = []
         self._restored: dict[int, nn.Module] = {}
+        """By position, so that a module which was shared is shared again."""
         self._used: set[int] = set()
+        """The ids of the skeleton's modules and parameters that hold saved state by now."""
         self._parameters: dict[int, torch.Tensor] = {}
         self._layers: dict[str, dict[str, LayerRecord]] = {}
         for key, layer in loader.checkpoint.manifest.layers.items():
@@ -162,6 +173,7 @@ class _Restore:
     def _restore(
         self, place: Place, old: nn.Module | None, parent_is_new: bool
     ) -> nn.Module | None:
+        """Return ``None``, after noting why, where the skeleton's module must stay as it is."""
         record, what = place.record, describe(place.path)
         device = self.placement(place.float_path)
         tensors = {
@@ -169,22 +181,13 @@ class _Restore:
             for key, name in (record.parameters | record.buffers).items()
             if name is not None
         }
-        # A wrapper takes the skeleton's module as a child, and leaves its checks to that child.
-        wraps = bool(record.transparent) and not (
-            old is not None
-            and class_libraries(type(old))
-            and all(name in old._modules for name in record.transparent)
-        )
+        if old is None and not parent_is_new:
+            self._note_missing(place)
+            return None
+        wraps = _wraps(record, old)
         replaced = None if wraps else old
         previous = {} if replaced is None else attachments.all_tensors(replaced)
-        layers = self._layers.get(place.float_path, {})
-        if replaced is not None:
-            if self._note(place, shape_problems(replaced, tensors, layers)):
-                return None
-            if not self._fused:
-                self._note(place, option_problems(replaced, record))
-        elif old is None and not parent_is_new:
-            self._note(place, [f"({record.class_name}) is missing"])
+        if replaced is not None and not self._shapes_fit(place, replaced, tensors):
             return None
         with self.loader.blame(what):
             module = self._module(place, old, parent_is_new)
@@ -196,39 +199,66 @@ class _Restore:
         with self.loader.blame(what):
             self._finish(place, module, device)
         if replaced is not None:
-            if replaced is not module:
-                attachments.copy_user_hooks(replaced, module)
-                carry_unsaved(replaced, module)
-            if (hook := self.hooks.pop(id(replaced), None)) is not None:
-                self.reattach.append((module, hook))
+            self._hand_over(replaced, module)
         return module
 
+    def _note_missing(self, place: Place) -> None:
+        self._note(place, [f"({place.record.class_name}) is missing"])
+
+    def _shapes_fit(self, place: Place, old: nn.Module, tensors: dict[str, torch.Tensor]) -> bool:
+        if self._note(place, shape_problems(old, tensors, self._layers.get(place.float_path, {}))):
+            return False
+        if not self._fused:
+            self._note(place, option_problems(old, place.record))
+        return True
+
+    def _hand_over(self, old: nn.Module, new: nn.Module) -> None:
+        """What the user and accelerate attached to a module goes to the one in its place."""
+        if old is not new:
+            attachments.copy_user_hooks(old, new)
+            carry_unsaved(old, new)
+        if (hook := self.hooks.pop(id(old), None)) is not None:
+            self.reattach.append((new, hook))
+
     def _module(self, place: Place, old: nn.Module | None, parent_is_new: bool) -> nn.Module | None:
-        record, settings = place.record, self._settings[place.position]
         for tag, state in self._states[place.position].items():
             if rebuild := self.registry.module_type(tag).rebuild:
-                try:
-                    module = rebuild(state, old)
-                except ModelMismatchError as error:
-                    self._note(place, [str(error)])
-                    return None
-                if module is old:
-                    self._note(place, child_problems(module, record))
-                return module if module is not old or self._take(place, module) else None
-        matches = old is not None and _class_name(old) == record.class_name.removeprefix("Lazy")
-        invented = parent_is_new or (self._fused and record.class_name == "Identity")
-        invented &= record.class_name in STANDARD
-        if settings is not None and invented and (not matches or id(old) in self._used):
-            return build_standard(record.class_name, settings)
+                return self._rebuilt(place, old, partial(rebuild, state))
+        settings = self._settings[place.position]
+        if settings is not None and self._was_added(place.record, old, parent_is_new):
+            return build_standard(place.record.class_name, settings)
+        return self._kept(place, old)
+
+    def _rebuilt(
+        self, place: Place, old: nn.Module | None, rebuild: Callable[[Any], nn.Module]
+    ) -> nn.Module | None:
+        try:
+            module = rebuild(old)
+        except ModelMismatchError as error:
+            self._note(place, [str(error)])
+            return None
+        if module is not old:
+            return module
+        # The adapter converted the skeleton's module in place.
+        self._note(place, child_problems(module, place.record))
+        return module if self._take(place, module) else None
+
+    def _was_added(self, record: ModuleRecord, old: nn.Module | None, parent_is_new: bool) -> bool:
+        """Such as a LoRA layer's dropout, or the Identity that fusing left for a norm."""
+        by_library = parent_is_new or (self._fused and record.class_name == "Identity")
+        skeleton_has_it = _has_class(old, record) and id(old) not in self._used
+        return by_library and record.class_name in STANDARD and not skeleton_has_it
+
+    def _kept(self, place: Place, old: nn.Module | None) -> nn.Module | None:
         if old is None:
-            self._note(place, [f"({record.class_name}) is missing"])
+            self._note_missing(place)
+        if old is None or not self._take(place, old):
             return None
-        if not self._take(place, old):
-            return None
+        record, settings = place.record, self._settings[place.position] or {}
         vars(old).pop("qconfig", None)  # Classes often set one. The saved one comes back, if any.
-        if not matches:
+        if not _has_class(old, record):
             self._note(place, [f"is a {type(old).__name__} where a {record.class_name} was saved"])
-        self._note(place, (f"has {s}" for s in differing_settings(old, settings or {})))
+        self._note(place, (f"has {setting}" for setting in differing_settings(old, settings)))
         self._note(place, structure_problems(old, record, self._layers.get(place.float_path, {})))
         return old
 
@@ -336,8 +366,25 @@ def _as_parameter(tensor: torch.Tensor, old: torch.Tensor | None) -> torch.Tenso
     return nn.Parameter(tensor, old.requires_grad and type(tensor) is torch.Tensor)
 
 
-def _class_name(module: nn.Module) -> str:
-    return own_class(type(module)).__name__.removeprefix("Lazy")
+def _wraps(record: ModuleRecord, old: nn.Module | None) -> bool:
+    """Whether the saved module takes the skeleton's as a child, as a LoRA layer takes its base.
+
+    It does not if the skeleton has been wrapped in the same way already.
+    """
+    is_wrapped = (
+        old is not None
+        and class_libraries(type(old))
+        and all(name in old._modules for name in record.transparent)
+    )
+    return bool(record.transparent) and not is_wrapped
+
+
+def _has_class(module: nn.Module | None, record: ModuleRecord) -> bool:
+    """A lazy module changes its class on its first forward."""
+    name = own_class(type(module)).__name__
+    return module is not None and name.removeprefix("Lazy") == record.class_name.removeprefix(
+        "Lazy"
+    )
 
 
 def _detached_hook(module: nn.Module) -> Any:

@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 import torch
 
-from quantkeep.container.commit import Target, replacing, require_few_enough, target_of
+from quantkeep.container.commit import replacing
+from quantkeep.container.draft import Target, require_few_enough, target_of
 from quantkeep.container.layout import is_single_file, known_heads
 from quantkeep.container.manifest import Manifest, encode_manifest, model_state
 from quantkeep.container.remote import reporting
