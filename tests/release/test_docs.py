@@ -25,3 +25,10 @@ def test_each_guarantee_names_a_test_that_exists():
     for names in (re.findall(r"`(\w+)`", row) for row in rows):
         assert names
         assert [name for name in names if f"def {name}(" not in code] == []
+
+
+def test_the_internals_name_files_that_exist():
+    named = re.findall(r"`(\w+/[a-z_/]*(?:\.py)?)`", (ROOT / "docs" / "internals.md").read_text())
+    homes = [ROOT, ROOT / "tests", ROOT / "src" / "quantkeep", ROOT / "src/quantkeep/weights"]
+    assert len(named) > 40
+    assert [name for name in named if not any((home / name).exists() for home in homes)] == []

@@ -110,6 +110,17 @@ def test_a_checkpoint_that_two_ranks_wrote_opens_whole():
     assert fingerprint(model) == json.loads((FROZEN / "v1" / "ranks.json").read_text())
 
 
+def test_a_state_dict_from_torch_save_opens_whole():
+    """Trainers write these. They name one function of ours, which must stay where it is."""
+    path = FROZEN / "v1" / "packed.pt"
+    assert qk.QuantizedTensor
+    loaded = torch.load(path, weights_only=True)
+    expected = json.loads(path.with_suffix(".json").read_text())
+    assert {key: digest(value.dequantize()) for key, value in loaded.items()} == expected
+    qk.convert(path, "floats", to="float")
+    assert {key: digest(value) for key, value in qk.load_state_dict("floats").items()} == expected
+
+
 if __name__ == "__main__":
     cases = all_cases()
     os.chdir(tempfile.mkdtemp())
