@@ -10,6 +10,7 @@ from torch import nn
 from quantkeep.adapters.libraries import class_libraries
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError, UsageError, listing
+from quantkeep.formats.architecture import is_head
 from quantkeep.models import attachments
 from quantkeep.models.config import library_of_model, update_config
 from quantkeep.models.groups import require_own_weights
@@ -19,7 +20,7 @@ from quantkeep.quant import fake
 from quantkeep.quant.fake import FakeQuantized
 from quantkeep.quant.packing import largest_magnitude, pack, require_finite
 from quantkeep.quant.quantizer import TensorQuantizer, next_grids, scheme_of
-from quantkeep.quant.selection import Patterns, is_head, select
+from quantkeep.quant.selection import Patterns, select
 from quantkeep.tensors.memory import is_wide_float
 from quantkeep.weights.schemes import Scheme, find_scheme
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.architecture import is_embedding
 from quantkeep.formats.checks import positive
 from quantkeep.formats.patterns import Patterns
-from quantkeep.formats.protocol import is_embedding
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),

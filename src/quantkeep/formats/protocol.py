@@ -1,6 +1,5 @@
 """What a reader is given, and what it gives back."""
 
-import re
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,14 +11,12 @@ from quantkeep.container.header import Entry
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import CorruptCheckpointError
+from quantkeep.formats.architecture import is_conv1d
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "_name_or_path")
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 _NUMBERS = {"F64": "d", "F32": "f", "F16": "e", "I64": "q", "I32": "i", "I16": "h", "I8": "b"}
 _NUMBERS |= {"U64": "Q", "U32": "I", "U16": "H", "U8": "B", "BOOL": "?"}
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_EMBEDDINGS = r"(embed(?!_out)\w*|_emb|(^|\.)(wte|wpe|shared|relative_attention_bias))$"
-CONV1D_NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 Shapes = Callable[[dict[str, Any]], Mapping[str, tuple[int, ...]]]
 """Gives the shape of each weight in the architecture of a config, or nothing if it is unknown."""
@@ -128,17 +125,6 @@ class StoredFiles:
 
     def error(self, key: str, cause: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.checkpoint.path}: tensor {key!r} {cause}.")
-
-
-def is_conv1d(config: Mapping[str, Any], key: str) -> bool:
-    """Whether the float model holds this weight as inputs by outputs, as GPT-2 does."""
-    module = key.removesuffix(".weight").rpartition(".")[2]
-    return config.get("model_type") in _CONV1D_MODELS and module in CONV1D_NAMES
-
-
-def is_embedding(module: str) -> bool:
-    """A file records no classes, so this goes by the usual names."""
-    return bool(re.search(_EMBEDDINGS, module))
 
 
 def quantization_of(config: Mapping[str, Any]) -> dict[str, Any]:

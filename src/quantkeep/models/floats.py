@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from quantkeep.container.manifest import join
-from quantkeep.formats.protocol import CONV1D_NAMES
+from quantkeep.formats.architecture import CONV1D_NAMES
 from quantkeep.models.capture import layers_of, own_tensors
 from quantkeep.models.walk import Node
 from quantkeep.tensors.layer import Layer

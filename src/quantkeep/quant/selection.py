@@ -7,12 +7,6 @@ from quantkeep.errors import UsageError, listing
 
 Patterns = str | Iterable[str] | None
 
-_HEADS = {"lm_head", "embed_out", "classifier", "score", "qa_outputs"}
-
-
-def is_head(path: str) -> bool:
-    return not _HEADS.isdisjoint(path.split("."))
-
 
 def select(paths: Collection[str], exclude: Patterns, heads: Collection[str]) -> list[str]:
     """A pattern may match a layer's path, its end, or a module that it is inside."""

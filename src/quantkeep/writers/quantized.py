@@ -7,10 +7,10 @@ from functools import cache, partial
 import torch
 
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.formats.protocol import is_conv1d, is_embedding
+from quantkeep.formats.architecture import is_conv1d, is_embedding, is_head
 from quantkeep.models.config import config_files
 from quantkeep.quant import packing
-from quantkeep.quant.selection import Patterns, is_head, select
+from quantkeep.quant.selection import Patterns, select
 from quantkeep.tensors.memory import bytes_of, is_wide_float
 from quantkeep.tensors.saver import Deferred
 from quantkeep.weights.schemes import Scheme

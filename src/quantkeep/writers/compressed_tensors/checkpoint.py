@@ -14,7 +14,7 @@ from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import Manifest, StateRecord
 from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError, listing
-from quantkeep.formats.protocol import is_embedding
+from quantkeep.formats.architecture import is_embedding
 from quantkeep.models.config import config_files
 from quantkeep.tensors.memory import CODE_BY_DTYPE, bytes_of
 from quantkeep.weights.activations import activation_of, input_of
