@@ -21,6 +21,7 @@ from quantkeep.loaders.beyond_weights import (
     other_differences,
 )
 from quantkeep.loaders.source import from_checkpoint, open_source
+from quantkeep.models.published import published
 from quantkeep.progress import Progress, track
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.weights.source import Source
@@ -130,7 +131,7 @@ def _open(path: StrPath, progress: Progress) -> tuple[Source, dict[str, Value]]:
         return source, {}
     verify_checksums(source.checkpoint, progress=progress)
     checkpoint, values = _without_values(source.checkpoint)
-    return from_checkpoint(checkpoint), values
+    return published(from_checkpoint(checkpoint)), values
 
 
 def _without_values(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Value]]:

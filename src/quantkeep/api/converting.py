@@ -18,7 +18,7 @@ from quantkeep.container.system import Access, collector_paused
 from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError
 from quantkeep.loaders.source import open_source
 from quantkeep.progress import Progress
-from quantkeep.quant.selection import Patterns
+from quantkeep.quant.selection import Patterns, Selection
 from quantkeep.weights.schemes import find_scheme
 from quantkeep.weights.source import Source
 from quantkeep.writers import planner_for, quantized
@@ -71,12 +71,15 @@ def quantize_checkpoint(
     group_size: int | None = None,
     exclude: Patterns = None,
     include_head: bool = False,
+    include: Patterns = None,
     revision: str | None = None,
     progress: Progress = False,
 ) -> ConvertReport:
     """Do what ``quantize`` does from file to file, a few rows at a time."""
     found = find_scheme(scheme, group_size)
-    planner = partial(quantized.plan, scheme=found, exclude=exclude, include_head=include_head)
+    planner = partial(
+        quantized.plan, scheme=found, selection=Selection(exclude, include, include_head)
+    )
     return _run(src, dst, planner, Options(), "5GB", revision, progress)
 
 

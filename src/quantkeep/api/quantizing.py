@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,17 +11,23 @@ from torch import nn
 from quantkeep.adapters.libraries import class_libraries
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError, UsageError, listing
-from quantkeep.formats.architecture import is_head
 from quantkeep.models import attachments
-from quantkeep.models.config import library_of_model, update_config
+from quantkeep.models.architecture import of_model
+from quantkeep.models.config import update_config
 from quantkeep.models.groups import require_own_weights
 from quantkeep.models.offloaded import bring_back, fetch_weight, find_deferred
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.quant import fake
 from quantkeep.quant.fake import FakeQuantized
-from quantkeep.quant.packing import largest_magnitude, pack, require_finite
+from quantkeep.quant.packing import (
+    largest_magnitude,
+    pack,
+    require_finite,
+    shared_magnitudes,
+    stacked,
+)
 from quantkeep.quant.quantizer import TensorQuantizer, next_grids, scheme_of
-from quantkeep.quant.selection import Patterns, select
+from quantkeep.quant.selection import Patterns, Selection
 from quantkeep.tensors.memory import is_wide_float
 from quantkeep.weights.schemes import Scheme, find_scheme
 
@@ -36,10 +43,11 @@ def quantize(
     calibrate: Calibrate | None = None,
     exclude: Patterns = None,
     include_head: bool = False,
+    include: Patterns = None,
 ) -> nn.Module:
-    """Round the weights of linear layers and convolutions to ``QuantizedTensor``, in place.
+    """Round the weights of linear layers, convolutions and experts to ``QuantizedTensor``.
 
-    If this raises, the model is unchanged.
+    It works in place. If it raises, the model is unchanged.
 
     Args:
         model: A float model.
@@ -50,12 +58,13 @@ def quantize(
         calibrate: A function that receives the model and runs data through it.
         exclude: Glob patterns of the layers, or the modules around them, to leave as floats.
         include_head: Quantize the output head too.
+        include: Glob patterns of routers, or of vision and audio towers, to quantize too.
 
     >>> quantize(nn.Sequential(nn.Linear(64, 64)), "int4")[0].weight
     QuantizedTensor(int4 g64, shape=[64, 64], dtype=torch.float32, device=cpu)
     """
     found, template = find_scheme(scheme, group_size), _input_template(activations)
-    layers = _layers(model, exclude, include_head)
+    layers, stacks = _layers(model, Selection(exclude, include, include_head))
     if template.enabled and not template.dynamic and calibrate is None:
         raise UsageError("Static activation scales need calibrate, or use a dynamic quantizer.")
     with rolled_back_on_error(model):
@@ -63,11 +72,16 @@ def quantize(
             _add_input_quantizers(layers, template)
         _calibrate(model, layers, calibrate)
         deferred, made = find_deferred(model), dict[int, torch.Tensor]()
+        weights = {path: partial(fetch_weight, x, deferred, path) for path, x in layers.items()}
+        overall = shared_magnitudes(found, layers, lambda path: [weights[path]().detach()])
         for path, layer in layers.items():
             if id(layer.weight) not in made:
-                weight, key = fetch_weight(layer, deferred, path), join(path, "weight")
-                packed = pack(weight, found, fake.is_transposed(layer), key)
+                turned, key = fake.is_transposed(layer), join(path, "weight")
+                packed = pack(weights[path](), found, turned, key, overall=overall(path))
                 made[id(layer.weight)] = nn.Parameter(packed, requires_grad=False)
+        for key, (module, name, turned) in stacks.items():
+            experts = [pack(matrix, found, turned, key) for matrix in getattr(module, name)]
+            module._parameters[name] = nn.Parameter(stacked(experts), requires_grad=False)
         _install(model, layers, {path: made[id(layer.weight)] for path, layer in layers.items()})
     return model
 
@@ -81,6 +95,7 @@ def fake_quantize(
     calibrate: Calibrate | None = None,
     exclude: Patterns = None,
     include_head: bool = False,
+    include: Patterns = None,
 ) -> nn.Module:
     """Give layers a ``weight_quantizer`` and an ``input_quantizer``, and keep their float weights.
 
@@ -92,7 +107,7 @@ def fake_quantize(
     torch.Size([64])
     """
     found, template = find_scheme(scheme, group_size), _input_template(activations)
-    layers = _layers(model, exclude, include_head)
+    layers, _ = _layers(model, Selection(exclude, include, include_head))
     with rolled_back_on_error(model):
         deferred = find_deferred(model)
         for path, layer in layers.items():
@@ -142,28 +157,41 @@ def freeze(model: nn.Module) -> nn.Module:
     return model
 
 
-def _layers(model: nn.Module, exclude: Patterns, include_head: bool) -> dict[str, Any]:
+def _layers(
+    model: nn.Module, selection: Selection
+) -> tuple[dict[str, Any], dict[str, tuple[nn.Module, str, bool]]]:
+    """Return the chosen layers, and for each stack of experts its module, name and orientation."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a module, but got a {type(model).__name__}.")
     require_own_weights(model, "quantize")
     root: Any = attachments.unwrap(model)
-    found: dict[str, Any] = {
+    architecture, modules = of_model(root), dict(root.named_modules())
+    candidates = architecture.layers - architecture.stacks
+    found = {
         path: module
-        for path, module in root.named_modules()
-        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or fake.is_transposed(module)
-        # Attention reads this layer's weight without calling it.
-        if not isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
-        if nn.parameter.is_lazy(module.weight) or module.weight.numel()
+        for path, module in modules.items()
+        if path in candidates and (nn.parameter.is_lazy(module.weight) or module.weight.numel())
     }
-    head = root.get_output_embeddings() if library_of_model(root) == "transformers" else None
-    heads = [path for path, module in found.items() if module is head or is_head(path)]
-    layers = {path: found[path] for path in select(found, exclude, () if include_head else heads)}
+    # An offloaded stack stays as it is, in its store.
+    held = {k: p for k, p in root.named_parameters() if k in architecture.stacks and not p.is_meta}
+    others = [path for path, module in modules.items() if module._parameters]
+    chosen = selection.among([*found, *held], architecture, others)
+    layers = {path: found[path] for path in chosen if path in found}
+    stacks = {
+        key: (
+            modules[key.rpartition(".")[0]],
+            key.rpartition(".")[2],
+            key in architecture.transposed,
+        )
+        for key in chosen
+        if type(held.get(key)) is nn.Parameter and is_wide_float(held[key].dtype)
+    }
     if taken := [repr(path) for path, layer in layers.items() if not _is_float(layer)]:
         raise UnsupportedError(
             f"Cannot quantize {listing(taken)}, whose weights are not plain float parameters. "
             "Dequantize the model first, or exclude them."
         )
-    return layers
+    return layers, stacks
 
 
 def _is_float(layer: nn.Module) -> bool:

@@ -11,7 +11,7 @@ _EXAMPLES = {
     "inspect": ["checkpoint/", "model.gguf --json"],
     "verify": ["checkpoint/"],
     "diff": ["float/ quantized/ --plot error.png"],
-    "quantize": ["float/ quantized/ --scheme int4 --group-size 32 --exclude '*.gate'"],
+    "quantize": ["float/ quantized/ --scheme int4 --group-size 32 --exclude '*.down_proj'"],
     "dequantize": ["checkpoint/ float/ --dtype bfloat16"],
     "convert": ["gptq/ served/ --to compressed-tensors"],
 }
@@ -67,6 +67,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     quantize.add_argument(
         "--exclude", action="append", metavar="GLOB", help="layers to leave as floats; repeatable"
+    )
+    quantize.add_argument(
+        "--include", action="append", metavar="GLOB", help="routers or vision layers to take too"
     )
     quantize.add_argument("--include-head", action="store_true", help="take the output head too")
     convert.add_argument("--to", required=True, choices=list(TARGETS))

@@ -101,6 +101,7 @@ def _quantize(arguments: Namespace) -> _Result:
         arguments.scheme,
         group_size=arguments.group_size,
         exclude=arguments.exclude,
+        include=arguments.include,
         include_head=arguments.include_head,
         **_options(arguments),
     )

@@ -67,7 +67,7 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
             layer = manifest.layers[key]
             scheme, shape, names = layer.scheme, layer.shape, list(layer.parts.values())
         else:
-            (scheme, shape), names = _describe(checkpoint, name), [name]
+            (scheme, shape), names = geometry_of(checkpoint, name), [name]
         if len(names) == 1 and not isinstance(
             manifest.tensors.get(names[0]), Wrapper | View | Chunked
         ):
@@ -82,7 +82,7 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
         yield LayerReport(key, scheme, name is None, shape, nbytes, bits, tied_to)
 
 
-def _describe(checkpoint: Checkpoint, name: str) -> tuple[str, tuple[int, ...]]:
+def geometry_of(checkpoint: Checkpoint, name: str) -> tuple[str, tuple[int, ...]]:
     record = checkpoint.manifest.tensors.get(name)
     if record is None or isinstance(record, Dense):
         entry = checkpoint.entry(name)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.manifest import ModelConfig
@@ -23,6 +23,7 @@ from quantkeep.errors import (
 from quantkeep.formats.detect import described
 from quantkeep.formats.protocol import StoredFiles
 from quantkeep.loaders.portable import as_portable
+from quantkeep.loaders.renamed import in_model_names
 from quantkeep.loaders.state import NONE_PROVIDED, Provided, audited
 from quantkeep.models.assign import records_for
 from quantkeep.models.attachments import unwrap
@@ -95,16 +96,23 @@ def restore_model(
     if verify:
         verify_checksums(checkpoint, needs.keys, progress=progress)
 
-    loader = TensorLoader(checkpoint, registry, for_model=True, drift=registry.drift())
-    loader.provide(provided)
+    new_loader = partial(TensorLoader, checkpoint, registry, for_model=True, drift=registry.drift())
+    (loader := new_loader()).provide(provided)
     placement = plan.placement if plan else skeleton_placement(model, device)
     steps = Reinstatement(saved, loader, placement, choices, portable, strict and not pretrained)
-    records = manifest.modules
-    if manifest.state is not None:
-        records, leftovers = records_for(model, manifest.state, loader, placement, hidden)
+    records, made = manifest.modules, dict[str, Tensor]()
+    if (state := manifest.state) is not None:
+        if not saved:
+            state, made = in_model_names(unwrap(model), state, new_loader, placement)
+            loader.provide(made)
+        records, leftovers = records_for(model, state, loader, placement, hidden)
         _report_leftovers(checkpoint, leftovers, strict)
     model = restore(model, records, loader, registry, placement, strict, steps)
     if plan:
+        for record in records if made else ():  # No file holds these as they are, so they stay.
+            record.parameters = {
+                k: name for k, name in record.parameters.items() if name not in made
+            }
         _dispatcher().dispatch(model, records, plan, checkpoint, registry)
     return model
 

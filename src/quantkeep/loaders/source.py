@@ -26,9 +26,8 @@ from quantkeep.models import code
 from quantkeep.models.config import weight_shapes
 from quantkeep.tensors.loader import TensorLoader
 from quantkeep.tensors.memory import DTYPE_BY_NAME
-from quantkeep.weights.encodings import Encoded
+from quantkeep.weights.encodings import Encoded, FetchedParts
 from quantkeep.weights.source import (
-    FetchedParts,
     Source,
     no_float_meaning,
     refuse_loose,
@@ -50,14 +49,12 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
     """Read the neutral descriptions. No quantization library is imported."""
     checkpoint = checkpoint.mapping()
     manifest = checkpoint.manifest
-    tables = (p.float_path for p in places(manifest.modules) if "Embed" in p.record.class_name)
     layers = manifest.layers.items()
     return Source(
         partial(_weights, checkpoint),
         manifest.calibrated,
         manifest.model_config,
         checkpoint.release,
-        frozenset(tables),
         code.patched_records(manifest.modules),
         checkpoint.path,
         [shard.path for shard in checkpoint.shards],

@@ -18,9 +18,8 @@ from quantkeep.models.walk import Node, claim_modules, float_root
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.saver import Deferred, TensorSaver
 from quantkeep.tensors.storage import leaves, storage_id
-from quantkeep.weights.encodings import Encoded
+from quantkeep.weights.encodings import Encoded, FetchedParts
 from quantkeep.weights.source import (
-    FetchedParts,
     Source,
     no_float_meaning,
     refuse_loose,

@@ -1,15 +1,19 @@
 """Rounding a float weight to a built-in scheme, a few rows at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 
 import torch
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.quant.packed import QuantizedTensor
+from quantkeep.formats.architecture import fused_groups
+from quantkeep.quant.packed import QuantizedTensor, parts_of, recipe_of
 from quantkeep.quant.recipe import Recipe
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.weights import schemes
 from quantkeep.weights.bits import pack_bits
+from quantkeep.weights.encodings import Encoded
+from quantkeep.weights.encodings.joined import stack_of, window_of
 from quantkeep.weights.encodings.quantkeep import ROWS, attributes_of
 from quantkeep.weights.schemes import Grids, Scheme
 
@@ -35,6 +39,22 @@ def require_finite(values: torch.Tensor, key: str) -> None:
 
 def largest_magnitude(runs: Iterable[torch.Tensor]) -> torch.Tensor:
     return torch.stack([torch.stack(run.aminmax()) for run in runs]).abs().amax().float()
+
+
+def shared_magnitudes(
+    scheme: Scheme, paths: Iterable[str], runs_of: Callable[[str], Iterable[torch.Tensor]]
+) -> Callable[[str], torch.Tensor | None]:
+    """Give the magnitude that sets a layer's global scale, for NVFP4, when it is first needed.
+
+    Servers run a fused group under one such scale, so its layers must have been rounded under one.
+    """
+    groups = {path: group for group in fused_groups(paths) for path in group}
+
+    @cache
+    def largest(group: tuple[str, ...]) -> torch.Tensor:
+        return largest_magnitude(run for path in group for run in runs_of(path))
+
+    return lambda path: largest(groups.get(path, (path,))) if scheme.name == "nvfp4" else None
 
 
 def packed_runs(
@@ -66,15 +86,24 @@ def _parts(
 
 @torch.no_grad()
 def pack(
-    weight: torch.Tensor, scheme: Scheme, transposed: bool, key: str, grids: Grids | None = None
+    weight: torch.Tensor,
+    scheme: Scheme,
+    transposed: bool,
+    key: str,
+    grids: Grids | None = None,
+    overall: torch.Tensor | None = None,
 ) -> QuantizedTensor:
-    """Without ``grids``, each group is rounded within its own range."""
+    """Without ``grids``, each group is rounded within its own range.
+
+    ``overall`` is the largest magnitude among the weights that share NVFP4's global scale.
+    """
     rows = as_rows(weight.detach(), transposed)
     if grids is not None:
         require_finite(largest_magnitude([rows]), key)
         parts = {role: part.contiguous() for role, part in _parts(scheme, rows, grids).items()}
     else:
-        overall = largest_magnitude([rows]) if scheme.name == "nvfp4" else None
+        if overall is None and scheme.name == "nvfp4":
+            overall = largest_magnitude([rows])
         runs = list(packed_runs(scheme, [rows], key, overall))
         parts = {
             role: first
@@ -83,6 +112,26 @@ def pack(
             for role, first in runs[0].items()
         }
     return wrap(parts, weight, scheme, transposed)
+
+
+def joined_rows(
+    runs: Sequence[tuple[QuantizedTensor, int, int]], shape: tuple[int, ...]
+) -> QuantizedTensor:
+    """Make one tensor of these runs of other tensors' rows, without copying or decoding any."""
+    members = []
+    for tensor, start, stop in runs:
+        encoded = recipe_of(tensor)[0].weight(parts_of(tensor)).base
+        assert isinstance(encoded, Encoded)
+        members.append(window_of(encoded, start, (stop - start, shape[-1])))
+    whole, first = stack_of(members, shape), runs[0][0]
+    roles, attributes = (*whole.parts,), dict(whole.attributes)
+    recipe = Recipe(first.scheme, dtype_name(first.dtype), shape, roles, whole.encoding, attributes)
+    return QuantizedTensor([*whole.parts.values()], recipe.text)
+
+
+def stacked(matrices: Sequence[QuantizedTensor]) -> QuantizedTensor:
+    """Each expert keeps scales of its own, so it can be stored and served apart from the others."""
+    return joined_rows([(x, 0, len(x)) for x in matrices], (len(matrices), *matrices[0].shape))
 
 
 def wrap(

@@ -1,7 +1,7 @@
 """The float weights of a live model, a state dict or a checkpoint, in one lazy form."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from quantkeep.container.manifest import (
 )
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.formats.architecture import Architecture
 from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import CODE_BY_DTYPE
@@ -33,8 +34,6 @@ class Source:
     model_config: ModelConfig | None = None
     release: Callable[[], None] = lambda: None
     """Gives back the memory that reading has mapped."""
-    embeddings: frozenset[str] = frozenset()
-    """The modules that a saved model records as embeddings."""
     patched: tuple[str, ...] = ()
     """The modules whose forward was replaced from outside."""
 
@@ -46,6 +45,13 @@ class Source:
     """In the place of ``checkpoint``, for the files of ``torch.save``."""
     stored_layers: Callable[[], Iterable[Weight]] = tuple
     """The quantized weights that have a decoder, each without what is merged into it."""
+
+    find_architecture: Callable[[], Architecture] = Architecture
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        """Known once ``published`` has given the weights their names on disk."""
+        return self.find_architecture()
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
@@ -105,19 +111,3 @@ def require_mergeable(key: str, updates: Sequence[Layer | LayerRecord]) -> None:
     for update in updates:
         if update.encoding is None:
             raise UnsupportedError(f"Cannot dequantize {key!r}: it has {update.scheme}.")
-
-
-class FetchedParts(Mapping[str, torch.Tensor]):
-    """Parts that are fetched on first use, and let go with the description that used them."""
-
-    def __init__(self, parts: dict[str, Callable[[], torch.Tensor]]) -> None:
-        self._parts = parts
-
-    def __getitem__(self, role: str) -> torch.Tensor:
-        return self._parts[role]().detach()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parts)
-
-    def __len__(self) -> int:
-        return len(self._parts)

@@ -48,6 +48,10 @@ class Weight:
         """Whether it has no codes that a decoder reads."""
         return not isinstance(self.base, Encoded)
 
+    @property
+    def float_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.turned else self.shape
+
     def dtype_for(self, dtype: torch.dtype | None) -> torch.dtype:
         """Only floats follow an override. Counters, masks and 8-bit floats keep their type."""
         return dtype if dtype is not None and is_wide_float(self.dtype) else self.dtype

@@ -15,6 +15,7 @@ from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError
 from quantkeep.models.code import warn_of_patches
 from quantkeep.models.config import config_files
+from quantkeep.models.published import published
 from quantkeep.models.source import from_model, from_state
 from quantkeep.tensors.memory import CODE_BY_DTYPE, dtype_name, watch_versions
 from quantkeep.tensors.saver import to_blob
@@ -31,7 +32,7 @@ def require_float_dtype(dtype: object) -> None:
 
 
 def plan(source: Source, options: Options) -> Plan:
-    dtype = options.dtype
+    source, dtype = published(source), options.dtype
     source.check_floats(strict=not options.allow_lossy, stacklevel=5)
     warn_of_patches(source.patched)
     recorded, omitted = true_ties(source.model_config, source.weights)

@@ -1,16 +1,17 @@
 """Quantizing from one checkpoint to another, without ever holding a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.formats.architecture import is_conv1d, is_embedding, is_head
+from quantkeep.formats.architecture import path_of
 from quantkeep.models.config import config_files
+from quantkeep.models.published import published
 from quantkeep.quant import packing
-from quantkeep.quant.selection import Patterns, select
+from quantkeep.quant.selection import Selection
 from quantkeep.tensors.memory import bytes_of, is_wide_float
 from quantkeep.tensors.saver import Deferred
 from quantkeep.weights.schemes import Scheme
@@ -21,24 +22,32 @@ from quantkeep.writers.plan import Options, Plan, as_it_is
 from quantkeep.writers.quantkeep import plan_state
 
 
-def plan(
-    source: Source, options: Options, scheme: Scheme, exclude: Patterns, include_head: bool
-) -> Plan:
+def plan(source: Source, options: Options, scheme: Scheme, selection: Selection) -> Plan:
     """Plan a state dict of ``QuantizedTensor``, whose parts are made as they are written."""
-    weights = source.weights
-    if packed := [repr(key) for key, weight in weights.items() if not weight.is_plain]:
-        raise UnsupportedError(
-            f"{listing(packed)} are quantized already. Dequantize the checkpoint first."
-        )
-    paths = [key.removesuffix(".weight") for key, w in weights.items() if _is_layer(w, source)]
-    heads = () if include_head else [path for path in paths if is_head(path)]
-    chosen = {f"{path}.weight" for path in select(paths, exclude, heads)}
-    config = source.model_config.config if source.model_config else {}
+    _require_floats(source)
+    source = published(source)
+    weights, architecture = source.weights, source.architecture
+    layers = architecture.layers
+    keys = {
+        path: key
+        for key, weight in weights.items()
+        if (path := key if key in architecture.stacks else path_of(key)) in layers
+        if is_wide_float(weight.dtype) and 0 not in weight.shape and len(weight.shape) > 1
+    }
+    chosen = {
+        keys[path]: path for path in selection.among(keys, architecture, map(path_of, weights))
+    }
+    overall = packing.shared_magnitudes(
+        scheme, chosen.values(), lambda path: float_runs(weights[keys[path]], None, source.release)
+    )
     deferred, made, state = Deferred(), dict[object, torch.Tensor](), {}
     for key, weight in weights.items():
-        identity = (weight.identity, key in chosen)
-        if identity not in made and key in chosen:
-            made[identity] = _packed(weight, scheme, is_conv1d(config, key), source, deferred)
+        identity, path = (weight.identity, key in chosen), chosen.get(key, "")
+        pack = partial(_packed, scheme, path in architecture.transposed, source, deferred)
+        if identity not in made and path in architecture.stacks:
+            made[identity] = packing.stacked([pack(x, None) for x in _experts(weight)])
+        elif identity not in made and key in chosen:
+            made[identity] = pack(weight, partial(overall, path))
         elif identity not in made:
             made[identity] = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
             deferred.readers[id(made[identity])] = partial(stream, weight, None, source.release)
@@ -51,23 +60,37 @@ def plan(
     return replace(planned, side_files=dict(files), report=as_it_is(manifest))
 
 
-def _is_layer(weight: Weight, source: Source) -> bool:
-    """A file records no classes, so any matrix or filter bank but an embedding counts."""
-    path = weight.key.removesuffix(".weight")
-    is_float = is_wide_float(weight.dtype)
-    shaped = len(weight.shape) > 1 and 0 not in weight.shape and path != weight.key
-    return is_float and shaped and not (is_embedding(path) or path in source.embeddings)
+def _require_floats(source: Source) -> None:
+    if packed := [repr(key) for key, weight in source.weights.items() if not weight.is_plain]:
+        raise UnsupportedError(
+            f"{listing(packed)} are quantized already. Dequantize the checkpoint first."
+        )
+    if source.model_config is None and any("lora_" in key for key in source.weights):
+        raise UnsupportedError(
+            f"{source.path} holds a LoRA adapter, and not a model. Quantize its base model, and "
+            "load the adapter over that."
+        )
+
+
+def _experts(stack: Weight) -> Iterator[Weight]:
+    for at in range(stack.shape[0]):
+        yield replace(stack, shape=stack.shape[1:], base=lambda at=at: materialize(stack)[at])  # type: ignore[misc]
 
 
 def _packed(
-    weight: Weight, scheme: Scheme, transposed: bool, source: Source, deferred: Deferred
+    scheme: Scheme,
+    transposed: bool,
+    source: Source,
+    deferred: Deferred,
+    weight: Weight,
+    shared: Callable[[], torch.Tensor | None] | None,
 ) -> torch.Tensor:
     def rows() -> Iterator[torch.Tensor]:
         runs = [materialize(weight)] if transposed else float_runs(weight, None, source.release)
         yield from (packing.as_rows(run, transposed) for run in runs)
         source.release()
 
-    overall = cache(lambda: packing.largest_magnitude(rows()) if scheme.name == "nvfp4" else None)
+    overall = shared or partial(packing.shared_magnitudes(scheme, (), lambda _: rows()), "")
 
     def read(role: str) -> Iterator[memoryview]:
         for parts in packing.packed_runs(scheme, rows(), weight.key, overall(), role == "codes"):

@@ -15,7 +15,7 @@ The MX formats, whose scales are powers of two, add ``exponents``, which is true
 """
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -36,6 +36,22 @@ class Encoded:
     dtype: torch.dtype
 
 
+class FetchedParts(Mapping[str, torch.Tensor]):
+    """Parts that are fetched on first use, and let go with the description that used them."""
+
+    def __init__(self, parts: dict[str, Callable[[], torch.Tensor]]) -> None:
+        self._parts = parts
+
+    def __getitem__(self, role: str) -> torch.Tensor:
+        return self._parts[role]().detach()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+
 Encoding = Callable[[Encoded], Description]
 Update = Callable[[Encoded, torch.Tensor, int], torch.Tensor]
 """Changes some rows of a float weight, given the index of the first, and returns them."""
@@ -48,6 +64,7 @@ _FAMILIES = (
     "gguf",
     "gptq",
     "hqq",
+    "joined",
     "modelopt",
     "mxfp4",
     "peft",

@@ -16,6 +16,7 @@ from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError, listing
 from quantkeep.formats.architecture import is_embedding
 from quantkeep.models.config import config_files
+from quantkeep.models.published import published
 from quantkeep.tensors.memory import CODE_BY_DTYPE, bytes_of
 from quantkeep.weights.activations import activation_of, input_of
 from quantkeep.weights.compare import difference
@@ -52,7 +53,7 @@ class _Choice:
 def plan(source: Source, options: Options) -> Plan:
     if options.single_file:
         raise UsageError("compressed-tensors needs a config.json, so give a folder to write to.")
-    dtype = options.dtype
+    source, dtype = published(source), options.dtype
     choices = _choices(source)
     layers = {
         key: (
@@ -154,8 +155,12 @@ def _choose_for_codes(weight: Weight, source: Source) -> _Choice:
         unscaled = first.zero is None and first.offset is None and first.scale.numel() == 1
         if unscaled and first.codes.itemsize > 1 and first.scale.item() == 1:
             return _Choice()  # It has no codes to keep.
-    if (module := weight.key.removesuffix(".weight")) in source.embeddings or is_embedding(module):
+    if (
+        module := weight.key.removesuffix(".weight")
+    ) in source.architecture.embeddings or is_embedding(module):
         return _Choice()  # Transformers cannot load a packed one, and floats hold the same values.
+    if module in source.architecture.recut:
+        return _Choice()  # Transformers would cut its packed words as if they were weights.
     is_linear = len(weight.shape) == 2 and not (weight.turned or description.transposed)
     if not (is_linear and weight.key.endswith(".weight")):
         return _Choice(loss="only linear layers are packed, so it becomes floats")

@@ -1,0 +1,127 @@
+"""Filling an ``Architecture`` from a model's own classes, live or built without weights."""
+
+import importlib.util
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from quantkeep.container.manifest import ModelConfig, join, places
+from quantkeep.container.reader import Checkpoint
+from quantkeep.errors import LibraryError, UnsupportedError
+from quantkeep.formats.architecture import (
+    PLAIN_TYPES,
+    Architecture,
+    from_names,
+    path_of,
+    with_roles,
+)
+from quantkeep.models.config import build_skeleton, library_of_model
+from quantkeep.models.moves import Move, Shapes, loading_moves, saving_moves
+from quantkeep.quant.fake import is_transposed
+
+_KINDS = ("linears", "convolutions", "stacks", "transposed", "embeddings")
+
+
+def of_model(model: Any) -> Architecture:
+    """Under the model's own names."""
+    kinds: dict[str, list[str]] = {kind: [] for kind in _KINDS}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path, module in modules.items():
+        if kind := _kind_of(module):
+            kinds[kind].append(path)
+        elif "Expert" in type(module).__name__:
+            stacks = [join(path, k) for k, p in module._parameters.items() if _is_stack(p)]
+            kinds["stacks"] += stacks
+            # Transformers marks most of those that multiply from the other side.
+            turned = getattr(module, "is_transposed", type(module).__name__.startswith("Llama4"))
+            kinds["transposed"] += stacks if turned else []
+    if library_of_model(model) != "transformers":
+        return with_roles(kinds, modules)
+    head = model.get_output_embeddings()
+    heads = frozenset(path for path, module in modules.items() if module is head)
+    return with_roles(kinds, modules, heads=heads, generates=model.can_generate())
+
+
+def _kind_of(module: nn.Module) -> str | None:
+    # Attention reads this one's weight without calling it.
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return None
+    if is_transposed(module):
+        return "transposed"
+    kinds = {
+        nn.Linear: "linears",
+        nn.modules.conv._ConvNd: "convolutions",
+        nn.Embedding: "embeddings",
+    }
+    return next((kind for cls, kind in kinds.items() if isinstance(module, cls)), None)
+
+
+def _is_stack(parameter: nn.Parameter | None) -> bool:
+    return parameter is not None and parameter.ndim == 3 and min(parameter.shape[1:]) > 1
+
+
+def model_for(recorded: ModelConfig | None, checkpoint: Checkpoint | None = None) -> Any:
+    """Build the config's model without weights, where names are not enough and that can be done."""
+    if recorded is None or recorded.config.get("model_type") in PLAIN_TYPES:
+        return None
+    try:
+        return build_skeleton(recorded, "the config", False, checkpoint)
+    except (LibraryError, UnsupportedError):
+        return None
+
+
+def architecture_of(
+    recorded: ModelConfig | None, shapes: Shapes, checkpoint: Checkpoint | None = None
+) -> Architecture:
+    """Under the names on disk, for a checkpoint whose float weights have these shapes."""
+    if (model := model_for(recorded, checkpoint)) is not None:
+        own = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+        if library_of_model(model) != "transformers":
+            moves = {key: Move(shape, (key,)) for key, shape in shapes.items()}
+        else:
+            moves = loading_moves(model, shapes)
+            # A tied head is not stored, and has a name all the same.
+            for key, move in saving_moves(
+                model, {k: own[k] for k in own if k not in moves}
+            ).items():
+                if move.compute is None:
+                    moves[move.sources[0]] = Move(move.shape, (key,))
+        if any(key in own and move.sources[0] in shapes for key, move in moves.items()):
+            return _on_disk(of_model(model), moves, shapes)
+    modules = checkpoint.manifest.modules if checkpoint else []
+    classes = {place.float_path: place.record.class_name for place in places(modules)}
+    found = from_names(recorded.config if recorded else {}, shapes, classes)
+    # Transformers renames nothing in a model that it does not know.
+    return replace(found, modules={}) if importlib.util.find_spec("transformers") else found
+
+
+def _on_disk(live: Architecture, moves: Mapping[str, Move], shapes: Shapes) -> Architecture:
+    fields: dict[str, set[str]] = defaultdict(set)
+    modules = {}
+    for key, move in moves.items():
+        path = path_of(key) if key not in live.stacks else key
+        if path == key and key not in live.stacks:
+            continue
+        kinds = [k for k in (*_KINDS, "heads", "routers", "vision") if path in getattr(live, k)]
+        for source in move.sources:
+            by_expert = key in live.stacks and len(shapes.get(source, ())) == 2
+            stored = source if key in live.stacks and not by_expert else path_of(source)
+            # What is not made of whole rows could not be loaded packed, so it counts as no layer.
+            if move.compute and not move.runs:
+                fields["recut"].add(stored)
+                continue
+            for kind in kinds:
+                fields["linears" if by_expert and kind == "stacks" else kind].add(stored)
+            if by_expert:  # Its matrix keeps its number and name, below the stack's module.
+                number = next(p for p in stored.split(".")[::-1] if p.isdigit())
+                modules[stored] = (
+                    f"{path.rpartition('.')[0]}.{number}.{stored.rpartition(f'.{number}.')[2]}"
+                )
+            else:
+                modules[stored] = path
+                fields["recut"].update([stored] if move.compute else [])
+    known: dict[str, Any] = {kind: frozenset(paths) for kind, paths in fields.items()}
+    return Architecture(**known, modules=modules)

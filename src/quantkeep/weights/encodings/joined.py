@@ -1,0 +1,129 @@
+"""Weights made of the rows of others, as a stack of experts is made of each expert's matrices.
+
+Rows are counted over all dimensions but the last. Each member is given by its ``encoding``, its
+``attributes``, ``shape`` and ``dtype``, and the ``roles`` of its parts.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+
+from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
+from quantkeep.weights.description import Affine, Description
+from quantkeep.weights.encodings import Encoded, Encoding, FetchedParts
+from quantkeep.weights.weight import Weight, chunks, describe, materialize
+
+STACK, WINDOW = "joined.stack", "joined.window"
+
+
+def stack_of(members: Sequence[Encoded], shape: tuple[int, ...]) -> Encoded:
+    if len(members) == 1 and members[0].shape == shape:
+        return members[0]
+    parts = {
+        f"{at}/{role}": partial(member.parts.__getitem__, role)
+        for at, member in enumerate(members)
+        for role in member.parts
+    }
+    attributes = {"members": list(map(_fields, members))}
+    return Encoded(STACK, FetchedParts(parts), attributes, shape, members[0].dtype)
+
+
+def window_of(base: Encoded, start: int, shape: tuple[int, ...]) -> Encoded:
+    """The rows from ``start`` that fill this shape. A stack gives way to the member with them."""
+    if base.encoding == STACK:
+        starts = _starts(base)
+        at = bisect.bisect_right(starts, start) - 1
+        if start + math.prod(shape[:-1]) <= starts[at + 1]:
+            return window_of(_member(base, at), start - starts[at], shape)
+    if shape == base.shape:
+        return base
+    inputs = {key: value for key, value in base.attributes.items() if key == "activation"}
+    attributes = inputs | {"base": _fields(base), "start": start}
+    return Encoded(WINDOW, base.parts, attributes, shape, base.dtype)
+
+
+def stack(encoded: Encoded) -> Description:
+    """The rows of its ``members`` in turn. Member ``i`` has the parts named ``i/role``."""
+    starts, columns = _starts(encoded), encoded.shape[-1]
+    if starts[-1] != math.prod(encoded.shape[:-1]):
+        raise ValueError(f"its members have {starts[-1]} rows")
+
+    # Members may differ in their packing, so they meet as values.
+    @lru_cache(maxsize=2)
+    def values(at: int) -> torch.Tensor:
+        return materialize(_weight(_member(encoded, at))).view(-1, columns)
+
+    def read(start: int, stop: int) -> Affine:
+        at = bisect.bisect_right(starts, start) - 1
+        return _as_they_are(values(at)[start - starts[at] : stop - starts[at]])
+
+    return Description(starts[-1], columns, read, breaks=tuple(starts[1:-1]))
+
+
+def window(encoded: Encoded) -> Description:
+    """The rows of its ``base`` from ``start`` on, with the base's own codes where they part there."""
+    base = _weight(_encoded(encoded.attributes["base"], encoded.parts, ""))
+    first, count = encoded.attributes["start"], math.prod(encoded.shape[:-1])
+    columns, inner = encoded.shape[-1], describe(base)
+    if base.shape[-1] != columns or not 0 <= first <= math.prod(base.shape[:-1]) - count:
+        raise ValueError(f"it reaches outside its base, of the shape {list(base.shape)}")
+    if inner.columns == columns and not (inner.transposed or first % inner.step):
+        skim = inner.skim
+        return replace(
+            inner,
+            rows=count,
+            read=lambda start, stop: inner.read(first + start, first + stop),
+            skim=skim and (lambda start, stop: skim(first + start, first + stop)),
+            breaks=tuple(at - first for at in inner.breaks if first < at < first + count),
+        )
+
+    @cache
+    def values() -> torch.Tensor:
+        each = math.prod(base.shape[1:-1])
+        firsts, runs = zip(
+            *chunks(base, range(first // each, -(-(first + count) // each))), strict=True
+        )
+        return torch.cat(runs).reshape(-1, columns)[first - firsts[0] * each :]
+
+    return Description(count, columns, lambda start, stop: _as_they_are(values()[start:stop]))
+
+
+def _as_they_are(values: torch.Tensor) -> Affine:
+    return Affine(values, (len(values), values.shape[1]), values.new_ones(1, 1), values.dtype)
+
+
+def _fields(member: Encoded) -> dict[str, Any]:
+    found = {"encoding": member.encoding, "attributes": dict(member.attributes)}
+    return found | {
+        "shape": member.shape,
+        "dtype": dtype_name(member.dtype),
+        "roles": [*member.parts],
+    }
+
+
+def _starts(encoded: Encoded) -> list[int]:
+    counts = (math.prod(member["shape"][:-1]) for member in encoded.attributes["members"])
+    return list(itertools.accumulate(counts, initial=0))
+
+
+def _member(encoded: Encoded, at: int) -> Encoded:
+    return _encoded(encoded.attributes["members"][at], encoded.parts, f"{at}/")
+
+
+def _encoded(fields: Mapping[str, Any], parts: Mapping[str, torch.Tensor], prefix: str) -> Encoded:
+    own = {role: partial(parts.__getitem__, prefix + role) for role in fields["roles"]}
+    shape, dtype = tuple(fields["shape"]), DTYPE_BY_NAME[fields["dtype"]]
+    return Encoded(fields["encoding"], FetchedParts(own), fields["attributes"], shape, dtype)
+
+
+def _weight(member: Encoded) -> Weight:
+    return Weight("a member of a joined weight", member.shape, member.dtype, member, None)
+
+
+ENCODINGS: dict[str, Encoding] = {STACK: stack, WINDOW: window}
