@@ -184,6 +184,8 @@ def _batches(blobs: Sequence[Blob], digests: list[str]) -> Iterator[memoryview]:
     The copy is what gets hashed and written, so the two agree whatever other threads do to the
     tensors. A batch is valid until the one after the next is asked for.
     """
+    import numpy  # Not at the top, where it would double the time of `quantkeep inspect`.
+
     size = min(_WRITE_BYTES, sum(blob.nbytes for blob in blobs))
     batch, spare = memoryview(bytearray(size)), memoryview(bytearray(size))
     filled, hasher = 0, xxh3_64()
@@ -192,7 +194,9 @@ def _batches(blobs: Sequence[Blob], digests: list[str]) -> Iterator[memoryview]:
         for piece in _pieces(blob):
             while count := min(len(piece), size - filled):
                 copy = batch[filled : filled + count]
-                copy[:], piece = piece[:count], piece[count:]
+                # NumPy lets go of the GIL, without which the writing thread could not start.
+                numpy.copyto(numpy.asarray(copy), piece[:count])
+                piece = piece[count:]
                 hasher.update(copy)
                 if (filled := filled + count) == size:
                     yield batch
