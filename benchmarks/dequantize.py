@@ -13,7 +13,6 @@ from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, q
 
 import quantkeep as qk
 from benchmarks.measure import cost, in_new_process, make_room, medians, report
-from quantkeep.api.converting import export_checkpoint
 
 ROWS, COLUMNS = 4096, 14336
 
@@ -68,7 +67,7 @@ WEIGHTS = {
 
 
 def export_cost(source, destination):
-    return cost(lambda: export_checkpoint(source, destination))
+    return cost(lambda: qk.convert(source, destination, to="float", allow_lossy=True))
 
 
 def export(root, count):

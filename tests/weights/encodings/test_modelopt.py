@@ -8,7 +8,6 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import quantkeep as qk
-from quantkeep.api.converting import export_checkpoint
 from tests.cases.modelopt import float_weights
 from tests.support import digest, fingerprint
 
@@ -71,11 +70,11 @@ def check(model, folder, encoded=True):
     expected = float_weights(model)["0.weight"].contiguous()
     assert digest(live) == digest(expected)
     if encoded:
-        export_checkpoint(folder / "saved", folder / "float")
+        qk.convert(folder / "saved", folder / "float", to="float", allow_lossy=True)
         assert digest(qk.load_state_dict(folder / "float")["0.weight"]) == digest(expected)
     else:
         with pytest.raises(qk.UnsupportedError, match="without its library"):
-            export_checkpoint(folder / "saved", folder / "float")
+            qk.convert(folder / "saved", folder / "float", to="float", allow_lossy=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -10,7 +10,6 @@ from torchao.quantization.qat.fake_quantize_config import Int4WeightFakeQuantize
 from torchao.quantization.quant_primitives import TorchAODType, ZeroPointDomain
 
 import quantkeep as qk
-from quantkeep.api.converting import export_checkpoint
 from tests.cases.torchao_qat import float_weights
 from tests.support import digest, fingerprint
 
@@ -52,7 +51,7 @@ def check(model, folder=None):
     assert fingerprint(model) == before
     if folder:
         qk.save(model, folder, durable=False)
-        export_checkpoint(folder, folder.with_suffix(".float"))
+        qk.convert(folder, folder.with_suffix(".float"), to="float", allow_lossy=True)
         found.append(qk.load_state_dict(folder.with_suffix(".float"))["0.weight"])
     assert {*map(digest, found)} == {digest(float_weights(model)["0.weight"])}
 
