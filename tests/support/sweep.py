@@ -109,7 +109,7 @@ def plainly_loaded(model, folder):
 
 
 def outcomes(kind, model, folder, scheme="int8"):
-    """For each route: right, refused by name, raised by the other side, or wrong, and the detail."""
+    """For each route: right, refused by name, raised by the other side, or wrong, and why."""
     model.save_pretrained(folder / "float")
     try:
         command("quantize", folder / "float", folder / "packed", "--scheme", scheme)
@@ -129,7 +129,7 @@ def outcomes(kind, model, folder, scheme="int8"):
         return plainly_loaded(model, folder / "export")
 
     def served():
-        flags = ["--to", "compressed-tensors", "--allow-lossy"]
+        flags = ["--to", "compressed-tensors"]
         command("convert", folder / "packed", folder / "served", *flags)
         return plainly_loaded(model, folder / "served")
 

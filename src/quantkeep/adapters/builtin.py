@@ -94,6 +94,7 @@ def _fake_layer(module: FakeQuantized) -> Layer | None:
         return replace(layer, dequantize=lambda: _rounded(quantizer, weight))
     attributes = attributes_of(scheme, fake.is_transposed(module)) | {"whole": whole}
     parts = {"weight": weight} | {key: ranges[key] for key in ("amax", "amin") if key in ranges}
+    parts |= {key: value for key, value in quantizer.named_buffers() if key == "ceiling"}
     return replace(layer, parts=parts, encoding=FAKE, attributes=attributes)
 
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +17,9 @@ from quantkeep.container.system import Access, collector_paused
 from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError
 from quantkeep.loaders.source import open_source
 from quantkeep.progress import Progress
+from quantkeep.quant.inputs import dynamic_inputs
 from quantkeep.quant.selection import Patterns, Selection
+from quantkeep.runtimes import runtime_named
 from quantkeep.weights.schemes import find_scheme
 from quantkeep.weights.source import Source
 from quantkeep.writers import planner_for, quantized
@@ -33,6 +34,7 @@ def convert(
     to: str,
     dtype: torch.dtype | None = None,
     allow_lossy: bool = False,
+    runtime: str | None = None,
     max_shard_size: int | str = "5GB",
     revision: str | None = None,
     progress: Progress = False,
@@ -47,6 +49,8 @@ def convert(
         to: ``"float"``, ``"compressed-tensors"`` or ``"quantkeep"``.
         dtype: The dtype of float tensors. Codes and scales are never cast.
         allow_lossy: Go on where the target cannot hold a layer exactly, and report the error.
+        runtime: ``"transformers"``, ``"vllm"`` or ``"sglang"``: the only one that must load the
+            result and get it right. Without it, none may get it silently wrong.
         max_shard_size: The most tensor bytes in each file.
         revision: The branch, tag or commit of a hub id.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
@@ -58,7 +62,7 @@ def convert(
     >>> convert("legacy.pt", "checkpoint", to="quantkeep").kept
     ('bias',)
     """
-    planner, options = planner_for(to), Options(dtype, allow_lossy)
+    planner, options = planner_for(to), Options(dtype, allow_lossy, runtime)
     require_float_dtype(dtype)
     return _run(src, dst, planner, options, max_shard_size, revision, progress)
 
@@ -72,15 +76,24 @@ def quantize_checkpoint(
     exclude: Patterns = None,
     include_head: bool = False,
     include: Patterns = None,
+    activations: str | None = None,
+    to: str = "quantkeep",
+    allow_lossy: bool = False,
+    runtime: str | None = None,
     revision: str | None = None,
     progress: Progress = False,
 ) -> ConvertReport:
     """Do what ``quantize`` does from file to file, a few rows at a time."""
-    found = find_scheme(scheme, group_size)
-    planner = partial(
-        quantized.plan, scheme=found, selection=Selection(exclude, include, include_head)
-    )
-    return _run(src, dst, planner, Options(), "5GB", revision, progress)
+    found, selection = find_scheme(scheme, group_size), Selection(exclude, include, include_head)
+    job = quantized.Job(found, selection, dynamic_inputs(found) if activations else None)
+    target = planner_for(to)
+
+    def planner(source: Source, options: Options) -> Plan:
+        if to == "quantkeep":
+            return quantized.plan(source, job)
+        return target(quantized.rounded(source, job), options)
+
+    return _run(src, dst, planner, Options(None, allow_lossy, runtime), "5GB", revision, progress)
 
 
 @collector_paused()
@@ -95,12 +108,16 @@ def _run(
 ) -> ConvertReport:
     """Open, plan, check, and only then write."""
     limit, dst = parse_size(max_shard_size), as_path(dst)
+    if options.runtime is not None:
+        runtime_named(options.runtime)
     source = open_source(src, revision, everything=True)
     with reporting("save", dst):
         require_apart(source.path, source.files, dst)
         options = replace(options, single_file=is_single_file(dst))
     plan = planner(source, options)
-    if not (plan.manifest.layers or source.is_quantized):
+    if options.runtime and not plan.served:
+        raise UsageError(f"{options.runtime} cannot load quantkeep's layout. Choose a target.")
+    if not (plan.report.converted or source.is_quantized):
         _refuse_swapped(source.path, dst)
     if source.checkpoint:
         plan = replace(plan, require_unchanged=Watch(source.checkpoint).require_unchanged)

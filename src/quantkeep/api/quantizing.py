@@ -11,6 +11,7 @@ from torch import nn
 from quantkeep.adapters.libraries import class_libraries
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError, UsageError, listing
+from quantkeep.formats.architecture import fused_groups
 from quantkeep.models import attachments
 from quantkeep.models.architecture import of_model
 from quantkeep.models.config import update_config
@@ -19,6 +20,7 @@ from quantkeep.models.offloaded import bring_back, fetch_weight, find_deferred
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.quant import fake
 from quantkeep.quant.fake import FakeQuantized
+from quantkeep.quant.inputs import add_input_quantizer, dynamic_inputs, token_quantizer
 from quantkeep.quant.packing import (
     largest_magnitude,
     pack,
@@ -30,6 +32,10 @@ from quantkeep.quant.quantizer import TensorQuantizer, next_grids, scheme_of
 from quantkeep.quant.selection import Patterns, Selection
 from quantkeep.tensors.memory import is_wide_float
 from quantkeep.weights.schemes import Scheme, find_scheme
+
+_HEADROOM = 4
+"""How far weights that share NVFP4's global scale may grow in training. Block scales are floats, so
+a power of two leaves each rounded value as it is."""
 
 Calibrate = Callable[[Any], object]
 
@@ -63,7 +69,8 @@ def quantize(
     >>> quantize(nn.Sequential(nn.Linear(64, 64)), "int4")[0].weight
     QuantizedTensor(int4 g64, shape=[64, 64], dtype=torch.float32, device=cpu)
     """
-    found, template = find_scheme(scheme, group_size), _input_template(activations)
+    found = find_scheme(scheme, group_size)
+    template = _input_template(activations, found)
     layers, stacks = _layers(model, Selection(exclude, include, include_head))
     if template.enabled and not template.dynamic and calibrate is None:
         raise UsageError("Static activation scales need calibrate, or use a dynamic quantizer.")
@@ -106,7 +113,8 @@ def fake_quantize(
     >>> model[0].weight_quantizer.amax.shape
     torch.Size([64])
     """
-    found, template = find_scheme(scheme, group_size), _input_template(activations)
+    found = find_scheme(scheme, group_size)
+    template = _input_template(activations, found)
     layers, _ = _layers(model, Selection(exclude, include, include_head))
     with rolled_back_on_error(model):
         deferred = find_deferred(model)
@@ -114,6 +122,11 @@ def fake_quantize(
             weight = fetch_weight(layer, deferred, path)
             layer.weight_quantizer = _weight_quantizer(found, layer, weight, path)
             fake.set_class(layer, fake.fake_class(layer.__class__))
+        ranges = {path: [layer.weight_quantizer.amax] for path, layer in layers.items()}
+        for group in fused_groups(layers) if found.name == "nvfp4" else ():
+            ceiling = _HEADROOM * largest_magnitude(x for path in group for x in ranges[path])
+            for path in group:
+                layers[path].weight_quantizer.register_buffer("ceiling", ceiling.clone())
         _add_input_quantizers(layers, template)
         _calibrate(model, layers, calibrate)
     return model
@@ -200,9 +213,11 @@ def _is_float(layer: nn.Module) -> bool:
     return plain and not class_libraries(type(layer))
 
 
-def _input_template(activations: str | TensorQuantizer | None) -> TensorQuantizer:
+def _input_template(activations: str | TensorQuantizer | None, weights: Scheme) -> TensorQuantizer:
     if isinstance(activations, TensorQuantizer):
         return activations
+    if activations == "dynamic":
+        return token_quantizer(dynamic_inputs(weights))
     scheme = find_scheme("int8" if activations is None else activations)
     quantizer = TensorQuantizer(scheme.name, dynamic=scheme.name.endswith("fp4"))
     quantizer.enabled = activations is not None
@@ -230,9 +245,7 @@ def _weight_quantizer(
 
 def _add_input_quantizers(layers: dict[str, Any], template: TensorQuantizer) -> None:
     for path, layer in layers.items():
-        layer.input_quantizer = copy.deepcopy(template).train(layer.training)
-        layer.input_quantizer.name = join(path, "input_quantizer")
-        fake.hook_input(layer)
+        add_input_quantizer(layer, copy.deepcopy(template), path)
 
 
 def _calibrate(model: nn.Module, layers: dict[str, Any], calibrate: Calibrate | None) -> None:

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 import quantkeep
+from quantkeep.runtimes import RUNTIMES
 from quantkeep.writers import TARGETS
 
 _SOURCE = "a folder, a file, a URL or a hub id"
@@ -11,7 +12,10 @@ _EXAMPLES = {
     "inspect": ["checkpoint/", "model.gguf --json"],
     "verify": ["checkpoint/"],
     "diff": ["float/ quantized/ --plot error.png"],
-    "quantize": ["float/ quantized/ --scheme int4 --group-size 32 --exclude '*.down_proj'"],
+    "quantize": [
+        "float/ quantized/ --scheme int4 --group-size 32 --exclude '*.down_proj'",
+        "float/ served/ --scheme fp8 --activations dynamic --to compressed-tensors",
+    ],
     "dequantize": ["checkpoint/ float/ --dtype bfloat16"],
     "convert": ["gptq/ served/ --to compressed-tensors"],
 }
@@ -72,10 +76,18 @@ def build_parser() -> argparse.ArgumentParser:
         "--include", action="append", metavar="GLOB", help="routers or vision layers to take too"
     )
     quantize.add_argument("--include-head", action="store_true", help="take the output head too")
-    convert.add_argument("--to", required=True, choices=list(TARGETS))
-    convert.add_argument(
-        "--allow-lossy", action="store_true", help="go on where a layer cannot be kept exactly"
+    quantize.add_argument(
+        "--activations", choices=["dynamic"], help="round each token's inputs too, for fp8 and int8"
     )
+    quantize.add_argument("--to", default="quantkeep", choices=list(TARGETS))
+    convert.add_argument("--to", required=True, choices=list(TARGETS))
+    for writer in (quantize, convert):
+        writer.add_argument(
+            "--allow-lossy", action="store_true", help="go on where a layer cannot be kept exactly"
+        )
+        writer.add_argument(
+            "--runtime", choices=list(RUNTIMES), help="the only one that must get the result right"
+        )
     dequantize.add_argument(
         "--strict", action="store_true", help="fail where activation scales would be lost"
     )

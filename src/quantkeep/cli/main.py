@@ -63,6 +63,8 @@ def _show_warning(message: object, *where: object, **more: object) -> None:
 
 def _options(arguments: Namespace) -> dict[str, Any]:
     options = {"revision": arguments.revision, "progress": not arguments.quiet}
+    if "to" in arguments:
+        options |= {name: getattr(arguments, name) for name in ("to", "allow_lossy", "runtime")}
     if "dtype" in arguments:
         from quantkeep.tensors.memory import DTYPE_BY_NAME
 
@@ -102,10 +104,11 @@ def _quantize(arguments: Namespace) -> _Result:
         group_size=arguments.group_size,
         exclude=arguments.exclude,
         include=arguments.include,
+        activations=arguments.activations,
         include_head=arguments.include_head,
         **_options(arguments),
     )
-    return _Result(render.conversion(arguments.dst, "quantized", report))
+    return _Result(render.conversion(arguments.dst, "quantized", report), not report.losses)
 
 
 def _dequantize(arguments: Namespace) -> _Result:
@@ -117,8 +120,7 @@ def _dequantize(arguments: Namespace) -> _Result:
 
 
 def _convert(arguments: Namespace) -> _Result:
-    options = _options(arguments) | {"to": arguments.to, "allow_lossy": arguments.allow_lossy}
-    report = quantkeep.convert(arguments.src, arguments.dst, **options)
+    report = quantkeep.convert(arguments.src, arguments.dst, **_options(arguments))
     return _Result(render.conversion(arguments.dst, "converted", report), not report.losses)
 
 

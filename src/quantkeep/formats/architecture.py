@@ -55,6 +55,10 @@ class Architecture:
     """The layers of a language model's vision and audio towers, and of their projectors."""
     recut: frozenset[str] = frozenset()
     """The layers that transformers cuts, joins or reorders as it loads them, experts aside."""
+    unstacked: frozenset[str] = frozenset()
+    """The layers of single experts, where transformers' table knows only whole stacks."""
+    initialized: frozenset[str] = frozenset()
+    """The layers whose ``weight`` transformers reads as it starts the modules around them."""
     modules: Mapping[str, str] | None = field(default_factory=dict)
     """Transformers' path for each layer that it renames, or ``None`` if that is not known."""
 
@@ -64,7 +68,7 @@ class Architecture:
         return self.linears | self.convolutions | self.stacks | self.transposed
 
     def is_expert(self, path: str) -> bool:
-        return path in self.stacks or _EXPERT.search(path) is not None
+        return path in self.stacks or is_one_expert(path)
 
     def module_of(self, path: str) -> str:
         if self.modules is None:
@@ -137,6 +141,10 @@ def _is_router(path: str, mixtures: Collection[str]) -> bool:
         "router" in part or (part in _GATES and "".join(f"{p}." for p in parts[:at]) in mixtures)
         for at, part in enumerate(parts)
     )
+
+
+def is_one_expert(path: str) -> bool:
+    return _EXPERT.search(path) is not None
 
 
 def is_head(path: str) -> bool:

@@ -35,6 +35,7 @@ from quantkeep.models.reinstate import Reinstatement
 from quantkeep.models.restore import restore
 from quantkeep.models.same_config import require_same_config
 from quantkeep.progress import Progress
+from quantkeep.quant.inputs import quantize_recorded_inputs
 from quantkeep.tensors.loader import TensorLoader
 
 
@@ -108,6 +109,8 @@ def restore_model(
         records, leftovers = records_for(model, state, loader, placement, hidden)
         _report_leftovers(checkpoint, leftovers, strict)
     model = restore(model, records, loader, registry, placement, strict, steps)
+    if state is not None and not portable:
+        quantize_recorded_inputs(model)
     if plan:
         for record in records if made else ():  # No file holds these as they are, so they stay.
             record.parameters = {

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from quantkeep.container.manifest import ModelConfig, join, places
@@ -15,14 +16,17 @@ from quantkeep.formats.architecture import (
     PLAIN_TYPES,
     Architecture,
     from_names,
+    is_one_expert,
     path_of,
     with_roles,
 )
 from quantkeep.models.config import build_skeleton, library_of_model
+from quantkeep.models.experts import is_turned, keeps_stacks
 from quantkeep.models.moves import Move, Shapes, loading_moves, saving_moves
 from quantkeep.quant.fake import is_transposed
 
 _KINDS = ("linears", "convolutions", "stacks", "transposed", "embeddings")
+_ROLES = ("heads", "routers", "vision", "initialized")
 
 
 def of_model(model: Any) -> Architecture:
@@ -35,9 +39,7 @@ def of_model(model: Any) -> Architecture:
         elif "Expert" in type(module).__name__:
             stacks = [join(path, k) for k, p in module._parameters.items() if _is_stack(p)]
             kinds["stacks"] += stacks
-            # Transformers marks most of those that multiply from the other side.
-            turned = getattr(module, "is_transposed", type(module).__name__.startswith("Llama4"))
-            kinds["transposed"] += stacks if turned else []
+            kinds["transposed"] += stacks if is_turned(module) else []
     if library_of_model(model) != "transformers":
         return with_roles(kinds, modules)
     head = model.get_output_embeddings()
@@ -90,12 +92,45 @@ def architecture_of(
                 if move.compute is None:
                     moves[move.sources[0]] = Move(move.shape, (key,))
         if any(key in own and move.sources[0] in shapes for key, move in moves.items()):
-            return _on_disk(of_model(model), moves, shapes)
+            live = of_model(model)
+            found = _on_disk(replace(live, initialized=_initialized(model, live)), moves, shapes)
+            if live.stacks and library_of_model(model) == "transformers" and keeps_stacks(model):
+                apart = frozenset(filter(is_one_expert, map(path_of, shapes)))
+                found = replace(found, unstacked=apart)
+            return found
     modules = checkpoint.manifest.modules if checkpoint else []
     classes = {place.float_path: place.record.class_name for place in places(modules)}
     found = from_names(recorded.config if recorded else {}, shapes, classes)
     # Transformers renames nothing in a model that it does not know.
     return replace(found, modules={}) if importlib.util.find_spec("transformers") else found
+
+
+def _initialized(model: Any, live: Architecture) -> frozenset[str]:
+    """Take the linear layers' weights from a model that has no data, and see who misses them."""
+    if library_of_model(model) != "transformers":
+        return frozenset()
+    paths = {model.get_submodule(path): path for path in live.linears}
+    taken = {layer: layer._parameters.pop("weight", None) for layer in paths}
+    missed = set()
+
+    def visit(module: nn.Module, owner: Any) -> None:
+        owner = module if library_of_model(module) else owner
+        while module._modules:
+            try:
+                owner._init_weights(module)
+            except Exception as error:
+                layer: Any = getattr(error, "obj", None)
+                if isinstance(layer, nn.Module) and layer in taken and layer not in missed:
+                    missed.add(layer)
+                    layer._parameters["weight"] = taken[layer]
+                    continue
+            break
+        for child in module.children():
+            visit(child, owner)
+
+    with torch.device("meta"), torch.no_grad():
+        visit(model, model)
+    return frozenset(paths[layer] for layer in missed)
 
 
 def _on_disk(live: Architecture, moves: Mapping[str, Move], shapes: Shapes) -> Architecture:
@@ -105,15 +140,17 @@ def _on_disk(live: Architecture, moves: Mapping[str, Move], shapes: Shapes) -> A
         path = path_of(key) if key not in live.stacks else key
         if path == key and key not in live.stacks:
             continue
-        kinds = [k for k in (*_KINDS, "heads", "routers", "vision") if path in getattr(live, k)]
+        kinds = [k for k in (*_KINDS, *_ROLES) if path in getattr(live, k)]
         for source in move.sources:
             by_expert = key in live.stacks and len(shapes.get(source, ())) == 2
             stored = source if key in live.stacks and not by_expert else path_of(source)
             # What is not made of whole rows could not be loaded packed, so it counts as no layer.
-            if move.compute and not move.runs:
+            if move.compute and not (move.runs or by_expert):
                 fields["recut"].add(stored)
                 continue
             for kind in kinds:
+                if by_expert and kind == "transposed":
+                    continue
                 fields["linears" if by_expert and kind == "stacks" else kind].add(stored)
             if by_expert:  # Its matrix keeps its number and name, below the stack's module.
                 number = next(p for p in stored.split(".")[::-1] if p.isdigit())

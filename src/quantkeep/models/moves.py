@@ -1,6 +1,6 @@
 """How transformers turns the tensors of a file into those of a model, and back.
 
-Its conversion tables rename keys, and stack, cut or reorder tensors. They are run here on stand-ins,
+Its conversion tables rename keys, and stack, cut or reorder tensors. They run here on stand-ins,
 never on weights: once without data for the shapes, and once on row numbers. Most conversions then
 prove to move only whole rows, which packed weights can follow without being decoded.
 """
@@ -10,11 +10,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from quantkeep.errors import UnsupportedError, listing
+from quantkeep.models.experts import stacking_converters
 
 Shapes = Mapping[str, tuple[int, ...]]
 _Convert = Callable[[Mapping[str, torch.Tensor]], dict[str, torch.Tensor]]
@@ -44,7 +46,8 @@ def loading_moves(model: Any, shapes: Shapes) -> dict[str, Move]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import rename_source_key
 
-    renamings, converters = _by_kind(get_model_conversion_mapping(model))
+    transforms = [*get_model_conversion_mapping(model), *stacking_converters(model)]
+    renamings, converters = _by_kind(transforms)
     own, prefix = model.state_dict(), model.base_model_prefix
 
     def route(key: str) -> tuple[str, str | None]:
@@ -137,10 +140,11 @@ def _traced(convert: _Convert, shapes: Shapes) -> Iterator[tuple[str, Move]]:
         if id(tensor) in unchanged:
             yield name, Move(shape, (unchanged[id(tensor)],))
         else:
-            yield (
-                name,
-                Move(shape, tuple(shapes), lambda x, k=name: convert(x)[k], runs.get(name, ())),
-            )  # type: ignore[misc]
+            yield name, Move(shape, tuple(shapes), partial(_one, convert, name), runs.get(name, ()))
+
+
+def _one(convert: _Convert, name: str, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return convert(tensors)[name]
 
 
 def _rows_of(convert: _Convert, shapes: Shapes, wanted: Shapes) -> dict[str, tuple[Run, ...]]:

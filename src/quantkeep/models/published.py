@@ -1,5 +1,6 @@
 """Giving a model's weights the names and shapes that ``save_pretrained`` would write."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -7,29 +8,56 @@ import msgspec
 import torch
 
 from quantkeep.container.reader import Checkpoint
-from quantkeep.formats.architecture import path_of
+from quantkeep.errors import UnsupportedError, listing
+from quantkeep.formats.architecture import Architecture, is_one_expert, path_of
 from quantkeep.models.architecture import architecture_of, model_for
-from quantkeep.models.moves import Move, saving_moves
+from quantkeep.models.moves import Move, Shapes, loading_moves, saving_moves
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.encodings.joined import window_of
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, materialize
 
 
-def published(source: Source) -> Source:
-    """Other tools go by those names. The result also knows its architecture."""
+def published(source: Source, restack: bool = True) -> Source:
+    """Other tools go by those names. The result also knows its architecture.
+
+    Quantizers cut stacks of experts into layers. Without ``restack``, those stay apart.
+    """
+    if source.find_architecture:
+        return source
     recorded = source.model_config
     if recorded and recorded.library == "transformers" and _may_be_live(source):
         source = _renamed(source)
+    source = _knowing(source)
+    if restack and any(map(is_one_expert, source.weights)) and source.architecture.unstacked:
+        return _knowing(_restacked(source))
+    return source
 
-    def shapes() -> dict[str, tuple[int, ...]]:
-        return {key: weight.float_shape for key, weight in source.weights.items()}
 
-    return replace(
-        source,
-        find_weights=lambda: source.weights,
-        find_architecture=lambda: architecture_of(recorded, shapes(), source.checkpoint),
-    )
+def _knowing(source: Source) -> Source:
+    def find() -> Architecture:
+        return architecture_of(source.model_config, _shapes(source.weights), source.checkpoint)
+
+    return replace(source, find_weights=lambda: source.weights, find_architecture=find)
+
+
+def _shapes(weights: Mapping[str, Weight]) -> Shapes:
+    return {key: weight.float_shape for key, weight in weights.items()}
+
+
+def _restacked(source: Source) -> Source:
+    model, apart = model_for(source.model_config, source.checkpoint), source.architecture.unstacked
+    cut = {key: weight for key, weight in source.weights.items() if path_of(key) in apart}
+    moves, own = loading_moves(model, _shapes(cut)), model.state_dict()
+    if lost := [repr(move.sources[0]) for key, move in moves.items() if key not in own]:
+        raise UnsupportedError(
+            f"{source.path} holds single experts, such as {listing(lost, 2)}, and how they lie in "
+            f"the stacks of {type(model).__name__} is not known. Load it with its own tool."
+        )
+    stacks = {key: _moved(key, move, cut) for key, move in moves.items()}
+    weights = {key: weight for key, weight in source.weights.items() if key not in cut}
+    weights |= {k: _moved(k, m, stacks) for k, m in saving_moves(model, _shapes(stacks)).items()}
+    return replace(source, find_weights=lambda: weights)
 
 
 def _may_be_live(source: Source) -> bool:
@@ -51,7 +79,7 @@ def _renamed(source: Source) -> Source:
     is_state = source.checkpoint and source.checkpoint.manifest.state
     if is_state and not weights.keys() <= model.state_dict().keys():
         return source
-    moves = saving_moves(model, {key: weight.float_shape for key, weight in weights.items()})
+    moves = saving_moves(model, _shapes(weights))
     moved = {key: _moved(key, move, weights) for key, move in moves.items()}
     names = {move.sources[0]: key for key, move in moves.items() if move.compute is None}
     ties = {names.get(a, a): names.get(b, b) for a, b in recorded.ties.items()}

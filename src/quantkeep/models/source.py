@@ -113,7 +113,8 @@ class _Live:
         tensor = self.saver.real(tensor)
         if tensor.is_meta and id(tensor) not in self.deferred.fetchers:
             raise UnsupportedError(f"{key!r} is a meta tensor, which has no data to dequantize.")
-        return self.deferred.fetchers.get(id(tensor), lambda: tensor)
+        fetch = self.deferred.fetchers.get(id(tensor), lambda: tensor)
+        return lambda: fetch().detach()
 
     def _encoded(self, key: str, layer: Layer) -> Encoded:
         parts: dict[str, Callable[[], torch.Tensor]] = {}

@@ -140,7 +140,7 @@ class TensorQuantizer(nn.Module):
         if self.calibrating:
             return tensor
         low, high = self._range_for(groups.detach())
-        grids = schemes.grids_for(scheme, low, high, tensor.dtype)
+        grids = schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(self, high))
         codes = schemes.encode(scheme, groups.detach(), grids).flatten(1)[:, : rows.shape[1]]
         rounded = evaluate(schemes.affine_of(scheme, Codes(codes, scheme.table), grids))
         # This is zero, but it carries the gradient, and any NaN that rounding would hide.
@@ -257,4 +257,11 @@ def next_grids(quantizer: TensorQuantizer, tensor: torch.Tensor) -> Grids:
     scheme = scheme_of(quantizer)
     groups = schemes.in_groups(quantizer._rows(tensor.detach()), scheme.group_size)
     with unmoved(quantizer):
-        return schemes.grids_for(scheme, *quantizer._range_for(groups), tensor.dtype)
+        low, high = quantizer._range_for(groups)
+    return schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(quantizer, high))
+
+
+def _ceiling(quantizer: TensorQuantizer, like: torch.Tensor) -> torch.Tensor | None:
+    """The magnitude that sets NVFP4's global scale, where several weights must share one."""
+    ceiling = quantizer._buffers.get("ceiling")
+    return None if ceiling is None else ceiling.to(like)

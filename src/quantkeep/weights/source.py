@@ -46,12 +46,12 @@ class Source:
     stored_layers: Callable[[], Iterable[Weight]] = tuple
     """The quantized weights that have a decoder, each without what is merged into it."""
 
-    find_architecture: Callable[[], Architecture] = Architecture
+    find_architecture: Callable[[], Architecture] | None = None
+    """There is one once ``published`` has given the weights their names on disk."""
 
     @cached_property
     def architecture(self) -> Architecture:
-        """Known once ``published`` has given the weights their names on disk."""
-        return self.find_architecture()
+        return (self.find_architecture or Architecture)()
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

@@ -22,6 +22,7 @@ from quantkeep.tensors.saver import to_blob
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, stream
 from quantkeep.writers.plan import ConvertReport, Options, Plan
+from quantkeep.writers.serving import servable
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -45,7 +46,8 @@ def plan(source: Source, options: Options) -> Plan:
     plain = {key: None for key, weight in source.weights.items() if weight.is_plain}
     decoded = tuple(key for key in source.weights if key not in plain)
     report = ConvertReport(decoded, tuple(plain), tuple(source.calibrated))
-    return Plan(manifest, blobs, dict(config_files(recorded, quantized=False)), report=report)
+    planned = Plan(manifest, blobs, dict(config_files(recorded, quantized=False)), report=report)
+    return servable(planned, source.architecture, options.runtime) if options.runtime else planned
 
 
 def with_dtype(
@@ -60,8 +62,7 @@ def with_dtype(
 
 
 def float_blob(weight: Weight, dtype: torch.dtype | None, source: Source) -> Blob:
-    shape = weight.shape[::-1] if weight.turned else weight.shape
-    like = torch.empty(shape, dtype=weight.dtype_for(dtype), device="meta")
+    like = torch.empty(weight.float_shape, dtype=weight.dtype_for(dtype), device="meta")
     if like.dtype not in CODE_BY_DTYPE:
         raise UnsupportedError(f"Safetensors cannot hold {weight.key!r}, of {like.dtype}.")
     return to_blob(weight.key, like, partial(stream, weight, dtype, source.release))

@@ -29,6 +29,7 @@ class Options:
 
     dtype: torch.dtype | None = None
     allow_lossy: bool = False
+    runtime: str | None = None
     single_file: bool = False
 
 
@@ -66,6 +67,8 @@ class Plan:
     report: ConvertReport = field(default_factory=lambda: ConvertReport((), (), ()))
     keeps_layout: bool = False
     """Whether the source's files that describe its quantization are true of the result too."""
+    served: bool = False
+    """Whether the runtimes' rules were applied to it."""
     converted: bool = False
     """Whether the source's side files are among ``side_files``."""
     access: Access = field(default_factory=Access)

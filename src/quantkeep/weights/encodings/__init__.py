@@ -39,11 +39,11 @@ class Encoded:
 class FetchedParts(Mapping[str, torch.Tensor]):
     """Parts that are fetched on first use, and let go with the description that used them."""
 
-    def __init__(self, parts: dict[str, Callable[[], torch.Tensor]]) -> None:
+    def __init__(self, parts: Mapping[str, Callable[[], torch.Tensor]]) -> None:
         self._parts = parts
 
     def __getitem__(self, role: str) -> torch.Tensor:
-        return self._parts[role]().detach()
+        return self._parts[role]()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parts)

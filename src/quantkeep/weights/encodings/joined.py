@@ -19,7 +19,7 @@ from quantkeep.weights.description import Affine, Description
 from quantkeep.weights.encodings import Encoded, Encoding, FetchedParts
 from quantkeep.weights.weight import Weight, chunks, describe, materialize
 
-STACK, WINDOW = "joined.stack", "joined.window"
+STACK, WINDOW, TURNED = "joined.stack", "joined.window", "joined.turned"
 
 
 def stack_of(members: Sequence[Encoded], shape: tuple[int, ...]) -> Encoded:
@@ -30,7 +30,7 @@ def stack_of(members: Sequence[Encoded], shape: tuple[int, ...]) -> Encoded:
         for at, member in enumerate(members)
         for role in member.parts
     }
-    attributes = {"members": list(map(_fields, members))}
+    attributes = _inputs(members[0]) | {"members": list(map(_fields, members))}
     return Encoded(STACK, FetchedParts(parts), attributes, shape, members[0].dtype)
 
 
@@ -43,9 +43,28 @@ def window_of(base: Encoded, start: int, shape: tuple[int, ...]) -> Encoded:
             return window_of(_member(base, at), start - starts[at], shape)
     if shape == base.shape:
         return base
-    inputs = {key: value for key, value in base.attributes.items() if key == "activation"}
-    attributes = inputs | {"base": _fields(base), "start": start}
-    return Encoded(WINDOW, base.parts, attributes, shape, base.dtype)
+    return Encoded(WINDOW, base.parts, _around(base) | {"start": start}, shape, base.dtype)
+
+
+def turned(base: Encoded) -> Encoded:
+    return Encoded(TURNED, base.parts, _around(base), base.shape[::-1], base.dtype)
+
+
+def _around(base: Encoded) -> dict[str, Any]:
+    return _inputs(base) | {"base": _fields(base)}
+
+
+def _inputs(member: Encoded) -> dict[str, Any]:
+    return {key: value for key, value in member.attributes.items() if key == "activation"}
+
+
+def transpose(encoded: Encoded) -> Description:
+    """The transpose of its ``base``, which is a matrix."""
+    base = _weight(_encoded(encoded.attributes["base"], encoded.parts, ""))
+    if encoded.shape != base.shape[::-1] or len(base.shape) != 2:
+        raise ValueError(f"its base has the shape {list(base.shape)}")
+    inner = describe(base)
+    return replace(inner, transposed=not inner.transposed)
 
 
 def stack(encoded: Encoded) -> Description:
@@ -67,7 +86,7 @@ def stack(encoded: Encoded) -> Description:
 
 
 def window(encoded: Encoded) -> Description:
-    """The rows of its ``base`` from ``start`` on, with the base's own codes where they part there."""
+    """The rows of its ``base`` from ``start`` on, with its own codes if they can part there."""
     base = _weight(_encoded(encoded.attributes["base"], encoded.parts, ""))
     first, count = encoded.attributes["start"], math.prod(encoded.shape[:-1])
     columns, inner = encoded.shape[-1], describe(base)
@@ -126,4 +145,4 @@ def _weight(member: Encoded) -> Weight:
     return Weight("a member of a joined weight", member.shape, member.dtype, member, None)
 
 
-ENCODINGS: dict[str, Encoding] = {STACK: stack, WINDOW: window}
+ENCODINGS: dict[str, Encoding] = {STACK: stack, WINDOW: window, TURNED: transpose}

@@ -75,6 +75,7 @@ def fake(encoded: Encoded) -> Description:
 
     ``amax``, and ``amin`` unless it is ``symmetric``, bound each group or the whole weight. Without
     them the ranges are the weight's own, and with ``whole`` there is one range for all of it.
+    A ``ceiling`` sets NVFP4's global scale in the place of the largest range.
     """
     scheme, count, columns, groups = _geometry(encoded)
     parts, transposed = dict(encoded.parts), bool(encoded.attributes["transposed"])
@@ -87,7 +88,9 @@ def fake(encoded: Encoded) -> Description:
     elif whole or scheme.name == "nvfp4":
         extremes = schemes.ranges(torch.stack(weight.aminmax()).view(1, 1, 2), scheme.symmetric)
         fixed, overall = extremes if whole else None, extremes[1]
-    grids = fixed and schemes.grids_for(scheme, *fixed, encoded.dtype)
+    ceiling = parts["ceiling"].float().reshape(()) if "ceiling" in parts else None
+    overall = overall if ceiling is None else ceiling
+    grids = fixed and schemes.grids_for(scheme, *fixed, encoded.dtype, ceiling)
 
     def read(start: int, stop: int) -> Affine:
         values = schemes.in_groups(matrix[start:stop], scheme.group_size)

@@ -14,8 +14,9 @@ from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import Manifest, StateRecord
 from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError, listing
-from quantkeep.formats.architecture import is_embedding
+from quantkeep.formats.architecture import is_embedding, path_of
 from quantkeep.models.config import config_files
+from quantkeep.models.experts import unstacked
 from quantkeep.models.published import published
 from quantkeep.tensors.memory import CODE_BY_DTYPE, bytes_of
 from quantkeep.weights.activations import activation_of, input_of
@@ -25,6 +26,7 @@ from quantkeep.weights.regroup import Matrix, as_matrix, first_rows, requantized
 from quantkeep.weights.scales import bad_scale
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, blame, describe, float_runs
+from quantkeep.writers.compressed_tensors.config import quantization_config, scheme_of
 from quantkeep.writers.compressed_tensors.layouts import (
     Layout,
     Part,
@@ -37,6 +39,7 @@ from quantkeep.writers.compressed_tensors.layouts import (
 )
 from quantkeep.writers.floats import float_blob, true_ties, with_dtype
 from quantkeep.writers.plan import ConvertReport, Options, Plan
+from quantkeep.writers.serving import servable
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ class _Choice:
 def plan(source: Source, options: Options) -> Plan:
     if options.single_file:
         raise UsageError("compressed-tensors needs a config.json, so give a folder to write to.")
-    source, dtype = published(source), options.dtype
-    choices = _choices(source)
+    source, dtype = unstacked(published(source, restack=False)), options.dtype
+    architecture, choices = source.architecture, _choices(source)
     layers = {
         key: (
             choice.matrix,
@@ -86,14 +89,16 @@ def plan(source: Source, options: Options) -> Plan:
     # A loader can tie only weights that are not packed.
     apart = {k: replace(w, identity=k) if k in layers else w for k, w in source.weights.items()}
     recorded, omitted = true_ties(source.model_config, apart)
-    blobs, groups, errors = [], dict[str, list[str]](), {}
+    blobs, schemes, errors = [], {}, {}
+    # Transformers cannot start a model whose initializer looks for the weight of a packed layer.
+    is_read = any(path_of(key) in architecture.initialized for key in layers)
+    in_words = not (is_read and options.runtime in (None, "transformers"))
     for key, weight in source.weights.items():
         if key not in layers:
             blobs += [] if key in omitted else [float_blob(weight, dtype, source)]
             continue
         (matrix, layout, inputs), module = layers[key], key.removesuffix(".weight")
-        scheme = _scheme(layout, inputs and inputs[0])
-        groups.setdefault(json.dumps(scheme), []).append(module)
+        scheme = schemes[module] = scheme_of(layout, inputs and inputs[0], in_words)
         parts = parts_of(matrix, layout, scheme["format"] == "pack-quantized")
         parts |= inputs[1] if inputs else {}
         blobs += [_blob(f"{module}.{name}", part) for name, part in parts.items()]
@@ -102,16 +107,21 @@ def plan(source: Source, options: Options) -> Plan:
             errors[key] = difference(float_runs(weight, None, source.release), written).largest
 
     usual = Counter(source.weights[key].dtype for key in layers).most_common(1)[0][0]
+    if any(layout.element == "fp4" for _, layout, _ in layers.values()):
+        usual = torch.bfloat16  # Compressed-tensors decodes FP4 to nothing else.
     recorded = with_dtype(recorded, dtype or usual, everywhere=True)
     files = config_files(recorded, quantized=False)
-    config = (recorded.config if recorded else {}) | {"quantization_config": _config(groups)}
+    settings = quantization_config(schemes, architecture)
+    config = (recorded.config if recorded else {}) | {"quantization_config": settings}
     files["config.json"] = json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
     state = StateRecord([blob.key for blob in blobs])
     manifest = Manifest(Registry().versions(), state=state, model_config=recorded)
     changed = {key: error for key, error in errors.items() if error}
     kept = tuple(key for key in source.weights if key not in layers)
     report = ConvertReport(tuple(layers), kept, tuple(dict.fromkeys(dropped)), changed, losses)
-    return Plan(manifest, blobs, dict(files), report=report)
+    return servable(
+        Plan(manifest, blobs, dict(files), report=report), architecture, options.runtime
+    )
 
 
 def _refusal(losses: dict[str, str]) -> UnsupportedError:
@@ -127,6 +137,12 @@ def _refusal(losses: dict[str, str]) -> UnsupportedError:
 
 def _choices(source: Source) -> dict[str, _Choice]:
     choices = {key: _choose(weight, source) for key, weight in source.weights.items()}
+    for key, choice in choices.items():
+        layout, is_bare = choice.layout, not activation_of(source.weights[key])
+        # Servers have no kernel for integer weights alone under one scale, so each row repeats it.
+        if layout and is_bare and (layout.element, layout.strategy) == ("int", "tensor"):
+            by_row = replace(layout, strategy="channel", block=(1, layout.block[1]))
+            choices[key] = replace(choice, layout=by_row)
     by_width: dict[object, dict[str, Layout]] = {}
     for key, choice in choices.items():
         if layout := choice.layout:
@@ -155,12 +171,13 @@ def _choose_for_codes(weight: Weight, source: Source) -> _Choice:
         unscaled = first.zero is None and first.offset is None and first.scale.numel() == 1
         if unscaled and first.codes.itemsize > 1 and first.scale.item() == 1:
             return _Choice()  # It has no codes to keep.
-    if (
-        module := weight.key.removesuffix(".weight")
-    ) in source.architecture.embeddings or is_embedding(module):
-        return _Choice()  # Transformers cannot load a packed one, and floats hold the same values.
-    if module in source.architecture.recut:
-        return _Choice()  # Transformers would cut its packed words as if they were weights.
+    module, architecture = path_of(weight.key), source.architecture
+    # Transformers cannot load these packed, and floats hold the same values. It would cut the words
+    # of a layer that it rearranges as if they were weights.
+    if module in architecture.embeddings or module in architecture.recut or is_embedding(module):
+        return _Choice()
+    if source.model_config and module in architecture.convolutions:
+        return _Choice()  # Beside a transformer's linear layers, they are small.
     is_linear = len(weight.shape) == 2 and not (weight.turned or description.transposed)
     if not (is_linear and weight.key.endswith(".weight")):
         return _Choice(loss="only linear layers are packed, so it becomes floats")
@@ -194,49 +211,6 @@ def _inputs(weight: Weight) -> tuple[dict[str, Any], dict[str, Part]] | None:
         if name == "input_zero_point"
         else constant([value], torch.float32)
         for name, value in found.values.items()
-    }
-
-
-def _scheme(layout: Layout, inputs: dict[str, Any] | None) -> dict[str, Any]:
-    weights: dict[str, Any] = {
-        "type": "int" if layout.element == "int" else "float",
-        "num_bits": layout.bits,
-        "symmetric": layout.symmetric,
-        "dynamic": False,
-        "strategy": layout.strategy,
-    }
-    if layout.strategy == "block":
-        weights["block_structure"] = list(layout.block)
-    elif layout.strategy.endswith("group"):
-        weights["group_size"] = layout.block[1]
-    if layout.scale_dtype.itemsize == 1:
-        weights["scale_dtype"] = str(layout.scale_dtype)
-    return {"format": _format(layout, inputs), "weights": weights, "input_activations": inputs}
-
-
-def _format(layout: Layout, inputs: dict[str, Any] | None) -> str:
-    """Choose as the library would, since servers go by the pair of format and scheme."""
-    kind = (inputs["type"], inputs["num_bits"]) if inputs else (None, None)
-    powers = layout.scale_dtype == torch.uint8
-    if layout.element == "fp4":
-        return "mxfp4-pack-quantized" if powers else "nvfp4-pack-quantized"
-    if layout.element == "fp8":
-        plain = "float-quantized" if kind == ("float", 8) else "naive-quantized"
-        return "mxfp8-quantized" if powers else plain
-    if kind[0] == "float":
-        return "naive-quantized"
-    return "int-quantized" if layout.bits == 8 and kind == ("int", 8) else "pack-quantized"
-
-
-def _config(groups: dict[str, list[str]]) -> dict[str, Any]:
-    schemes = [json.loads(scheme) | {"targets": modules} for scheme, modules in groups.items()]
-    formats = {scheme["format"] for scheme in schemes}
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {f"group_{at}": scheme for at, scheme in enumerate(schemes)},
-        "ignore": [],
     }
 
 

@@ -1,0 +1,54 @@
+"""Asking the serving runtimes about a plan, before anything is written."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quantkeep.container.swap import CONFIG
+from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.formats.architecture import Architecture
+from quantkeep.formats.loose import Stored
+from quantkeep.runtimes import objections, takers
+from quantkeep.runtimes.served import Objection, Served
+from quantkeep.writers.plan import Plan
+
+
+def servable(plan: Plan, architecture: Architecture, runtime: str | None) -> Plan:
+    """Refuse what any runtime would get silently wrong, and warn of what one would not load.
+
+    A named ``runtime`` is the only one that counts, and it must load the result too.
+    """
+    served = _as_served(plan, architecture)
+    found = {name: objections(name, served) for name in takers(served)}
+    every = [item for items in found.values() for item in items]
+    barring = objections(runtime, served) if runtime else [item for item in every if item.silent]
+    if barring:
+        right = [name for name, items in found.items() if not items]
+        way = f" It is right in {listing(right)}: name one with runtime= (--runtime)."
+        raise UnsupportedError(
+            f"The result would not be served as it is. {_said(barring)}{way if right else ''}"
+        )
+    if every and not runtime:
+        message = f"Not every runtime will load the result. {_said(every)}"
+        warnings.warn(message, QuantkeepWarning, stacklevel=6)
+    return replace(plan, served=True)
+
+
+def _as_served(plan: Plan, architecture: Architecture) -> Served:
+    blobs, config = {blob.key: blob for blob in plan.blobs}, plan.side_files.get(CONFIG)
+
+    def read(key: str) -> bytes:
+        data = blobs[key].data
+        return bytes(data) if isinstance(data, memoryview) else b"".join(map(bytes, data()))
+
+    tensors = {key: Stored(blob.dtype, blob.shape) for key, blob in blobs.items()}
+    settings = json.loads(config) if isinstance(config, bytes) else {}
+    return Served(settings, tensors, read, architecture)
+
+
+def _said(found: Sequence[Objection]) -> str:
+    return " ".join(
+        f"In {x.runtime}{', for ' * bool(x.layers)}{listing(x.layers, 3)}: {x.cause} {x.remedy}"
+        for x in found
+    )
