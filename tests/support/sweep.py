@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import io
 import re
+import resource
 import signal
 import sys
 import tempfile
@@ -183,6 +184,8 @@ def sweep(wanted):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # Some configs ask for gigabytes in a forward, however small their weights are.
+    resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
     transformers.logging.set_verbosity(50)
     transformers.logging.disable_progress_bar()
     sys.exit(sweep(sys.argv[1:]))

@@ -56,7 +56,7 @@ def plan(source: Source, job: Job) -> Plan:
     recorded, _ = true_ties(source.model_config, apart)
     manifest = msgspec.structs.replace(planned.manifest, model_config=recorded, quantized=True)
     files = config_files(manifest.model_config, quantized=True)
-    return replace(planned, side_files=dict(files), report=as_it_is(manifest))
+    return replace(planned, manifest=manifest, side_files=dict(files), report=as_it_is(manifest))
 
 
 def rounded(source: Source, job: Job) -> Source:
