@@ -9,9 +9,10 @@ import msgspec
 import torch
 
 from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
+from quantkeep.weights.composed import COMPOSED
 from quantkeep.weights.description import Codes
 from quantkeep.weights.encodings import Encoded
-from quantkeep.weights.encodings.quantkeep import COMPOSED, ROWS
+from quantkeep.weights.encodings.quantkeep import ROWS
 from quantkeep.weights.kernels.decode import decode_into
 from quantkeep.weights.schemes import SCHEMES, Grids, Scheme, affine_of
 from quantkeep.weights.weight import Weight, materialize

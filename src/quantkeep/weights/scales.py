@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 
 from quantkeep.errors import CorruptCheckpointError
+from quantkeep.weights.composed import COMPOSED
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.encodings.gguf import block_scales
-from quantkeep.weights.encodings.quantkeep import COMPOSED
 from quantkeep.weights.weight import Weight, blame
 
 _GRID = re.compile(r"scale|max\b|amin|SCB|divisor|zero|shift|offset|quant_map")

@@ -57,14 +57,22 @@ _FAMILIES = (
     "torchao",
     "torchao_qat",
 )
+"""Each is a module here, whose ``ENCODINGS`` has the names that start with its own."""
+_COMPOSITES = {"quantkeep.composed": "composed"}
+"""The start of a name, and its module in ``weights``.
+
+A weight that is made of other weights is decoded with ``weights.weight``, which imports this
+folder. So such decoders lie beside that module, and nothing in here imports it.
+"""
 
 
 @lru_cache(maxsize=256)
 def find_encoding(name: str) -> Any:
     """Return the decoder or the update of that name, or ``None``."""
-    for family in _FAMILIES:
-        if name.startswith(f"{family}."):
-            return importlib.import_module(f"{__name__}.{family}").ENCODINGS.get(name)
+    homes = _COMPOSITES | {f"{family}.": f"encodings.{family}" for family in _FAMILIES}
+    for start, home in homes.items():
+        if name.startswith(start):
+            return importlib.import_module(f"quantkeep.weights.{home}").ENCODINGS.get(name)
     return None
 
 

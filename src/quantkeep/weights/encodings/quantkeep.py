@@ -1,27 +1,23 @@
-"""The built-in quantizer's weights, and any other weight as a ``QuantizedTensor`` presents it.
+"""The built-in quantizer's weights.
 
 ``rows`` and ``fake`` see a weight as a matrix of its first dimension by all the others, or with the
 attribute ``transposed`` as the transpose of its two dimensions. ``scheme`` names one of
-``quant.schemes``, and ``group_size`` is null for whole rows. The last group of a row may be short.
+``weights.schemes``, and ``group_size`` is null for whole rows. A row's last group may be short.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
 
 from quantkeep.formats.checks import positive
-from quantkeep.tensors.memory import DTYPE_BY_NAME
 from quantkeep.weights import schemes
 from quantkeep.weights.description import Affine, Codes, Description
 from quantkeep.weights.encodings import Encoded, Encoding, require_part
 from quantkeep.weights.schemes import Grids, Scheme
-from quantkeep.weights.weight import Weight, describe, materialize
 
-ROWS, FAKE, COMPOSED = "quantkeep.rows", "quantkeep.fake", "quantkeep.composed"
+ROWS, FAKE = "quantkeep.rows", "quantkeep.fake"
 
 
 def attributes_of(scheme: Scheme, transposed: bool) -> dict[str, Any]:
@@ -105,39 +101,4 @@ def fake(encoded: Encoded) -> Description:
     return Description(count, columns, read, transposed=transposed, divisor=divisor)
 
 
-def composed(encoded: Encoded) -> Description:
-    """Another weight, after its ``updates``, transposed if ``turned``, and cast to this dtype.
-
-    ``base`` and each update have an ``encoding``, its ``attributes``, a ``shape`` and a ``dtype``.
-    A base without an encoding is the part ``weight``. Update ``i`` has the parts named ``+i.role``.
-    """
-    found = encoded.attributes
-    base = _inner(found["base"], encoded.parts, "")
-    updates = [_inner(item, encoded.parts, f"+{at}.") for at, item in enumerate(found["updates"])]
-    turned = bool(found["turned"])
-    if encoded.shape != (base.shape[::-1] if turned else base.shape):
-        raise ValueError(f"its base has the shape {list(base.shape)}")
-    values = base if base.encoding else lambda: base.parts["weight"]
-    weight = Weight("a composed weight", base.shape, base.dtype, values, None, tuple(updates))
-    if base.encoding and not updates:
-        inner = describe(weight)
-        return replace(inner, transposed=inner.transposed != turned, through=base.dtype)
-    count, columns = (base.shape or (1,))[0], math.prod(base.shape[1:])
-    whole = cache(lambda: materialize(weight).reshape(count, columns))
-
-    def read(start: int, stop: int) -> Affine:
-        return Affine(whole()[start:stop], (count, columns), whole().new_ones(1, 1), base.dtype)
-
-    return Description(count, columns, read, step=count, transposed=turned)
-
-
-def _inner(fields: Mapping[str, Any], parts: Mapping[str, torch.Tensor], prefix: str) -> Encoded:
-    if fields["encoding"] == COMPOSED:
-        raise ValueError("a composed weight cannot hold another")
-    roles = [role for role in parts if role.startswith(prefix) and (prefix or role[:1] != "+")]
-    own = {role.removeprefix(prefix): parts[role] for role in roles}
-    shape, dtype = tuple(fields["shape"]), DTYPE_BY_NAME[fields["dtype"]]
-    return Encoded(fields["encoding"] or "", own, fields["attributes"], shape, dtype)
-
-
-ENCODINGS: dict[str, Encoding] = {ROWS: rows, FAKE: fake, COMPOSED: composed}
+ENCODINGS: dict[str, Encoding] = {ROWS: rows, FAKE: fake}
