@@ -11,6 +11,7 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
+from quantkeep.formats.activation import FP8_TOKENS, in_groups, input_attributes
 from quantkeep.formats.checks import (
     FLOAT8,
     FLOATS,
@@ -56,17 +57,17 @@ def read(files: StoredFiles) -> Found:
             found.turned.extend([key] if files.is_conv1d(key) else [])
             continue
         if code in FLOAT8 and scale:
-            layer = _fp8(files, key, scale, dtype, settings)
+            layer, width = _fp8(files, key, scale, dtype, settings)
             if not settings:
                 _require_multiplier(files, scale)
         elif code in ("I8", "U8", "F4") and scale:
-            layer = _fp4(files, key, scale, dtype)
+            layer, width = _fp4(files, key, scale, dtype), None
         elif code in FLOAT8 and len(files.entry(key).shape) > 1:
             raise files.error(key, "holds FP8 codes, but its scale is missing")
         else:
             continue
         found.layers[key] = layer
-        _describe_input(files, key, layer, scheme, found)
+        _describe_input(files, key, scheme, width, found)
 
     parts = {part for layer in found.layers.values() for part in layer.parts.values()}
     for key in keys:
@@ -134,27 +135,31 @@ def _divided(
         if squeezed(files.entry(scale).shape) != squeezed(rows):
             files.entry(scale, rows)
     files.entry(scale, None, *FLOATS)
-    layer = _fp8(files, key, scale, dtype, {"weight_block_size": block})
+    layer, _ = _fp8(files, key, scale, dtype, {"weight_block_size": block})
     layer.encoding = "fp8.divided"
     return layer
 
 
 def _fp8(
     files: StoredFiles, key: str, scale: str, dtype: str, settings: dict[str, Any]
-) -> LayerRecord:
+) -> tuple[LayerRecord, int | None]:
+    """Return the layer, and the width of its blocks if it has the ``"block"`` strategy."""
     entry = files.entry(key)
     if len(entry.shape) < 2 or 0 in entry.shape:
         raise files.error(key, f"has a scale, but the shape {list(entry.shape)} is no matrix")
-    label, block = _block(files, key, scale, settings)
+    strategy, block = _block(files, key, scale, settings)
+    label, width = strategy, None
+    if block and strategy == "block":
+        label, width = f"{block[0]}x{block[1]}", block[1]
     parts, attributes = {"weight": key, "scale": scale}, {"block": block} if block else {}
     scheme = f"fp8 {FLOAT8[entry.dtype]} {label}"
-    return LayerRecord(scheme, dtype, entry.shape, parts, "fp8.scaled", attributes)
+    return LayerRecord(scheme, dtype, entry.shape, parts, "fp8.scaled", attributes), width
 
 
 def _block(
     files: StoredFiles, key: str, scale: str, settings: dict[str, Any]
 ) -> tuple[str, list[int] | None]:
-    """Return a label, and the rows and columns that share a scale unless all of them do."""
+    """Return a strategy, and the rows and columns that share a scale unless all of them do."""
     *stack, rows, columns = files.entry(key).shape
     shape = files.entry(scale, None, *SCALE_DTYPES).shape
     block = settings.get("weight_block_size")
@@ -177,7 +182,7 @@ def _block(
             grid = (*stack, -(-rows // tall), -(-columns // wide))
             if math.prod(grid) > 1 or math.prod(shape) > 1:
                 files.entry(scale, grid)
-            return f"{tall}x{wide}", [tall, wide]
+            return "block", [tall, wide]
         case None:
             raise files.error(
                 scale,
@@ -216,8 +221,10 @@ def _activation_scheme(files: StoredFiles) -> str | None:
 
 
 def _describe_input(
-    files: StoredFiles, key: str, layer: LayerRecord, scheme: str | None, found: Found
+    files: StoredFiles, key: str, scheme: str | None, width: int | None, found: Found
 ) -> None:
+    """Block kernels scale their input in groups as wide as a block, and the others by token."""
+    layer = found.layers[key]
     if scale := _companion(files, key, _INPUT_SCALES):
         layer.parts["activation_scale"] = scale
         found.calibrated.append(key.rpartition(".")[0])
@@ -227,7 +234,4 @@ def _describe_input(
     elif scheme == "static":
         raise files.error(key, "has no activation scale, though activation_scheme is static")
     elif scheme == "dynamic":
-        width = layer.attributes.get("block", [0, 0])[1]
-        grouped = width and not layer.scheme.endswith(("tensor", "channel"))
-        activation = float8_input("group" if grouped else "token", dynamic=True)
-        layer.attributes["activation"] = activation | ({"group_size": width} if grouped else {})
+        layer.attributes |= input_attributes(in_groups(8, width) if width else FP8_TOKENS)

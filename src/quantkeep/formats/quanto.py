@@ -50,10 +50,10 @@ def read(files: StoredFiles) -> Found:
             if key in files:
                 raise files.error(key, "is stored both as floats and as codes")
             if f"{key}._data" in files:
-                layer = _bytes(files, key)
+                stored, layer = _bytes(files, key)
             else:
-                layer = _bits(files, key, qtype, has_convolutions())
-            if settings and (stored := layer.scheme.split()[0]) != qtype:
+                stored, layer = _bits(files, key, qtype, has_convolutions())
+            if settings and stored != qtype:
                 raise files.error(
                     key, f"is {stored}, but the quantization map says {qtype}. Correct the map"
                 )
@@ -80,13 +80,13 @@ def _qtype(files: StoredFiles, key: str, name: Any) -> str | None:
     return None if name == "none" else name
 
 
-def _bytes(files: StoredFiles, key: str) -> LayerRecord:
+def _bytes(files: StoredFiles, key: str) -> tuple[str, LayerRecord]:
     parts = {f"weight.{name}": f"{key}.{name}" for name in ("_data", "_scale")}
     data = files.entry(parts["weight._data"], None, *_BYTES.values())
     _require_scales(files, parts["weight._scale"], data.shape)
     qtype = next(name for name, code in _BYTES.items() if code == data.dtype)
     dtype = files.dtype_of(parts["weight._scale"])
-    return LayerRecord(f"{qtype} per-row", dtype, data.shape, parts, "quanto.bytes")
+    return qtype, LayerRecord(f"{qtype} per-row", dtype, data.shape, parts, "quanto.bytes")
 
 
 def _require_scales(files: StoredFiles, key: str, codes: tuple[int, ...]) -> None:
@@ -97,7 +97,9 @@ def _require_scales(files: StoredFiles, key: str, codes: tuple[int, ...]) -> Non
         raise files.error(key, f"has shape {list(shape)}, which does not fit {list(codes)} codes")
 
 
-def _bits(files: StoredFiles, key: str, qtype: str | None, has_convolutions: bool) -> LayerRecord:
+def _bits(
+    files: StoredFiles, key: str, qtype: str | None, has_convolutions: bool
+) -> tuple[str, LayerRecord]:
     parts = {f"weight.{name}": f"{key}.{name}" for name in ("_data._data", "_scale", "_shift")}
     data, scale, shift = parts.values()
     packed, grid = files.entry(data, None, "U8").shape, files.entry(scale)
@@ -113,8 +115,8 @@ def _bits(files: StoredFiles, key: str, qtype: str | None, has_convolutions: boo
         raise unsupported(files, data, f"may be qint4 or qint2. Put {_MAPS[1]} beside the weights")
     bits = _BITS[qtype] if qtype in _BITS and _BITS[qtype] in widths else widths[0]
     shape = _shape(files, key, codes, has_convolutions)
-    scheme = _scheme(f"qint{bits}", _group_size(shape))
-    return LayerRecord(scheme, files.dtype_of(scale), shape, parts, "quanto.bits", {"bits": bits})
+    scheme, dtype = _scheme(stored := f"qint{bits}", _group_size(shape)), files.dtype_of(scale)
+    return stored, LayerRecord(scheme, dtype, shape, parts, "quanto.bits", {"bits": bits})
 
 
 def _scheme(qtype: str, group_size: int | None) -> str:

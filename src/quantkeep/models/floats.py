@@ -13,6 +13,7 @@ from quantkeep.models.capture import layers_of, own_tensors
 from quantkeep.models.walk import Node
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.saver import TensorSaver
+from quantkeep.weights.labels import facts_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def float_nodes(nodes: list[Node]) -> Iterator[Node]:
 def _replaces_conv1d(node: Node, layer: Layer, holders: dict[str, nn.Module]) -> bool:
     """Such a layer keeps no record of it, but its name and its parent's class tell."""
     parent, _, name = node.float_path.rpartition(".")
-    if name not in CONV1D_NAMES or "transposed" in layer.scheme:
+    if name not in CONV1D_NAMES or facts_of(layer.scheme).transposed:
         return False
     homes = (sys.modules.get(cls.__module__) for cls in type(holders[parent]).__mro__)
     is_linear = hasattr(node.module, "in_features")

@@ -14,6 +14,7 @@ from quantkeep.errors import UnsupportedError
 from quantkeep.quant.recipe import Recipe, decode, parse
 from quantkeep.quant.torchscript import refuse_in_torchscript_files
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float, span
+from quantkeep.weights.labels import facts_of
 from quantkeep.weights.weight import chunks
 
 aten = torch.ops.aten
@@ -146,6 +147,7 @@ def _rebuild(
     parameter: bool,
     trains: bool,
 ) -> torch.Tensor:
+    """Files of ``torch.save`` name this function, so it keeps its place and its arguments."""
     tensor = QuantizedTensor([part.view(dtype) for part, dtype in parts], text, window)
     return nn.Parameter(tensor, trains) if parameter else tensor.requires_grad_(trains)
 
@@ -222,7 +224,8 @@ def _view(func: Any, tensor: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _row_parts(tensor: QuantizedTensor) -> list[torch.Tensor]:
-    parts, per_tensor = parts_of(tensor), "per-tensor" in tensor.scheme
+    """The codes, which come first, and each grid that has a row for each row of them."""
+    parts, per_tensor = parts_of(tensor), facts_of(tensor.scheme).per_tensor
     return parts[:1] if per_tensor else [part for part in parts if part.ndim == 2]
 
 

@@ -13,6 +13,9 @@ from typing import Literal
 
 import torch
 
+Element = Literal["int", "fp8", "fp4", "other"]
+"""What codes stand for: integers, E4M3, E2M1, or any other table, such as NF4's."""
+
 
 @dataclass(frozen=True)
 class Codes:
@@ -51,15 +54,19 @@ class Affine:
     """A 2-D tensor holds the values themselves."""
     block: tuple[int, int]
     """Rows and columns. The last block each way may be short."""
-    scale: "torch.Tensor | Affine"
+    scale: torch.Tensor
     compute: torch.dtype
     zero: torch.Tensor | None = None
-    offset: "torch.Tensor | Affine | None" = None
+    offset: torch.Tensor | None = None
     divide: bool = False
     """Divide by the scale instead."""
     post: float | None = None
     group_index: torch.Tensor | None = None
     """Each column's column in the grids, where blocks are not runs of neighbours."""
+
+    def code_values(self) -> torch.Tensor:
+        """What the codes stand for before any grid applies, in float32."""
+        return self.codes.values() if isinstance(self.codes, Codes) else self.codes.float()
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,10 @@ class Description:
     """For NVFP4, what each block's E4M3 scale was divided by. The scales already include it."""
     skim: Callable[[int, int], Affine] | None = None
     """A ``read`` whose codes have no data, where unpacking them takes time."""
+    element: Element | None = None
+    """A decoder states this only where its codes have no table, and are not integers."""
+    bits: int | None = None
+    """A decoder states the codes' width only where they have no table, or use a part of it."""
 
 
 def integers(bits: int, *, signed: bool = False, bias: int = 0) -> torch.Tensor:

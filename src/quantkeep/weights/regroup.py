@@ -1,156 +1,124 @@
-"""A weight as outputs by inputs, with scales along each row, however its source arranged them."""
+"""A weight as outputs by inputs, with scales along each row, however its source arranged them.
+
+A decoder describes the matrix that its packing has, which may be the flattened weight in rows of
+one group, with breaks between slabs. Writers need the weight's own rows.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
-from quantkeep.weights.description import Affine, Codes, Description
-from quantkeep.weights.kernels.reference import grid_of
-from quantkeep.weights.weight import Weight, blame, describe, float_runs
+from quantkeep.errors import UnsupportedError
+from quantkeep.weights.description import E2M1, Affine, Codes, Description, Element, floats
+from quantkeep.weights.weight import Weight, blame, describe
 
 _RUN_VALUES = 1 << 21
 _RUN_ROWS = 32
 """Runs start at multiples of this, so that a column of their zero points fills whole words."""
+_GRIDS = ("scale", "zero", "offset")
 
 
-class Rows(NamedTuple):
-    """``(codes - zero) * scale``. The grids have a row for each row of codes."""
+def as_matrix(description: Description, shape: tuple[int, ...]) -> Description:
+    """Describe the same values in the same order, as a matrix of this shape.
 
-    codes: Codes | torch.Tensor
-    scale: torch.Tensor
-    zero: torch.Tensor | None
-
-    def values(self) -> torch.Tensor:
-        return self.codes.values() if isinstance(self.codes, Codes) else self.codes.float()
-
-
-@dataclass(frozen=True)
-class Matrix:
-    shape: tuple[int, int]
-    block: tuple[int, int]
-    """The rows and columns that share a scale."""
-    compute: torch.dtype
-    table: torch.Tensor | None
-    """The value of each code, where codes are not values themselves."""
-    runs: Callable[[bool], Iterator[Rows]]
-    """Yields all the rows. Given ``False``, their codes may have no data."""
-    refolded: bool = False
-    """Whether divisors, factors or offsets were folded into the scales and zero points."""
-    divisor: float | None = None
-
-
-def as_matrix(weight: Weight, release: Callable[[], None]) -> Matrix:
-    """Rearrange a weight of two dimensions that is not transposed, and has no group index."""
-    rows, columns = weight.shape
-    description = describe(weight)
+    It has no breaks, and states its ``element`` and ``bits``. Each grid is in the compute dtype,
+    with a row for each row of codes. No number changes: offsets, divisors and the group index stay
+    as they are, for the writer to keep or to fold.
+    """
+    (rows, columns), width = shape, description.columns
     first = first_rows(description)
-    tall, wide = min(first.block[0], rows), min(first.block[1], description.columns)
-    if description.columns != columns:
-        tall, wide = 1, math.gcd(wide, description.columns, columns)
-    elif first.block[0] > rows and wide < columns:
-        tall = first.block[0]
+    wide = min(first.block[1], width)
+    if width != columns:
+        if first.group_index is not None:
+            raise UnsupportedError(f"Scattered groups cannot be cut into rows of {columns}.")
+        wide = math.gcd(wide, width, columns)  # No group may straddle a row of either matrix.
 
-    def runs(with_codes: bool) -> Iterator[Rows]:
-        with blame(weight):
-            # A description may hold copies, so none is kept between passes.
-            for run in _runs(describe(weight), (rows, columns), wide, with_codes):
-                yield run
-                release()
+    def regrouped(read: Callable[[int, int], Affine], start: int, stop: int) -> Affine:
+        low, high = start * columns // width, -(-stop * columns // width)
+        cuts = sorted({low, high, *(at for at in description.breaks if low < at < high)})
+        pieces = [_by_row(read(*span), wide) for span in itertools.pairwise(cuts)]
+        if len(pieces) == 1 and width == columns:
+            return pieces[0]
+        return _joined(pieces, stop - start, columns)
 
-    return Matrix(
-        (rows, columns),
-        (tall, wide),
-        first.compute,
-        first.codes.table if isinstance(first.codes, Codes) else None,
-        runs,
-        first.divide
-        or first.post is not None
-        or first.offset is not None
-        or description.through not in (None, weight.dtype),
-        None if description.divisor is None else description.divisor.item(),
+    table = first.codes.table if isinstance(first.codes, Codes) else None
+    return replace(
+        description,
+        rows=rows,
+        columns=columns,
+        read=partial(regrouped, description.read),
+        skim=description.skim and partial(regrouped, description.skim),
+        step=math.lcm(columns, description.step * width) // columns,
+        breaks=(),
+        element=description.element or _element(table),
+        bits=description.bits or (8 if table is None else (len(table) - 1).bit_length()),
     )
 
 
 def first_rows(description: Description) -> Affine:
+    """The cheapest read. All others have its table, its kinds of grid and its compute dtype."""
     stop = min(description.step, description.rows, *filter(None, description.breaks))
     return (description.skim or description.read)(0, stop)
 
 
-def _runs(
-    description: Description, shape: tuple[int, int], wide: int, with_codes: bool
-) -> Iterator[Rows]:
-    (rows, columns), width = shape, description.columns
-    unit = math.lcm(_RUN_ROWS * columns, description.step * width)
-    size = max(1, _RUN_VALUES // unit) * unit
-    read = description.read if with_codes else description.skim or description.read
-    for first in range(0, rows * columns, size):
-        count = min(size, rows * columns - first) // columns
-        start, stop = first // width, min((first + size) // width, description.rows)
-        cuts = sorted({start, stop, *(at for at in description.breaks if start < at < stop)})
-        pieces = [_by_row(read(*span), wide) for span in itertools.pairwise(cuts)]
-        codes, scale, zero = pieces[0] if len(pieces) == 1 else _joined(pieces)
-        if width != columns:
-            fold = partial(_folded, count=count)
-            if isinstance(codes, Codes):
-                codes = Codes(fold(codes.indices(), columns), codes.table)
-            else:
-                codes = fold(codes, columns)
-            scale = fold(scale, columns // wide)
-            zero = None if zero is None else fold(zero, columns // wide)
-        yield Rows(codes, scale, zero)
+def matrix_runs(weight: Weight, release: Callable[[], None], with_codes: bool) -> Iterator[Affine]:
+    """Yield all the rows of a weight of two dimensions, as ``as_matrix`` gives them.
+
+    A description may hold copies, so each pass makes its own, and a plan need keep none.
+    """
+    with blame(weight):
+        matrix = as_matrix(describe(weight), weight.shape)
+        read = matrix.read if with_codes else matrix.skim or matrix.read
+        unit = math.lcm(_RUN_ROWS, matrix.step)
+        count = max(1, _RUN_VALUES // (unit * matrix.columns)) * unit
+        for start in range(0, matrix.rows, count):
+            yield read(start, min(start + count, matrix.rows))
+            release()
 
 
-def _folded(tensor: torch.Tensor, width: int, count: int) -> torch.Tensor:
-    return tensor.reshape(-1)[: count * width].view(count, width)
+def _element(table: torch.Tensor | None) -> Element:
+    if table is None or table.equal(table.round()):
+        return "int"
+    if table.equal(E2M1.to(table.device)):
+        return "fp4"
+    return "fp8" if table is floats(torch.float8_e4m3fn) else "other"
 
 
-def _by_row(affine: Affine, wide: int) -> Rows:
+def _by_row(affine: Affine, wide: int) -> Affine:
     (rows, columns), (tall, source_wide) = affine.codes.shape, affine.block
     groups, repeats = -(-columns // wide), min(source_wide, columns) // wide
 
-    def spread(item: torch.Tensor | Affine) -> torch.Tensor:
-        grid = grid_of(item, affine.compute)
+    def spread(grid: torch.Tensor) -> torch.Tensor:
+        grid = grid.to(affine.compute)
         if len(grid) > 1 and tall > 1:
             grid = grid.repeat_interleave(tall, 0)[:rows]
         if repeats > 1:
             grid = grid.repeat_interleave(repeats, 1)[:, :groups]
         return grid.expand(rows, groups)
 
-    scale, zero = spread(affine.scale), None if affine.zero is None else spread(affine.zero)
-    if affine.divide:
-        scale = scale.double().reciprocal().float()
-    if affine.offset is not None:
-        steps = (spread(affine.offset).float() / scale.float()).nan_to_num(0)
-        zero = -steps if zero is None else zero - steps
-    if affine.post is not None:
-        scale = scale.float() * affine.post
-    return Rows(affine.codes, scale, zero)
+    zero, offset = (None if item is None else spread(item) for item in (affine.zero, affine.offset))
+    return replace(affine, block=(1, wide), scale=spread(affine.scale), zero=zero, offset=offset)
 
 
-def _joined(pieces: list[Rows]) -> Rows:
-    first = pieces[0].codes
-    data = torch.cat([c.indices() if isinstance(c, Codes) else c for c, _, _ in pieces])
-    zeros = [zero for _, _, zero in pieces if zero is not None]
-    return Rows(
-        Codes(data, first.table) if isinstance(first, Codes) else data,
-        torch.cat([scale for _, scale, _ in pieces]),
-        torch.cat(zeros) if zeros else None,
+def _joined(pieces: list[Affine], rows: int, columns: int) -> Affine:
+    """Lay the pieces end to end, and cut new rows from them. What is left over is padding."""
+
+    def recut(tensors: list[torch.Tensor], width: int) -> torch.Tensor:
+        whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        return whole.reshape(-1)[: rows * width].view(rows, width)
+
+    first = pieces[0]
+    data = [p.codes.indices() if isinstance(p.codes, Codes) else p.codes for p in pieces]
+    codes, groups = recut(data, columns), -(-columns // first.block[1])
+    scale, zero, offset = ([getattr(piece, name) for piece in pieces] for name in _GRIDS)
+    return replace(
+        first,
+        codes=Codes(codes, first.codes.table) if isinstance(first.codes, Codes) else codes,
+        scale=recut(scale, groups),
+        zero=None if first.zero is None else recut(zero, groups),
+        offset=None if first.offset is None else recut(offset, groups),
     )
-
-
-def requantized(weight: Weight, release: Callable[[], None]) -> Matrix:
-    """Round a weight's float values to int8, with a scale for each row."""
-    rows, columns = weight.shape
-
-    def runs(with_codes: bool) -> Iterator[Rows]:
-        for values in float_runs(weight, None, release):
-            largest = values.abs().amax(1, keepdim=True).float()
-            scale = (largest / 127).to(weight.dtype).clamp_(min=torch.finfo(weight.dtype).tiny)
-            yield Rows((values.float() / scale).round_().clamp_(-127, 127), scale, None)
-
-    return Matrix((rows, columns), (1, columns), weight.dtype, None, runs, refolded=True)

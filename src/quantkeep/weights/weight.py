@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,12 +16,15 @@ from quantkeep.tensors.memory import bytes_of, huge_empty, is_wide_float
 from quantkeep.weights.description import Description
 from quantkeep.weights.encodings import Encoded, find_encoding
 from quantkeep.weights.kernels import decode as kernel
+from quantkeep.weights.labels import facts_of
 
 _PIECE_VALUES = 1 << 20
 """How much is in flight while streaming."""
 _TASK_VALUES = 1 << (21 if kernel.WIDTH else 19)
 """How much one thread decodes at a time. Torch needs its steps to stay in the cache, while the C
 kernel would spend less on so small a task than Python does."""
+_WIDTH_IN_LABEL = ("torchao.int8", "compressed_tensors.unpacked", "quantkeep.composed")
+"""The first two keep a code in each byte, however narrow, and the third may hold either."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,10 @@ class Weight:
 def describe(weight: Weight) -> Description:
     """Describe the base of a weight that has an encoding."""
     assert isinstance(weight.base, Encoded)
-    return _decoder(weight, weight.base.encoding)(weight.base)
+    description: Description = _decoder(weight, weight.base.encoding)(weight.base)
+    if description.bits is None and weight.base.encoding in _WIDTH_IN_LABEL:
+        return replace(description, bits=facts_of(weight.scheme).bits)
+    return description
 
 
 def check(weight: Weight) -> None:

@@ -57,7 +57,7 @@ def _block_scales(encoded: Encoded, blocks: int) -> Callable[[int, int], torch.T
         offset = _vector(encoded, "weight.nested_offset", 1, *_FLOATS).to(codes.device)
     dtype = _FLOAT_BY_NAME[encoded.attributes.get("nested_dtype", "float32")]
 
-    # A nested Affine would make every read start at an outer block, and the pieces far larger.
+    # A read may start inside an outer block. Whole ones would make the pieces far larger.
     def scales(start: int, stop: int) -> torch.Tensor:
         spread = outer[start // size : -(-stop // size), None].expand(-1, size).flatten()
         values = table.index_select(0, codes[start:stop].int())

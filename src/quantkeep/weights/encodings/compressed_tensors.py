@@ -21,7 +21,7 @@ import torch
 
 from quantkeep.formats.checks import is_count
 from quantkeep.weights.bits import bit_stream
-from quantkeep.weights.description import E2M1, Affine, Codes, Description, byte_codes
+from quantkeep.weights.description import E2M1, Affine, Codes, Description, Element, byte_codes
 from quantkeep.weights.encodings import Encoded, Encoding, require_part
 
 _POWERS_OF_TWO = torch.tensor(
@@ -210,6 +210,7 @@ _FLOATS: dict[int, tuple[float, Callable[[torch.Tensor], torch.Tensor]]] = {
     6: (7.5, lambda values: _nearest(values, 0.125).copysign(values)),
     8: (448.0, lambda values: values.to(torch.float8_e4m3fn).to(values.dtype)),
 }
+_SMALL_FLOATS: dict[int, Element] = {4: "fp4", 8: "fp8"}
 
 
 def fake(encoded: Encoded) -> Description:
@@ -245,7 +246,8 @@ def fake(encoded: Encoded) -> Description:
             scaled += spread(zero.to(weight.dtype), stop - start)
         return rounded(scaled.clamp_(*torch.tensor([low, high], device=scaled.device)))
 
-    return grids.describe(codes)
+    element: Element = "int" if kind == "int" else _SMALL_FLOATS.get(bits, "other")
+    return replace(grids.describe(codes), element=element, bits=bits)
 
 
 def dense(encoded: Encoded) -> Description:
@@ -273,10 +275,10 @@ def _stacked(describe: Encoding) -> Encoding:
         def read(start: int, stop: int) -> Affine:
             return matrix(start // rows).read(start % rows, start % rows + stop - start)
 
-        if matrix(0).step != 1:
+        if (first := matrix(0)).step != 1:
             raise ValueError("a stack cannot have blocks of several rows")
         breaks = tuple(range(rows, count * rows, rows))
-        return Description(count * rows, columns, read, breaks=breaks)
+        return replace(first, rows=count * rows, read=read, breaks=breaks, divisor=None)
 
     return decode
 

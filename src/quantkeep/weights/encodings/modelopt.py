@@ -118,7 +118,8 @@ def _fake(encoded: Encoded, shape: _Shape) -> Description:
             affine = _quantize(values, amax if amax is None else amax.to(values.device), stage)
         return affine
 
-    return Description(rows, columns, read, breaks=tuple(range(height, rows, height)))
+    bits = stages[-1]["bits"] if stages and stages[-1]["element"] == "int" else None
+    return Description(rows, columns, read, breaks=tuple(range(height, rows, height)), bits=bits)
 
 
 def _bytes(

@@ -285,7 +285,8 @@ def fake(encoded: Encoded) -> Description:
         block = (len(rows) if axis is None else 1, rows.shape[1])
         return Affine((rows / scale).round_().add_(zero), block, scale, torch.float32, zero)
 
-    return replace(computed, read=read)
+    bits = int(settings["quant_max"] - settings["quant_min"]).bit_length()
+    return replace(computed, read=read, bits=bits)
 
 
 def folded_bias(encoded: Encoded, shift: torch.Tensor, first: int) -> torch.Tensor:

@@ -92,7 +92,7 @@ def _fake(encoded: Encoded) -> Description:
         codes = (groups * scale.reciprocal()[..., None]).round_() + zero[..., None]
         return _scaled(codes.clamp_(low, high), scale, zero, encoded.dtype)
 
-    return Description(len(weight), weight.shape[1], read)
+    return Description(len(weight), weight.shape[1], read, bits=int(high - low).bit_length())
 
 
 def _fake_int4(encoded: Encoded) -> Description:
@@ -109,7 +109,7 @@ def _fake_int4(encoded: Encoded) -> Description:
         codes = ((groups - least[..., None]) / scale[..., None]).round_().clamp_(0, 15).sub_(8)
         return Affine(codes.flatten(1), (1, group), scale, torch.float32, offset=least + scale * 8)
 
-    return Description(len(weight), weight.shape[1], read)
+    return Description(len(weight), weight.shape[1], read, bits=4)
 
 
 def _fake_float8(encoded: Encoded) -> Description:
@@ -140,7 +140,7 @@ def _fake_float8(encoded: Encoded) -> Description:
 
 
 def _converted(encoded: Encoded) -> Description:
-    """``(weight - zero_point) * scale``, where ``weight`` holds one code in each int8."""
+    """``(weight - zero_point) * scale``, where ``weight`` holds one 4-bit code in each int8."""
     weight, group = _weight(encoded, torch.int8)
     scales, zeros = _grids(encoded, weight, group)
 
@@ -150,7 +150,7 @@ def _converted(encoded: Encoded) -> Description:
             return Affine(byte_codes(codes), (1, group), scale, encoded.dtype, zero)
         return _scaled(codes.reshape(len(codes), -1, group), scale, zero, encoded.dtype)
 
-    return Description(len(weight), weight.shape[1], read)
+    return Description(len(weight), weight.shape[1], read, bits=4)
 
 
 ENCODINGS = {

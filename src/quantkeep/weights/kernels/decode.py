@@ -3,7 +3,7 @@
 import torch
 
 from quantkeep.weights.description import Affine, Codes, integers
-from quantkeep.weights.kernels.reference import evaluate, grid_of
+from quantkeep.weights.kernels.reference import evaluate
 
 try:
     from quantkeep.weights.kernels import _kernel
@@ -75,12 +75,11 @@ def _decode_in_c(affine: Affine, codes: Codes, out: torch.Tensor) -> None:
     )
 
 
-def _float_grid(item: torch.Tensor | Affine | None, compute: torch.dtype) -> torch.Tensor | None:
+def _float_grid(item: torch.Tensor | None, compute: torch.dtype) -> torch.Tensor | None:
     if item is None:
         return None
     # Every float type holds a byte's values, so those need no rounding on the way.
-    exact = isinstance(item, torch.Tensor) and item.dtype in (compute, torch.int8, torch.uint8)
-    grid = item if isinstance(item, torch.Tensor) and exact else grid_of(item, compute)
+    grid = item if item.dtype in (torch.int8, torch.uint8) else item.to(compute)
     return grid.float() if grid.is_cpu else grid.to("cpu", torch.float32)
 
 

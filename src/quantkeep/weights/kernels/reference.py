@@ -7,18 +7,13 @@ import torch
 from quantkeep.weights.description import Affine, Codes
 
 
-def grid_of(item: torch.Tensor | Affine, compute: torch.dtype) -> torch.Tensor:
-    """A grid may itself be quantized."""
-    return (evaluate(item) if isinstance(item, Affine) else item).to(compute)
-
-
 def evaluate(affine: Affine) -> torch.Tensor:
     """Return the rows in the compute dtype. This is the definition that the C kernel must equal."""
     codes, compute = affine.codes, affine.compute
     values = (
         codes.values().to(compute) if isinstance(codes, Codes) else codes.to(compute, copy=True)
     )
-    steps: list[tuple[Callable[..., torch.Tensor], torch.Tensor | Affine | None]] = [
+    steps: list[tuple[Callable[..., torch.Tensor], torch.Tensor | None]] = [
         (torch.Tensor.sub_, affine.zero),
         (torch.Tensor.div_ if affine.divide else torch.Tensor.mul_, affine.scale),
         (torch.Tensor.add_, affine.offset),
@@ -26,7 +21,7 @@ def evaluate(affine: Affine) -> torch.Tensor:
     values = values.contiguous()
     for operation, operand in steps:
         if operand is not None:
-            operation(*_aligned(values, grid_of(operand, compute), affine))
+            operation(*_aligned(values, operand.to(compute), affine))
     return values if affine.post is None else values.mul_(affine.post)
 
 

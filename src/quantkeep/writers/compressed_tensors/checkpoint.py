@@ -20,19 +20,21 @@ from quantkeep.tensors.memory import CODE_BY_DTYPE, bytes_of
 from quantkeep.weights.activations import activation_of, input_of
 from quantkeep.weights.compare import difference
 from quantkeep.weights.encodings import Encoded
-from quantkeep.weights.regroup import Matrix, as_matrix, first_rows, requantized
+from quantkeep.weights.regroup import first_rows
 from quantkeep.weights.scales import bad_scale
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, blame, describe, float_runs
 from quantkeep.writers.compressed_tensors.layouts import (
     Layout,
     Part,
+    Runs,
     UnfitError,
     constant,
     decoded,
-    find_layout,
     harmonized,
     parts_of,
+    requantized,
+    with_own_codes,
 )
 from quantkeep.writers.floats import float_blob, true_ties, with_dtype
 from quantkeep.writers.plan import ConvertReport, Options, Plan
@@ -42,7 +44,7 @@ from quantkeep.writers.plan import ConvertReport, Options, Plan
 class _Choice:
     """How one quantized weight is written. Without a matrix, it is written as floats."""
 
-    matrix: Matrix | None = None
+    matrix: Runs | None = None
     layout: Layout | None = None
     loss: str | None = None
     keeps_inputs: bool = False
@@ -167,11 +169,9 @@ def _choose_for_codes(weight: Weight, source: Source) -> _Choice:
             raise UnfitError("it has an adapter to merge")
         if first.group_index is not None:
             raise UnfitError("its groups are not runs of neighbours, as after activation order")
-        matrix = as_matrix(weight, source.release)
-        layout = find_layout(matrix, weight.scheme, weight.dtype)
+        matrix, layout = with_own_codes(weight, source.release)
     except UnfitError as cause:
-        matrix = requantized(weight, source.release)
-        layout = find_layout(matrix, "int8", weight.dtype)
+        matrix, layout = requantized(weight, source.release)
         return _Choice(matrix, layout, f"{cause}, so it is rounded to int8", keeps_inputs)
     loss = "its zero points are not whole numbers, so they are rounded"
     return _Choice(matrix, layout, loss if layout.rounds_zeros else None, keeps_inputs)

@@ -1,26 +1,29 @@
 """Finding the layout of compressed-tensors that holds a weight's codes, and packing them so."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
 from quantkeep.errors import UnsupportedError
 from quantkeep.weights.bits import pack_bits
-from quantkeep.weights.description import E2M1, Affine, Codes, floats, integers
+from quantkeep.weights.description import E2M1, Affine, Codes, Element, integers
 from quantkeep.weights.kernels.reference import evaluate
-from quantkeep.weights.regroup import Matrix, Rows
+from quantkeep.weights.regroup import as_matrix, first_rows, matrix_runs
 from quantkeep.weights.schemes import E4M3, e2m1_codes
+from quantkeep.weights.weight import Weight, describe, float_runs
 
 _LEAST_GROUP = 8
+_UNEVEN = "its codes are not evenly spaced, nor E4M3 or E2M1"
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-Element = Literal["int", "fp8", "fp4"]
+Runs = Callable[[bool], Iterator[Affine]]
+"""Yields all of a weight's rows as ``(codes - zero) * scale``, with grids that have a row for each
+row of codes. Given ``False``, the codes may have no data."""
 
 
 class UnfitError(UnsupportedError):
@@ -31,10 +34,13 @@ class UnfitError(UnsupportedError):
 class Layout:
     element: Element
     bits: int
-    strategy: str
+    shape: tuple[int, ...]
     block: tuple[int, int]
     scale_dtype: torch.dtype
     """``uint8`` for powers of two."""
+    strategy: str = ""
+    divisor: float = 1
+    """NVFP4's global scale."""
     symmetric: bool = True
     shift: int = 0
     """What is taken from the source's codes and zero points, to center them on zero."""
@@ -52,14 +58,15 @@ class Part(NamedTuple):
 class _Census:
     """What one pass over a matrix finds."""
 
-    def __init__(self, matrix: Matrix, element: Element, with_codes: bool, dtype: torch.dtype):
+    def __init__(self, runs: Runs, layout: Layout, with_codes: bool, dtype: torch.dtype):
+        element, wide, divisor = layout.element, layout.block[1], layout.divisor
         self.codes, self.zeros = _Range(), _Range()
         self.constant, self.fractional = True, False
-        self.narrow = matrix.compute == torch.float32 and dtype.itemsize == 2
+        self.narrow = layout.scale_dtype == torch.float32 and dtype.itemsize == 2
         """Whether the scales fit the weight's own dtype."""
-        self.powers = element != "int" and matrix.block[1] == 32
+        self.powers = element != "int" and wide == 32
         first = None
-        for rows in matrix.runs(with_codes):
+        for rows in runs(with_codes):
             scale = rows.scale
             first = scale[0, 0].item() if first is None else first
             self.constant = self.constant and scale.shape[1] == 1 and bool((scale == first).all())
@@ -70,13 +77,13 @@ class _Census:
                 self.zeros.add(whole)
                 self.fractional = self.fractional or not whole.equal(rows.zero)
             if with_codes:
-                values = rows.values()
+                values = rows.code_values()
                 self.codes.add(values)
                 if not _rounded(values, element).equal(values):
-                    raise UnfitError("its codes are not evenly spaced, nor E4M3 or E2M1")
+                    raise UnfitError(_UNEVEN)
             if element == "fp4" and not self.powers:
-                near = _block_scales(scale, matrix.divisor).float() / (matrix.divisor or 1)
-                if matrix.block[1] != 16 or not torch.allclose(near, scale.float(), 2**-7, 0):
+                near = _block_scales(scale, divisor).float() / divisor
+                if wide != 16 or not torch.allclose(near, scale.float(), 2**-7, 0):
                     raise UnfitError("its FP4 scales are neither MXFP4's nor NVFP4's")
 
 
@@ -98,53 +105,99 @@ def _rounded(values: torch.Tensor, element: Element) -> torch.Tensor:
     return values.round() if element == "int" else values.to(E4M3).float()
 
 
-def _element(table: torch.Tensor | None, scheme: str) -> Element:
-    if table is None:
-        named = re.search(r"(?:fp|float)([48])", scheme)
-        return "int" if not named else "fp8" if named[1] == "8" else "fp4"
-    if table.equal(table.round()):
-        return "int"
-    if table.equal(E2M1.to(table.device)):
-        return "fp4"
-    if table is floats(E4M3):
-        return "fp8"
-    raise UnfitError("its codes are not evenly spaced, nor E4M3 or E2M1")
+def with_own_codes(weight: Weight, release: Callable[[], None]) -> tuple[Runs, Layout]:
+    """Lay out a linear layer's codes as they are, or raise ``UnfitError``."""
+    (rows, columns), source = weight.shape, describe(weight)
+    matrix, tall = as_matrix(source, weight.shape), first_rows(source).block[0]
+    first = first_rows(matrix)
+    if matrix.element is None or matrix.element == "other":
+        raise UnfitError(_UNEVEN)
+    if source.columns != columns:
+        tall = 1
+    elif first.block[1] == columns:  # A narrower block keeps its height, even past the last row.
+        tall = min(tall, rows)
+    folds = first.divide or first.post is not None or first.offset is not None
+    rounds_otherwise = matrix.through not in (None, weight.dtype) or first.compute == torch.float64
+    layout = Layout(
+        matrix.element,
+        4 if matrix.element == "fp4" else min(matrix.bits or 8, 8),
+        weight.shape,
+        (tall, first.block[1]),
+        first.compute,
+        divisor=1 if matrix.divisor is None else matrix.divisor.item() or 1,
+        identical=not (folds or rounds_otherwise),
+    )
+
+    def runs(with_codes: bool) -> Iterator[Affine]:
+        return map(_folded, matrix_runs(weight, release, with_codes))
+
+    table = first.codes.table if isinstance(first.codes, Codes) else None
+    return runs, _settled(runs, layout, table, weight.dtype)
 
 
-def find_layout(matrix: Matrix, scheme: str, dtype: torch.dtype) -> Layout:
-    """Read all the scales, and the codes too where their table does not bound them."""
-    element, table = _element(matrix.table, scheme), matrix.table
-    named = re.search(r"int([1-8])(?!\d)", scheme)
-    bits = int(named[1]) if named else 8 if table is None else (len(table) - 1).bit_length()
-    bounded = table is not None and (element != "int" or len(table) <= 1 << bits)
-    census = _Census(matrix, element, not bounded, dtype)
+def requantized(weight: Weight, release: Callable[[], None]) -> tuple[Runs, Layout]:
+    """Round a weight's float values to int8, with a scale for each row."""
+    block, dtype = (1, weight.shape[1]), weight.dtype
+
+    def runs(with_codes: bool) -> Iterator[Affine]:
+        for values in float_runs(weight, None, release):
+            largest = values.abs().amax(1, keepdim=True).float()
+            scale = (largest / 127).to(dtype).clamp_(min=torch.finfo(dtype).tiny)
+            yield Affine((values.float() / scale).round_().clamp_(-127, 127), block, scale, dtype)
+
+    layout = Layout("int", 8, weight.shape, block, dtype, identical=False)
+    return runs, _settled(runs, layout, None, dtype)
+
+
+def _folded(rows: Affine) -> Affine:
+    """The format only subtracts and multiplies. ``c * s + offset`` is ``(c + offset / s) * s``."""
+    scale, zero = rows.scale, rows.zero
+    if rows.divide:
+        scale = scale.double().reciprocal().float()
+    if rows.offset is not None:
+        steps = (rows.offset.float() / scale.float()).nan_to_num(0)
+        zero = -steps if zero is None else zero - steps
+    if rows.post is not None:
+        scale = scale.float() * rows.post
+    return Affine(rows.codes, rows.block, scale, rows.compute, zero)
+
+
+def _settled(runs: Runs, layout: Layout, table: torch.Tensor | None, dtype: torch.dtype) -> Layout:
+    """Turn the source's own width, block and compute dtype into a layout that the format has.
+
+    This reads all the scales, and the codes too where their table does not bound them.
+    """
+    element, compute, columns = layout.element, layout.scale_dtype, layout.shape[1]
+    bounded = table is not None and (element != "int" or len(table) <= 1 << layout.bits)
+    census = _Census(runs, layout, not bounded, dtype)
     if bounded and table is not None:
         census.codes.add(table.nan_to_num())
 
-    narrow = census.narrow or matrix.compute == dtype
-    scale_dtype = dtype if narrow and dtype in _SCALE_DTYPES else torch.float32
-    if matrix.compute in _SCALE_DTYPES and not narrow:
-        scale_dtype = matrix.compute
-    same = not matrix.refolded and matrix.compute != torch.float64
-    layout = Layout(element, 4 if element == "fp4" else 8, "", matrix.block, scale_dtype)
-    layout = replace(layout, identical=same)
+    scale_dtype = dtype if census.narrow else compute
+    layout = replace(
+        layout, scale_dtype=scale_dtype if scale_dtype in _SCALE_DTYPES else torch.float32
+    )
     if element == "int":
-        layout = _with_range(layout, census, bits)
+        layout = _with_range(layout, census)
     elif census.zeros.low or census.zeros.high or census.fractional:
         raise UnfitError("its float codes have zero points")
-    elif census.powers and matrix.shape[1] % 32 == 0:
+    elif census.powers and columns % 32 == 0:
         return replace(layout, strategy="group", scale_dtype=torch.uint8, identical=False)
     elif element == "fp4":
-        if matrix.block[1] != 16 or matrix.shape[1] % 16:
+        if layout.block[1] != 16 or columns % 16:
             raise UnfitError("its FP4 blocks do not fill its rows")
         return replace(layout, strategy="tensor_group", scale_dtype=E4M3, identical=False)
-    return _with_strategy(layout, matrix.shape, census.constant)
+    return _with_strategy(layout, census.constant)
 
 
-def _with_range(layout: Layout, census: _Census, least_bits: int) -> Layout:
+def _with_range(layout: Layout, census: _Census) -> Layout:
+    """Find the least width, and a shift, that put codes and zero points in the signed range.
+
+    Shifting both changes no difference, and a zero point that all blocks share is shifted away.
+    """
     codes, zeros = census.codes, census.zeros
     bounds = [codes.low, codes.high] + [zeros.low, zeros.high] * (not census.fractional)
-    for bits in range(least_bits, 9):
+    for bits in range(layout.bits, 9):
         half = 1 << (bits - 1)
         one_zero = zeros.low == zeros.high and not census.fractional
         if one_zero and -half <= codes.low - zeros.low and codes.high - zeros.low < half:
@@ -159,10 +212,10 @@ def _with_range(layout: Layout, census: _Census, least_bits: int) -> Layout:
     raise UnfitError("its codes and zero points need more than 8 bits")
 
 
-def _with_strategy(layout: Layout, shape: tuple[int, int], constant: bool) -> Layout:
-    (rows, columns), (tall, wide) = shape, layout.block
+def _with_strategy(layout: Layout, constant: bool) -> Layout:
+    (rows, columns), (tall, wide) = layout.shape, layout.block
     if wide >= columns and constant and layout.symmetric and rows > 1:
-        return replace(layout, strategy="tensor", block=shape)
+        return replace(layout, strategy="tensor", block=(rows, columns))
     if tall > 1 and layout.symmetric:
         return replace(layout, strategy="block")
     if wide >= columns:
@@ -191,34 +244,36 @@ def harmonized(layouts: list[Layout]) -> list[Layout]:
     return [replace(x, symmetric=x.strategy == "tensor") for x in layouts]
 
 
-def _block_scales(scale: torch.Tensor, divisor: float | None) -> torch.Tensor:
-    return (scale.float() * (divisor or 1)).to(E4M3)
+def _block_scales(scale: torch.Tensor, divisor: float) -> torch.Tensor:
+    return (scale.float() * divisor).to(E4M3)
 
 
-def _regrouped(grid: torch.Tensor, matrix: Matrix, layout: Layout) -> torch.Tensor:
-    repeats = matrix.block[1] // layout.block[1]
+def _regrouped(grid: torch.Tensor, rows: Affine, layout: Layout) -> torch.Tensor:
+    repeats = rows.block[1] // layout.block[1]
     if repeats < 2:
         return grid
-    return grid.repeat_interleave(repeats, 1)[:, : matrix.shape[1] // layout.block[1]]
+    return grid.repeat_interleave(repeats, 1)[:, : layout.shape[1] // layout.block[1]]
 
 
-def _scales(rows: Rows, matrix: Matrix, layout: Layout) -> torch.Tensor:
-    scale = _regrouped(rows.scale, matrix, layout)
+def _scales(rows: Affine, layout: Layout) -> torch.Tensor:
+    scale = _regrouped(rows.scale, rows, layout)
     if layout.scale_dtype == torch.uint8:
+        # E8M0 is the exponent plus 127, and frexp gives one more than the exponent.
         return (scale.float().frexp().exponent + 126).to(torch.uint8)
     if layout.scale_dtype == E4M3:
-        return _block_scales(scale, matrix.divisor)
+        return _block_scales(scale, layout.divisor)
     return scale.to(layout.scale_dtype)
 
 
-def _zeros(rows: Rows, matrix: Matrix, layout: Layout) -> torch.Tensor:
+def _zeros(rows: Affine, layout: Layout) -> torch.Tensor:
     zero = torch.zeros_like(rows.scale) if rows.zero is None else rows.zero
     half = 1 << (layout.bits - 1)
     zero = (zero.float().round() - layout.shift).clamp_(-half, half - 1).to(torch.int8)
-    return _regrouped(zero, matrix, layout)
+    return _regrouped(zero, rows, layout)
 
 
-def _code_bytes(rows: Rows, layout: Layout, packed: bool) -> torch.Tensor:
+def _code_bytes(rows: Affine, layout: Layout, packed: bool) -> torch.Tensor:
+    """Packed integers are stored plus ``2 ** (bits - 1)``, and others in two's complement."""
     codes, bits = rows.codes, layout.bits
     if layout.element == "fp8":
         return codes.indices() if isinstance(codes, Codes) else codes.to(E4M3).view(torch.uint8)
@@ -245,23 +300,20 @@ def _words(data: torch.Tensor) -> torch.Tensor:
     return pad(data, (0, short)) if short else data
 
 
-def parts_of(matrix: Matrix, layout: Layout, packed: bool) -> dict[str, Part]:
+def parts_of(runs: Runs, layout: Layout, packed: bool) -> dict[str, Part]:
     """Plan a layer's tensors, by their names in the module. Integers may be ``packed`` in words."""
-    (rows, columns), (tall, wide), bits = matrix.shape, layout.block, layout.bits
+    (rows, columns), (tall, wide), bits = layout.shape, layout.block, layout.bits
     grid = (-(-rows // tall), -(-columns // wide))
 
     def codes() -> Iterator[torch.Tensor]:
-        for run in matrix.runs(True):
-            yield (
-                _words(_code_bytes(run, layout, True))
-                if packed
-                else _code_bytes(run, layout, False)
-            )
+        for run in runs(True):
+            data = _code_bytes(run, layout, packed)
+            yield _words(data) if packed else data
 
-    def grids(make: Callable[[Rows, Matrix, Layout], torch.Tensor]) -> Iterator[torch.Tensor]:
+    def grids(make: Callable[[Affine, Layout], torch.Tensor]) -> Iterator[torch.Tensor]:
         first = 0
-        for run in matrix.runs(False):
-            yield make(run, matrix, layout)[-first % tall :: tall]
+        for run in runs(False):
+            yield make(run, layout)[-first % tall :: tall]
             first += len(run.scale)
 
     def packed_zeros() -> Iterator[torch.Tensor]:
@@ -277,9 +329,9 @@ def parts_of(matrix: Matrix, layout: Layout, packed: bool) -> dict[str, Part]:
         parts["weight_packed"] = Part(torch.int32, (rows, -(-columns * bits // 32)), codes)
         parts["weight_shape"] = constant([rows, columns], torch.int64)
     else:
-        parts["weight"] = Part(torch.int8 if layout.element == "int" else E4M3, matrix.shape, codes)
+        parts["weight"] = Part(torch.int8 if layout.element == "int" else E4M3, layout.shape, codes)
     if layout.strategy == "tensor_group":
-        parts["weight_global_scale"] = constant([matrix.divisor or 1], torch.float32)
+        parts["weight_global_scale"] = constant([layout.divisor], torch.float32)
     if not layout.symmetric and packed:
         parts["weight_zero_point"] = Part(
             torch.int32, (-(-rows * bits // 32), grid[1]), packed_zeros
@@ -293,15 +345,15 @@ def constant(values: list[float], dtype: torch.dtype) -> Part:
     return Part(dtype, (len(values),), lambda: iter([torch.tensor(values, dtype=dtype)]))
 
 
-def decoded(matrix: Matrix, layout: Layout, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+def decoded(runs: Runs, layout: Layout, dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """Yield the values that compressed-tensors will make of this layout."""
-    for rows in matrix.runs(True):
-        scale = _scales(rows, matrix, layout)
+    for rows in runs(True):
+        scale = _scales(rows, layout)
         if scale.dtype == torch.uint8:
             scale = (scale.float() - 127).exp2().bfloat16()
         elif scale.dtype == E4M3:
-            scale = scale.float() / (matrix.divisor or 1)
-        zero = None if layout.symmetric else _zeros(rows, matrix, layout)
-        codes = rows.values() - layout.shift
+            scale = scale.float() / layout.divisor
+        zero = None if layout.symmetric else _zeros(rows, layout)
+        codes = rows.code_values() - layout.shift
         values = evaluate(Affine(codes, (1, layout.block[1]), scale, scale.dtype, zero))
         yield (values.bfloat16() if layout.element == "fp4" else values).to(dtype)
