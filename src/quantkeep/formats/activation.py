@@ -10,8 +10,11 @@ A layer records this in its attribute ``activation``, and the calibrated numbers
 The attribute is left out where it would not account for all of the module's calibrated scales.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final, Literal
+
+import msgspec
 
 OTHER: Final = "other"
 """Stands for activations that are quantized dynamically, in a way that no record expresses."""
@@ -52,3 +55,14 @@ def input_attributes(kind: InputKind) -> dict[str, Any]:
     if isinstance(kind, Activation):
         return {"activation": {k: v for k, v in vars(kind).items() if v is not None}}
     return {"activation": kind} if kind else {}
+
+
+def recorded_input(attributes: Mapping[str, Any]) -> InputKind:
+    """Reverse ``input_attributes``. Raise ``ValueError`` for a record that is not valid."""
+    if not isinstance(stored := attributes.get("activation"), dict):
+        return OTHER if stored else None
+    found = msgspec.convert(stored, Activation)
+    # The defaults are for writing. A stored record that lacks a field says nothing about it.
+    if not 1 <= found.bits <= 32 or not stored.keys() >= {"symmetric", "dynamic", "strategy"}:
+        raise ValueError(f"its inputs cannot be {stored!r}")
+    return found

@@ -11,8 +11,11 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError, listing
+from quantkeep.formats.activation import (
+    STATIC_FP8,
+    input_attributes,
+)
 from quantkeep.formats.checks import FLOAT8, FLOATS, float_dtype, is_one
-from quantkeep.formats.fp8 import float8_input
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS: tuple[str, ...] = ()
@@ -71,7 +74,7 @@ def _add(
         parts["activation_scale"] = _scalar(files, inputs)
         found.calibrated.append(module.removesuffix("."))
         if not float_input:
-            attributes["activation"] = float8_input("tensor", dynamic=False)
+            attributes |= input_attributes(STATIC_FP8)
     scheme = f"fp8 {FLOAT8[entry.dtype]} tensor"
     found.layers[key] = LayerRecord(scheme, dtype, entry.shape, parts, "fp8.scaled", attributes)
 

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.activation import (
+    OTHER,
+    Activation,
+    input_attributes,
+)
 from quantkeep.formats.architecture import is_embedding
 from quantkeep.formats.checks import positive
 from quantkeep.formats.patterns import Patterns
@@ -74,8 +79,8 @@ def activation(
     ``names`` are the tensors that the module has.
     """
     if outputs is not None:
-        sides = [args for args in (inputs, outputs) if args is not None]
-        return {"activation": "other"} if any(args.dynamic for args in sides) else {}, {}
+        dynamic = outputs.dynamic or (inputs is not None and inputs.dynamic)
+        return input_attributes(OTHER if dynamic else None), {}
     if inputs is None:
         return {}, {}
     roles = {} if inputs.dynamic else {"activation_scale": "input_scale"}
@@ -85,19 +90,10 @@ def activation(
         roles["activation_divisor"] = "input_global_scale"
     known = ("tensor", "token", "group", "tensor_group") if inputs.dynamic else ("tensor",)
     if inputs.strategy not in known or not all(name in names for name in roles.values()):
-        return {"activation": "other"} if inputs.dynamic else {}, {}
-    described = {
-        "type": inputs.type,
-        "bits": inputs.bits,
-        "symmetric": inputs.symmetric,
-        "dynamic": inputs.dynamic,
-        "strategy": inputs.strategy.removeprefix("tensor_"),
-    }
-    if inputs.group_size:
-        described["group_size"] = inputs.group_size
-    if inputs.exponents:
-        described["exponents"] = True
-    return {"activation": described}, roles
+        return input_attributes(OTHER if inputs.dynamic else None), {}
+    grouping = inputs.strategy.removeprefix("tensor_"), inputs.group_size, inputs.exponents or None
+    found = Activation(inputs.type, inputs.bits, inputs.symmetric, inputs.dynamic, *grouping)
+    return input_attributes(found), roles
 
 
 @dataclass(frozen=True)

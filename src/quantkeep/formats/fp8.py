@@ -11,7 +11,12 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
-from quantkeep.formats.activation import FP8_TOKENS, in_groups, input_attributes
+from quantkeep.formats.activation import (
+    FP8_TOKENS,
+    STATIC_FP8,
+    in_groups,
+    input_attributes,
+)
 from quantkeep.formats.checks import (
     FLOAT8,
     FLOATS,
@@ -83,10 +88,6 @@ def read(files: StoredFiles) -> Found:
             found.used.add(key)
     found.calibrated[:] = dict.fromkeys(found.calibrated)
     return found
-
-
-def float8_input(strategy: str, *, dynamic: bool) -> dict[str, Any]:
-    return {"type": "float", "bits": 8, "symmetric": True, "dynamic": dynamic, "strategy": strategy}
 
 
 def _companion(files: StoredFiles, key: str, names: tuple[tuple[str, ...], ...]) -> str | None:
@@ -230,7 +231,7 @@ def _describe_input(
         found.calibrated.append(key.rpartition(".")[0])
         single = math.prod(files.entry(scale, None, *FLOATS).shape) == 1
         if single and f"{key.removesuffix('weight')}output_scale" not in files:
-            layer.attributes["activation"] = float8_input("tensor", dynamic=False)
+            layer.attributes |= input_attributes(STATIC_FP8)
     elif scheme == "static":
         raise files.error(key, "has no activation scale, though activation_scheme is static")
     elif scheme == "dynamic":

@@ -9,6 +9,14 @@ from typing import Any, NamedTuple
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import UnsupportedError, listing
+from quantkeep.formats.activation import (
+    FP8_TOKENS,
+    OTHER,
+    STATIC_FP8,
+    Activation,
+    in_groups,
+    input_attributes,
+)
 from quantkeep.formats.checks import FLOATS, float_dtype, is_count, squeezed
 from quantkeep.formats.protocol import Found, StoredFiles
 
@@ -16,39 +24,34 @@ METHODS = ("modelopt", "modelopt-fp8", "modelopt-fp4", "modelopt-mixed")
 
 _CACHE = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_bias", "v_bias")
 
-_FP8 = {"type": "float", "bits": 8, "symmetric": True, "dynamic": False, "strategy": "tensor"}
-_GROUPS = _FP8 | {"dynamic": True, "strategy": "group"}
-_NVFP4 = _GROUPS | {"bits": 4, "group_size": 16}
-_MXFP8 = _GROUPS | {"group_size": 32, "exponents": True}
+_NVFP4 = in_groups(4, 16)
 
 
 class _Algorithm(NamedTuple):
     element: str
     grouping: str
     """What shares a scale: a ``tensor``, a ``row``, a ``group`` or a square ``block``."""
-    inputs: dict[str, Any] | None = None
+    inputs: Activation | None = None
     size: int | None = None
     """The side of a group or block, where older configs leave it out."""
 
 
 _ALGORITHMS = {
-    "FP8": _Algorithm("fp8", "tensor", _FP8),
-    "FP8_PER_CHANNEL_PER_TOKEN": _Algorithm(
-        "fp8", "row", _FP8 | {"dynamic": True, "strategy": "token"}
-    ),
+    "FP8": _Algorithm("fp8", "tensor", STATIC_FP8),
+    "FP8_PER_CHANNEL_PER_TOKEN": _Algorithm("fp8", "row", FP8_TOKENS),
     "FP8_PB_WO": _Algorithm("fp8", "block", None, 128),
     "W8A16": _Algorithm("int8", "row"),
-    "W8A8_SQ_PER_CHANNEL": _Algorithm("int8", "row", _FP8 | {"type": "int"}),
+    "W8A8_SQ_PER_CHANNEL": _Algorithm("int8", "row", Activation("int", 8, dynamic=False)),
     "W4A16_AWQ": _Algorithm("int4", "group"),
-    "W4A8_AWQ": _Algorithm("int4", "group", _FP8),
+    "W4A8_AWQ": _Algorithm("int4", "group", STATIC_FP8),
     "NVFP4": _Algorithm("nvfp4", "group", _NVFP4, 16),
     "NVFP4_AWQ": _Algorithm("nvfp4", "group", _NVFP4, 16),
     "W4A16_NVFP4": _Algorithm("nvfp4", "group", None, 16),
-    "W4A8_NVFP4_FP8": _Algorithm("nvfp4", "group", _FP8),
-    "MXFP8": _Algorithm("mxfp8", "group", _MXFP8, 32),
-    "MXFP4": _Algorithm("mxfp4", "group", _MXFP8 | {"bits": 4}, 32),
+    "W4A8_NVFP4_FP8": _Algorithm("nvfp4", "group", STATIC_FP8),
+    "MXFP8": _Algorithm("mxfp8", "group", in_groups(8, 32, exponents=True), 32),
+    "MXFP4": _Algorithm("mxfp4", "group", in_groups(4, 32, exponents=True), 32),
     "W4A16_MXFP4": _Algorithm("mxfp4", "group", None, 32),
-    "W4A8_MXFP4_FP8": _Algorithm("mxfp4", "group", _FP8, 32),
+    "W4A8_MXFP4_FP8": _Algorithm("mxfp4", "group", STATIC_FP8, 32),
 }
 
 
@@ -175,11 +178,12 @@ def _layer(
         parts["input_scale"] = _require(files, key, (columns,), *FLOATS)
 
     if (inputs := algorithm.inputs) is not None:
-        static = not inputs["dynamic"] or inputs is _NVFP4
+        static = not inputs.dynamic or inputs is _NVFP4
         if static and (key := f"{prefix}input_scale") in files:
             parts["activation_scale"] = _require(files, key, (), *FLOATS)
         # The algorithm follows from the weights, so it does not promise that inputs had a range.
-        attributes["activation"] = "other" if static and "activation_scale" not in parts else inputs
+        unknown = static and "activation_scale" not in parts
+        attributes |= input_attributes(OTHER if unknown else inputs)
     return LayerRecord(
         f"{algorithm.element} {label}", dtype, shape, parts, packing.encoding, attributes
     )

@@ -7,11 +7,18 @@ header's metadata has JSON with its class, its settings and the names of those p
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkeep.container.header import Entry
 from quantkeep.container.manifest import LayerRecord
+from quantkeep.formats.activation import (
+    FP8_TOKENS,
+    INT8_TOKENS,
+    Activation,
+    in_groups,
+    input_attributes,
+)
 from quantkeep.formats.checks import FLOAT8, FLOATS, is_count, squeezed, unsupported
 from quantkeep.formats.protocol import Found, StoredFiles
 
@@ -261,40 +268,38 @@ def _describe_input(flat: _Flat, layer: LayerRecord) -> bool:
     activation = _activation(flat.settings, bool(static))
     if activation is None or any(math.prod(flat.entry(name).shape) != 1 for name in static):
         return bool(static)
-    if static and not activation["symmetric"] and "act_quant_zero_point" not in static:
+    if static and not activation.symmetric and "act_quant_zero_point" not in static:
         return True
-    layer.attributes = layer.attributes | {"activation": activation}
+    layer.attributes |= input_attributes(activation)
     for name in static:
-        if name != "act_quant_zero_point" or not activation["symmetric"]:
+        if name != "act_quant_zero_point" or not activation.symmetric:
             layer.parts[_STATIC_ROLES[name]] = layer.parts.pop(f"weight.{name}")
     return bool(static)
 
 
-def _activation(settings: dict[str, Any], static: bool) -> dict[str, Any] | None:
-    """The attribute ``activation``, or ``None`` for an input that it cannot describe."""
-    floats = {"type": "float", "bits": 8, "symmetric": True, "dynamic": True}
+def _activation(settings: dict[str, Any], static: bool) -> Activation | None:
+    """Return ``None`` for an input that no record describes."""
     if str(settings.get("activation_quantization")).lower() == "int8_asym_per_token":
-        return floats | {"type": "int", "symmetric": False, "strategy": "token"}
+        return INT8_TOKENS
     if settings.get("activation_dtype") == "float8_e4m3fn":
-        return floats | {"strategy": "token"}
+        return FP8_TOKENS
     kwargs = settings.get("act_quant_kwargs") or {}
     match kwargs.get("granularity"), kwargs.get("block_size"):
         case {"_type": "PerTensor"}, _:
-            strategy: dict[str, Any] = {"strategy": "tensor"}
+            floats = Activation("float", 8)
         case {"_type": "PerRow"}, _:  # One static scale serves every token.
-            strategy = {"strategy": "tensor" if static else "token"}
+            floats = Activation("float", 8) if static else FP8_TOKENS
         case ({"_type": "PerBlock", "block_size": [1, size]}, _) | (None, int(size)):
-            strategy = {"strategy": "group", "group_size": size}
+            floats = in_groups(8, size)
         case _:
             return None
     match kwargs:
         case {"_type": "QuantizeTensorToInt8Kwargs"}:
             symmetric = kwargs.get("mapping_type") != "ASYMMETRIC"
             bits = 7 if kwargs.get("reduce_range") else 8
-            integers = {"type": "int", "bits": bits, "symmetric": symmetric, "dynamic": not static}
-            return integers | strategy
+            return replace(floats, type="int", bits=bits, symmetric=symmetric, dynamic=not static)
         case {"float8_dtype": "float8_e4m3fn"} | {"elem_dtype": "float8_e4m3fn"}:
-            return floats | strategy
+            return floats
         case {"_type": "QuantizeTensorToNVFP4Kwargs"} | {"elem_dtype": "float4_e2m1fn_x2"}:
-            return floats | {"bits": 4} | strategy
+            return replace(floats, bits=4)
     return None

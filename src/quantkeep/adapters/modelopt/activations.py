@@ -1,11 +1,19 @@
-"""How a converted module quantizes its input, in the words of ``quant.encodings``."""
+"""How a converted module quantizes its input."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from quantkeep.formats.activation import (
+    OTHER,
+    Activation,
+    input_attributes,
+)
+
 _FLOAT_BITS = {(4, 3): 8, (2, 1): 4}
+"""ModelOpt names a float by its exponent and mantissa bits."""
 
 
 def is_static(quantizer: Any) -> bool:
@@ -20,11 +28,11 @@ def describe(
     entry: Any = module._modules.get("input_quantizer")
     if active == [entry] and (described := _describe(entry, isinstance(module, nn.Linear))):
         parts = {"activation_amax": entry._amax} if is_static(entry) else {}
-        return {"activation": described}, parts
-    return {} if all(map(is_static, active)) else {"activation": "other"}, {}
+        return input_attributes(described), parts
+    return input_attributes(None if all(map(is_static, active)) else OTHER), {}
 
 
-def _describe(quantizer: Any, linear: bool) -> dict[str, Any] | None:
+def _describe(quantizer: Any, linear: bool) -> Activation | None:
     bits = quantizer._num_bits
     integer = isinstance(bits, int)
     if (
@@ -37,27 +45,25 @@ def _describe(quantizer: Any, linear: bool) -> dict[str, Any] | None:
         or (is_static(quantizer) and quantizer._amax.numel() != 1)
     ):
         return None
-    grouping = _grouping(quantizer)
-    if grouping is None or not (linear or grouping["strategy"] == "tensor"):
-        return None
     kind, bits = ("int", bits) if integer else ("float", _FLOAT_BITS[tuple(bits)])
-    return {"type": kind, "bits": bits, "symmetric": True} | grouping
+    found = _grouped(quantizer, Activation(kind, bits))
+    return found if found and (linear or found.strategy == "tensor") else None
 
 
-def _grouping(quantizer: Any) -> dict[str, Any] | None:
+def _grouped(quantizer: Any, found: Activation) -> Activation | None:
     settings, axis, static = quantizer._block_sizes or {}, quantizer._axis, is_static(quantizer)
     sizes = {k: size for k, size in settings.items() if isinstance(k, int)}
     if not sizes and axis is None:
-        return {"dynamic": not static, "strategy": "tensor"}
+        return replace(found, dynamic=not static)
     # The first forward turns a block of the whole last dimension into a tuple of the other axes.
     leading = not sizes and isinstance(axis, tuple) and axis == tuple(range(len(axis)))
     if leading or sizes == {-1: None}:
-        return None if static else {"dynamic": True, "strategy": "token"}
+        return None if static else replace(found, strategy="token")
     if set(sizes) != {-1}:
         return None
-    group = {"dynamic": True, "strategy": "group", "group_size": sizes[-1]}
+    group = replace(found, strategy="group", group_size=sizes[-1])
     if quantizer.is_mx_format:
-        return group | {"exponents": True}
+        return replace(group, exponents=True)
     if settings.get("scale_bits") is None:
         return None if static else group
     nvfp4 = settings.get("type") == "dynamic" and settings["scale_bits"] == (4, 3)

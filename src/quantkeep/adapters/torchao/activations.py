@@ -1,4 +1,4 @@
-"""How torchao quantizes a layer's input, in the words of ``quant.encodings``."""
+"""How torchao quantizes a layer's input."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,62 +10,62 @@ from torchao.quantization.granularity import PerBlock, PerGroup, PerRow, PerTens
 from torchao.quantization.quant_primitives import MappingType
 from torchao.quantization.quantize_ import workflows
 
+from quantkeep.formats.activation import (
+    INT8_TOKENS,
+    OTHER,
+    Activation,
+    InputKind,
+    in_groups,
+    input_attributes,
+)
 from quantkeep.tensors.layer import Layer
 
-Activation = dict[str, Any] | str | None
-
-INT8_TOKENS = {"type": "int", "bits": 8, "symmetric": False, "dynamic": True, "strategy": "token"}
 _FLOAT_BITS = {torch.float8_e4m3fn: 8, torch.float4_e2m1fn_x2: 4}
 
 
-def with_activation(layer: Layer, activation: Activation, **parts: torch.Tensor) -> Layer:
-    if activation is None:
-        return layer
-    attributes = {**layer.attributes, "activation": activation}
+def with_activation(layer: Layer, activation: InputKind, **parts: torch.Tensor) -> Layer:
+    attributes = {**layer.attributes, **input_attributes(activation)}
     return replace(layer, parts={**layer.parts, **parts}, attributes=attributes)
 
 
-def dynamic(kind: str, bits: int, symmetric: bool, granularity: Any) -> Activation:
-    fields = {"type": kind, "bits": bits, "symmetric": symmetric, "dynamic": True}
+def dynamic(kind: str, bits: int, symmetric: bool, granularity: Any) -> InputKind:
+    found = Activation(kind, bits, symmetric)
     if isinstance(granularity, PerTensor):
-        return fields | {"strategy": "tensor"}
+        return found
     if isinstance(granularity, PerToken) or granularity == PerRow():
-        return fields | {"strategy": "token"}
+        return replace(found, strategy="token")
     if isinstance(granularity, PerGroup):
-        return fields | {"strategy": "group", "group_size": granularity.group_size}
+        return replace(found, strategy="group", group_size=granularity.group_size)
     if isinstance(granularity, PerBlock) and set(granularity.block_size[:-1]) <= {1}:
-        return fields | {"strategy": "group", "group_size": granularity.block_size[-1]}
-    return "other"
+        return replace(found, strategy="group", group_size=granularity.block_size[-1])
+    return OTHER
 
 
-def float8(dtype: torch.dtype, settings: Any) -> Activation:
+def float8(dtype: torch.dtype, settings: Any) -> InputKind:
     # torchao's own lower bound only keeps a scale from being zero.
     bounded = settings.hp_value_ub is not None or (settings.hp_value_lb or 0) > 1e-12
     if bounded or dtype != torch.float8_e4m3fn:
-        return "other"
+        return OTHER
     return dynamic("float", 8, True, settings.granularity)
 
 
-def microscaled(element: Any, size: int, **more: Any) -> Activation:
-    if element not in _FLOAT_BITS:
-        return "other"
-    fields = {"type": "float", "bits": _FLOAT_BITS[element], "symmetric": True, "dynamic": True}
-    return fields | {"strategy": "group", "group_size": size} | more
+def microscaled(element: Any, size: int, exponents: bool | None = None) -> InputKind:
+    bits = _FLOAT_BITS.get(element)
+    return in_groups(bits, size, exponents=exponents) if bits else OTHER
 
 
 def with_static(layer: Layer, bits: int, scale: torch.Tensor, zero: torch.Tensor | None) -> Layer:
     """Scales for each token fit one batch shape alone, and are left undescribed."""
     if scale.numel() != 1:
         return layer
-    fields = {"type": "int", "bits": bits, "symmetric": zero is None}
     parts = {"activation_scale": scale} | ({} if zero is None else {"activation_zero_point": zero})
-    return with_activation(layer, fields | {"dynamic": False, "strategy": "tensor"}, **parts)
+    return with_activation(layer, Activation("int", bits, zero is None, dynamic=False), **parts)
 
 
 def of_tensor(layer: Layer, tensor: Any) -> Layer:
     """Add what a weight of ``quantize_`` does to its input."""
     if (named := getattr(tensor, "activation_quantization", None)) is not None:
-        return with_activation(layer, INT8_TOKENS if named == "int8_asym_per_token" else "other")
+        return with_activation(layer, INT8_TOKENS if named == "int8_asym_per_token" else OTHER)
     settings = getattr(tensor, "act_quant_kwargs", None)
     if isinstance(settings, workflows.QuantizeTensorToInt8Kwargs):
         bits = 7 if settings.reduce_range else 8
@@ -81,6 +81,5 @@ def of_tensor(layer: Layer, tensor: Any) -> Layer:
     if isinstance(settings, QuantizeTensorToNVFP4Kwargs):
         outer = None if settings.use_dynamic_per_tensor_scale else tensor.act_per_tensor_scale
         if outer is not None and outer.numel() == 1:
-            found = microscaled(torch.float4_e2m1fn_x2, settings.block_size)
-            return with_activation(layer, found, activation_scale=outer)
-    return with_activation(layer, None if settings is None else "other")
+            return with_activation(layer, in_groups(4, settings.block_size), activation_scale=outer)
+    return with_activation(layer, None if settings is None else OTHER)

@@ -3,15 +3,7 @@
 An encoding is a stable name, ``family.kind``. With it go *parts*, plain tensors by role, and
 *attributes*, JSON data. Checkpoints record all three, so a name keeps its meaning for good.
 
-Whatever its encoding, a layer can say how its input is quantized. The attribute ``activation`` has
-``type`` (``"int"`` or ``"float"``), ``bits``, ``symmetric``, ``dynamic`` and ``strategy``
-(``"tensor"``, ``"token"``, or ``"group"`` with a ``group_size``). A static input has the part
-``activation_scale``, which multiplies codes, or ``activation_amax``, the value of the largest code.
-An asymmetric one adds ``activation_zero_point``, for signed codes. NVFP4 is a dynamic group whose
-static part is its global scale, given in one of these two ways or as ``activation_divisor``. The
-attribute is left out where it would not account for all of the module's calibrated scales. It is
-the string ``"other"`` where activations are quantized dynamically in a way that it cannot express.
-The MX formats, whose scales are powers of two, add ``exponents``, which is true.
+Whatever its encoding, a layer can also say how its input is quantized: see ``formats.activation``.
 """
 
 import importlib
