@@ -3,19 +3,19 @@
 The tensors describe themselves, so the config is only checked against them.
 """
 
-import json
 import math
 from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
-from quantkeep.formats.checks import FLOATS, float_dtype, is_count, unsupported
+from quantkeep.formats.checks import FLOATS, float_dtype, is_count, parse_json, unsupported
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("bitsandbytes", "bitsandbytes-4bit", "bitsandbytes-8bit")
+SCALE_KEYS = r"SCB|weight\.(nested_)?absmax"
 
 _STATE = ".quant_state.bitsandbytes__"
 _DTYPES = ("float32", "bfloat16", "float16")
-_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _TILINGS = {1: "col32", 2: "col_turing", 3: "col_ampere"}
 
 
@@ -81,11 +81,7 @@ def _quant_state(files: StoredFiles, key: str, kind: str) -> dict[str, Any]:
     """Parse the JSON that a tensor of bytes holds, and check each field that decoding needs."""
     if kind not in ("nf4", "fp4"):
         raise unsupported(files, key, f"has the unknown 4-bit type {kind!r}. Upgrade quantkeep")
-    text = files.data(key)
-    try:
-        state = json.loads(text)
-    except (ValueError, RecursionError):
-        state = None
+    state = parse_json(files.data(key))
     if not isinstance(state, dict):
         raise files.error(key, "does not hold a JSON object. A cast to floats would do that")
     shape, offset = state.get("shape"), state.get("nested_offset")
@@ -106,7 +102,7 @@ def _quant_state(files: StoredFiles, key: str, kind: str) -> dict[str, Any]:
 
 
 def _is_block_size(value: object) -> bool:
-    return is_count(value) and value in _BLOCK_SIZES
+    return is_count(value) and value in BLOCK_SIZES
 
 
 def _eight_bits(files: StoredFiles, prefix: str, dtype: str) -> LayerRecord:

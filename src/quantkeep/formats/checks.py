@@ -1,5 +1,6 @@
 """Small questions that several readers ask alike."""
 
+import json
 import math
 import re
 from collections import Counter
@@ -10,6 +11,7 @@ from quantkeep.errors import UnsupportedError, listing
 from quantkeep.formats.protocol import StoredFiles
 
 FLOATS: tuple[str, ...] = ("F32", "BF16", "F16")
+ANY_FLOAT = (*FLOATS, "F64")
 FLOAT8 = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
 FLOAT8 |= {"F8_E4M3FNUZ": "e4m3fnuz", "F8_E5M2FNUZ": "e5m2fnuz"}
 
@@ -66,9 +68,20 @@ def is_one(files: StoredFiles, key: str) -> bool:
     return files.numbers(key) == [1]
 
 
-def squeezed(shape: tuple[int, ...]) -> list[int]:
+def require_grid(files: StoredFiles, key: str, shape: tuple[int, ...], *codes: str) -> str:
     """Writers differ in whether a grid of scales keeps its dimensions of one."""
-    return [size for size in shape if size != 1]
+    stored = files.entry(key, None, *codes).shape
+    if [size for size in stored if size != 1] != [size for size in shape if size != 1]:
+        files.entry(key, shape)
+    return key
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Return ``None`` for what is not JSON, so that the caller can say what it expected."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
 def unsupported(files: StoredFiles, key: str, cause: str) -> UnsupportedError:

@@ -5,20 +5,17 @@ Older files have a ``scaled_fp8`` marker, ``scale_weight`` and ``scale_input``. 
 header's ``_quantization_metadata``.
 """
 
-import json
 import math
 from typing import Any
 
-from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError, listing
-from quantkeep.formats.activation import (
-    STATIC_FP8,
-    input_attributes,
-)
-from quantkeep.formats.checks import FLOAT8, FLOATS, float_dtype, is_one
+from quantkeep.formats.activation import STATIC_FP8, input_attributes
+from quantkeep.formats.checks import FLOAT8, FLOATS, float_dtype, is_one, parse_json
+from quantkeep.formats.fp8 import fp8_layer
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS: tuple[str, ...] = ()
+SCALE_KEYS = "scale_weight"
 
 _FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 _ROOTS = ("", "model.diffusion_model.", "model.", "net.")
@@ -30,10 +27,8 @@ def read(files: StoredFiles) -> Found:
     new = _tensor_settings(files) | _header_settings(files)
     if not (markers or old or new):
         return Found()
-    found, dtype = (
-        Found(used={f"{root}scaled_fp8" for root in markers}),
-        float_dtype(files, "bfloat16"),
-    )
+    found = Found(used={f"{root}scaled_fp8" for root in markers})
+    dtype = float_dtype(files, "bfloat16")
     # A marker of two values asks for float matmuls, which leave the input as it is.
     exact = tuple(root for root in markers if files.entry(f"{root}scaled_fp8").shape == (2,))
     for module in old:
@@ -65,18 +60,13 @@ def _add(
     float_input: bool,
 ) -> None:
     key = f"{module}weight"
-    entry = files.entry(key, None, *FLOAT8)
-    if len(entry.shape) < 2 or 0 in entry.shape:
-        raise files.error(key, f"has a scale, but the shape {list(entry.shape)} is no matrix")
-    parts = {"weight": key, "scale": _scalar(files, scale)}
-    attributes: dict[str, Any] = {"narrow": True}
+    files.entry(key, None, *FLOAT8)
+    layer, _ = fp8_layer(files, key, _scalar(files, scale), dtype, {})
+    found.layers[key], layer.attributes["narrow"] = layer, True
     if inputs in files and inputs not in found.used:
-        parts["activation_scale"] = _scalar(files, inputs)
+        layer.parts["activation_scale"] = _scalar(files, inputs)
         found.calibrated.append(module.removesuffix("."))
-        if not float_input:
-            attributes |= input_attributes(STATIC_FP8)
-    scheme = f"fp8 {FLOAT8[entry.dtype]} tensor"
-    found.layers[key] = LayerRecord(scheme, dtype, entry.shape, parts, "fp8.scaled", attributes)
+        layer.attributes |= input_attributes(None if float_input else STATIC_FP8)
 
 
 def _scalar(files: StoredFiles, key: str) -> str:
@@ -101,7 +91,7 @@ def _require_fp8(files: StoredFiles, module: str, settings: dict[str, Any]) -> N
 def _tensor_settings(files: StoredFiles) -> dict[str, dict[str, Any]]:
     settings = {}
     for module in files.ending("comfy_quant"):
-        if (parsed := _settings(_parse(files.data(f"{module}comfy_quant")))) is None:
+        if (parsed := _settings(parse_json(files.data(f"{module}comfy_quant")))) is None:
             raise files.error(f"{module}comfy_quant", "does not hold a layer's settings as JSON")
         settings[module] = parsed
     return settings
@@ -114,7 +104,7 @@ def _header_settings(files: StoredFiles) -> dict[str, dict[str, Any]]:
         f"{files.checkpoint.path}: its _quantization_metadata is not JSON with the settings of "
         "each layer. Quantize or download the file again."
     )
-    content = _parse(files.metadata["_quantization_metadata"])
+    content = parse_json(files.metadata["_quantization_metadata"])
     if not isinstance(content, dict) or not isinstance(content.get("layers"), dict):
         raise damaged
     settings = {}
@@ -124,13 +114,6 @@ def _header_settings(files: StoredFiles) -> dict[str, dict[str, Any]]:
         root = next((root for root in _ROOTS if f"{root}{name}.weight" in files), "")
         settings[f"{root}{name}."] = parsed
     return settings
-
-
-def _parse(text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _settings(layer: Any) -> dict[str, Any] | None:

@@ -8,15 +8,17 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord, join
 from quantkeep.errors import CorruptCheckpointError
+from quantkeep.formats.checks import ANY_FLOAT, require_grid
 from quantkeep.formats.compressed_tensors_config import Args, Group, Groups, activation, word
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("compressed-tensors", "sparseml")
+CODE_KEYS = "weight_packed"
+SCALE_KEYS = r"weight_scale\w*|weight_global_scale|weight_zero_point|weight_g_idx"
 
-_FLOATS = ("F32", "BF16", "F16", "F64")
 _FLOAT8 = ("F8_E4M3", "F8_E5M2")
 _INTEGERS = ("I8", "I16", "I32")
-_NUMBERS = ("U8", *_INTEGERS, *_FLOAT8, *_FLOATS)
+_NUMBERS = ("U8", *_INTEGERS, *_FLOAT8, *ANY_FLOAT)
 _SIDES = ("input", "output", "q", "k", "v")
 _QPARAMS = ("scale", "global_scale", "zero_point")
 _NAMES = {f"{side}_{name}" for side in ("weight", *_SIDES) for name in _QPARAMS}
@@ -118,7 +120,7 @@ def _layer(
         described, roles = activation(group.inputs, group.inputs, keys)
     for role, name in roles.items():
         parts[role] = keys[name]
-        _require_scalar(files, keys[name], _NUMBERS)
+        require_grid(files, keys[name], (1,), *_NUMBERS)
     label = f"fake {args.label}" if kind == "fake" else args.label
     dtype = _dtype(files, kind, parts)
     return LayerRecord(
@@ -143,12 +145,12 @@ def _add_grids(
         *(-(-n // b) for n, b in zip(shape[-2:], attributes["block"], strict=True)),
     )
     small = kind in ("fp4", "fp6")
-    scales = ("U8", *_FLOATS, *(_FLOAT8 if small else ()))
-    _require_grid(files, parts["weight_scale"], grid, args, scales)
+    scales = ("U8", *ANY_FLOAT, *(_FLOAT8 if small else ()))
+    _require_blocks(files, parts["weight_scale"], grid, args, scales)
 
     if args.strategy == "tensor_group" or "weight_global_scale" in keys:
         parts["weight_global_scale"] = join(module, "weight_global_scale")
-        _require_scalar(files, parts["weight_global_scale"], _FLOATS)
+        require_grid(files, parts["weight_global_scale"], (1,), *ANY_FLOAT)
     if small and not args.symmetric:
         raise files.error(codes, "is asymmetric in the config, which its format cannot be")
     if not small and (not args.symmetric or "weight_zero_point" in keys):
@@ -157,7 +159,7 @@ def _add_grids(
             files.entry(key, (*grid[:-2], -(-grid[-2] * args.bits // 32), grid[-1]))
             attributes["packed_zero"] = True
         else:
-            _require_grid(files, key, grid, args, _NUMBERS)
+            _require_blocks(files, key, grid, args, _NUMBERS)
     if "weight_g_idx" in keys:
         parts["weight_g_idx"] = keys["weight_g_idx"]
         files.entry(keys["weight_g_idx"], shape[-1:], "I32", "I64")
@@ -190,7 +192,7 @@ def _unpacked(
     files: StoredFiles, key: str, group: Group, args: Args, status: str
 ) -> tuple[str, tuple[int, ...]]:
     entry = files.entry(key)
-    if entry.dtype in _FLOATS:
+    if entry.dtype in ANY_FLOAT:
         if status not in ("compressed", "decompressed"):
             return "fake", entry.shape
         # The library rounds nothing once a model has been compressed.
@@ -212,18 +214,13 @@ def _block(files: StoredFiles, key: str, shape: tuple[int, ...], args: Args) -> 
     return [shape[-2] if args.strategy == "tensor" else 1, shape[-1]]
 
 
-def _require_grid(
+def _require_blocks(
     files: StoredFiles, key: str, grid: tuple[int, ...], args: Args, codes: tuple[str, ...]
 ) -> None:
     if args.strategy == "tensor" and files.entry(key).shape != grid:
-        _require_scalar(files, key, codes)
+        require_grid(files, key, (1,), *codes)
     else:
         files.entry(key, grid, *codes)
-
-
-def _require_scalar(files: StoredFiles, key: str, codes: tuple[str, ...]) -> None:
-    if files.entry(key, None, *codes).shape not in ((), (1,), (1, 1)):
-        files.entry(key, (1,))
 
 
 def _dtype(files: StoredFiles, kind: str, parts: _Keys) -> str:

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.formats.activation import (
-    OTHER,
-    Activation,
-    input_attributes,
-)
+from quantkeep.formats.activation import OTHER, Activation, input_attributes
 from quantkeep.formats.architecture import is_embedding
 from quantkeep.formats.checks import positive
 from quantkeep.formats.patterns import Patterns

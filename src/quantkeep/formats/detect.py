@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -20,9 +21,10 @@ from quantkeep.formats.checks import require_conventions
 from quantkeep.formats.loose import LOOSE_REMEDY, Stored, find_loose
 from quantkeep.formats.protocol import Found, Shapes, StoredFiles, without_quantization
 
-# Each module has METHODS, the values of quant_method that it answers to, and read(store). Files
+# Each module has METHODS, the values of quant_method that it answers to, and read(files). Files
 # often have no config, so all are asked, and each takes only the tensors that it recognizes.
 # CONVENTIONS, where there is one, has the settings about scales that it reads, with their values.
+# CODE_KEYS and SCALE_KEYS, likewise, match the ends of keys that no float model has.
 _READERS = (
     "compressed_tensors",
     "modelopt",
@@ -73,10 +75,11 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
         return checkpoint
     files = StoredFiles(checkpoint, shapes)
     found = _read(files)
-    taken = found.used | {key for layer in found.layers.values() for key in layer.parts.values()}
-    _refuse_leftovers(
-        files, found, [k for k in manifest.state.keys if k in files and k not in taken]
-    )
+    taken = found.taken
+    entries = ((k, files.entry(k)) for k in manifest.state.keys if k in files and k not in taken)
+    left = {key: Stored(entry.dtype, entry.shape) for key, entry in entries}
+    for key, cause in find_loose(left, all_readers(), bool(files.method), found.layers):
+        raise files.error(key, f"{cause}. {LOOSE_REMEDY}")
     if checkpoint.sealed and not found.layers:
         return checkpoint
 
@@ -99,8 +102,12 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
     return replace(checkpoint, manifest=manifest)
 
 
+def all_readers() -> list[ModuleType]:
+    return [importlib.import_module(f"quantkeep.formats.{name}") for name in _READERS]
+
+
 def _read(files: StoredFiles) -> Found:
-    readers = [importlib.import_module(f"quantkeep.formats.{name}") for name in _READERS]
+    readers = all_readers()
     if files.method not in (None, "quantkeep"):
         known = sorted(method for reader in readers for method in reader.METHODS)
         readers = [reader for reader in readers if files.method in reader.METHODS]
@@ -124,13 +131,6 @@ def _read(files: StoredFiles) -> Found:
             require_conventions(files, files.quantization, conventions, _CONVENTION)
             return found
     return Found()
-
-
-def _refuse_leftovers(files: StoredFiles, found: Found, keys: list[str]) -> None:
-    entries = ((key, files.entry(key)) for key in keys)
-    tensors = {key: Stored(entry.dtype, entry.shape) for key, entry in entries}
-    for key, cause in find_loose(tensors, quantized=bool(files.method), decoded=found.layers):
-        raise files.error(key, f"{cause}. {LOOSE_REMEDY}")
 
 
 def foreign_config(config: dict[str, Any], quantized: Collection[str] = ()) -> ModelConfig | None:

@@ -11,18 +11,13 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError
-from quantkeep.formats.activation import (
-    FP8_TOKENS,
-    STATIC_FP8,
-    in_groups,
-    input_attributes,
-)
+from quantkeep.formats.activation import FP8_TOKENS, STATIC_FP8, in_groups, input_attributes
 from quantkeep.formats.checks import (
     FLOAT8,
     FLOATS,
     float_dtype,
     require_conventions,
-    squeezed,
+    require_grid,
     unsupported,
 )
 from quantkeep.formats.gptq_settings import dynamic_overrides
@@ -62,7 +57,7 @@ def read(files: StoredFiles) -> Found:
             found.turned.extend([key] if files.is_conv1d(key) else [])
             continue
         if code in FLOAT8 and scale:
-            layer, width = _fp8(files, key, scale, dtype, settings)
+            layer, width = fp8_layer(files, key, scale, dtype, settings)
             if not settings:
                 _require_multiplier(files, scale)
         elif code in ("I8", "U8", "F4") and scale:
@@ -74,10 +69,10 @@ def read(files: StoredFiles) -> Found:
         found.layers[key] = layer
         _describe_input(files, key, scheme, width, found)
 
-    parts = {part for layer in found.layers.values() for part in layer.parts.values()}
+    taken = found.taken
     for key in keys:
         module, _, name = key.rpartition(".")
-        if key in parts:
+        if key in taken:
             continue
         if key.endswith(("_scale_inv", ".qscale_weight")):
             raise files.error(key, "is a scale that no FP8 weight uses")
@@ -132,16 +127,14 @@ def _divided(
     block = None if method in ("tensor", "row") else (common | own).get("weight_block_size")
     scale = f"{key}_scale_inv"
     if method in ("tensor", "row"):
-        rows = files.entry(key).shape[:1] if method == "row" else ()
-        if squeezed(files.entry(scale).shape) != squeezed(rows):
-            files.entry(scale, rows)
+        require_grid(files, scale, files.entry(key).shape[:1] if method == "row" else ())
     files.entry(scale, None, *FLOATS)
-    layer, _ = _fp8(files, key, scale, dtype, {"weight_block_size": block})
+    layer, _ = fp8_layer(files, key, scale, dtype, {"weight_block_size": block})
     layer.encoding = "fp8.divided"
     return layer
 
 
-def _fp8(
+def fp8_layer(
     files: StoredFiles, key: str, scale: str, dtype: str, settings: dict[str, Any]
 ) -> tuple[LayerRecord, int | None]:
     """Return the layer, and the width of its blocks if it has the ``"block"`` strategy."""

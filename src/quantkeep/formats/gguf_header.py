@@ -34,7 +34,6 @@ _MAX_RANK = 8
 class Array:
     """A list in the metadata. The long ones hold the tokenizer, and are passed over."""
 
-    length: int
     numbers: tuple[Any, ...] | None = None
     """The items of a list of numbers that is short enough to be a shape."""
 
@@ -104,7 +103,7 @@ class _Cursor:
             raise damaged(self.path, f"the value at byte {self.at:,} has no valid type")
         kind, length = self.number(_UINT32), self.number(_UINT64)
         if kind in _SCALARS and length <= _MAX_RANK:
-            return Array(length, tuple(self.number(kind) for _ in range(length)))
+            return Array(tuple(self.number(kind) for _ in range(length)))
         if kind in _SCALARS:
             self.skip(length * _SCALARS[kind].size)
         elif kind == _STRING:
@@ -113,7 +112,7 @@ class _Cursor:
         else:
             for _ in range(length):
                 self.value(kind, depth + 1)
-        return Array(length)
+        return Array()
 
 
 def shortest(value: float) -> float:

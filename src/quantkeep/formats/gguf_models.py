@@ -216,12 +216,18 @@ class Model:
         return Target(key, "{}" in key, self.config["head_dim"] if interleaved else None, raised)
 
 
+def _known_name(contents: Contents) -> str | None:
+    """A LoRA or a projector names its model's architecture too, but has other tensors."""
+    name, kind = (
+        contents.metadata.get("general.architecture"),
+        contents.metadata.get("general.type"),
+    )
+    return name if name in ARCHITECTURES and kind in (None, "model") else None
+
+
 def without_fusion(contents: Contents) -> Contents:
     """Cut each ``attn_qkv`` that the converter fused into the rows of its q, k and v."""
-    name = contents.metadata.get("general.architecture")
-    if name not in ARCHITECTURES or "attn_qkv" in ARCHITECTURES[name].modules:
-        return contents
-    if contents.metadata.get("general.type", "model") != "model":
+    if not (name := _known_name(contents)) or "attn_qkv" in ARCHITECTURES[name].modules:
         return contents
     settings, tensors = Settings(contents, name, lambda name: []), {}
     for key, tensor in contents.tensors.items():
@@ -244,8 +250,7 @@ def without_fusion(contents: Contents) -> Contents:
 
 def find_model(contents: Contents, numbers: Callable[[str], list[float]]) -> Model | None:
     """Make the config of a known architecture, and check the tensors against it."""
-    name = contents.metadata.get("general.architecture")
-    if name not in ARCHITECTURES or contents.metadata.get("general.type", "model") != "model":
+    if not (name := _known_name(contents)):
         return None
     settings, architecture = Settings(contents, name, numbers), ARCHITECTURES[name]
     if name == "llama" and settings.get("expert_count"):

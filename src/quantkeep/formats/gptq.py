@@ -14,14 +14,19 @@ from quantkeep.formats.gptq_settings import (
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS: tuple[str, ...] = ("gptq", "auto-round")
+CODE_KEYS = "qweight"
+SCALE_KEYS = "qzeros|g_idx"
 
-_VERSIONS = {"gptq": 1, "gptq_v2": 2}
+VERSIONS = {"gptq": 1, "gptq_v2": 2}
+WIDTHS = (2, 3, 4, 8)
 _WORDS = {"I32": 32, "I16": 16, "I8": 8}
 _EMBEDDINGS = ("embed_tokens", "embed_in", "tok_embeddings", "word_embeddings", "wte")
+"""The tables that are transposed on reading. ``is_embedding`` is a wider guess, which would turn a
+linear layer named ``embed_proj``."""
 
 
 def read(files: StoredFiles) -> Found:
-    return read_family(files, "gptq", tuple(_VERSIONS), _layer)
+    return read_family(files, "gptq", tuple(VERSIONS), _layer)
 
 
 def read_family(
@@ -85,7 +90,7 @@ def grouped(
 
 
 def _layer(files: StoredFiles, settings: Settings, prefix: str) -> LayerRecord:
-    own, key, index = settings.of(files, prefix, (2, 3, 4, 8)), f"{prefix}qweight", f"{prefix}g_idx"
+    own, key, index = settings.of(files, prefix, WIDTHS), f"{prefix}qweight", f"{prefix}g_idx"
     bits = own["bits"]
     words, rows = matrix(files, key, *(("I32",) if bits == 3 else _WORDS))
     word = _WORDS[files.entry(key).dtype]
@@ -104,7 +109,7 @@ def _layer(files: StoredFiles, settings: Settings, prefix: str) -> LayerRecord:
     attributes = {
         "bits": bits,
         "group_size": size,
-        "version": _VERSIONS[settings.layout],
+        "version": VERSIONS[settings.layout],
         "symmetric": own.get("sym") is True,
     }
     parts |= {"g_idx": index} if index in files else {}

@@ -8,6 +8,7 @@ from quantkeep.formats.checks import FLOATS, is_count, unsupported
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("hqq",)
+CODE_KEYS = "W_q"
 
 _SETTINGS = (
     *("nbits", "group_size", "shape", "axis", "packing", "unpack_view_dtype", "view_as_float"),
@@ -16,7 +17,8 @@ _SETTINGS = (
 )
 _PACKINGS = {8: "8bit_u8", 6: "8bit_u8", 5: "8bit_u8", 4: "4bit_u8", 3: "3bit_32"}
 _PACKINGS |= {2: "2bit_u8", 1: "1bit_u8"}
-_CODES_PER_WORD = {8: 1, 4: 2, 3: 10, 2: 4, 1: 8}
+CODES_PER_WORD = {8: 1, 4: 2, 3: 10, 2: 4, 1: 8}
+"""By the width of a field. A word is a byte, or for 3 bits an int32."""
 _TERNARY = 1.58
 
 
@@ -93,7 +95,7 @@ def _require_codes(files: StoredFiles, key: str, view: tuple[int, ...], bits: in
     """With ``view_as_float``, each row's bytes are typed as floats."""
     word = "I32" if bits == 3 else "U8"
     stored = files.entry(key, None, word, *FLOATS).dtype
-    rows = -(-view[0] // _CODES_PER_WORD[bits])
+    rows = -(-view[0] // CODES_PER_WORD[bits])
     files.entry(key, (rows, view[1] * DTYPES[word].bits // DTYPES[stored].bits))
 
 

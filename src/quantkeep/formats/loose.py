@@ -3,16 +3,11 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import NamedTuple
 
-_KNOWN_SCALES = re.compile(
-    r"(^|\.)(weight_scale\w*|weight_global_scale|weight_zero_point|weight_g_idx|scale_weight"
-    r"|qzeros|g_idx|SCB|weight\.(nested_)?absmax|weight\._scale|weight\._shift|_weight_scale"
-    r"|\w*weight_quantizer\._amax|weight_fake_quant\.scale)$"
-)
-_KNOWN_CODES = re.compile(
-    r"(^|\.)(qweight|weight_packed|W_q|weight\._data(\._data)?|_weight_qdata)$"
-)
+_WITHOUT_READER = {"CODE_KEYS": [], "SCALE_KEYS": [r"weight_fake_quant\.scale"]}
+"""The keys of torch.ao's training."""
 _SCALE = re.compile(r"[a-z]?scal(es?|ers?|ing)\d*|sf|a(bs)?max|[a-z]?zeros?|zp", re.IGNORECASE)
 _FILLER = re.compile(
     r"|[a-z]?weights?|kernel|q?data|codes|packed|quant\w*|inv|global|block|factors?|points?|fp8"
@@ -41,16 +36,21 @@ def is_scale_name(name: str) -> bool:
 
 
 def find_loose(
-    tensors: Mapping[str, Stored], *, quantized: bool = False, decoded: Iterable[str] = ()
+    tensors: Mapping[str, Stored],
+    readers: list[ModuleType],
+    quantized: bool,
+    decoded: Iterable[str] = (),
 ) -> Iterator[tuple[str, str]]:
     """Yield each tensor that cannot pass as it is into a float model, with the reason.
 
     Args:
         tensors: Those that are no part of a described weight.
+        readers: All of them, for the keys that their formats have.
         quantized: Whether a config says so. Otherwise 8-bit floats without a scale are a storage
             dtype, as in many diffusion checkpoints.
         decoded: The keys of the described weights.
     """
+    known_codes, known_scales = (_known(readers, kind) for kind in ("CODE_KEYS", "SCALE_KEYS"))
     matrices = {
         key: tensor
         for key, tensor in tensors.items()
@@ -62,13 +62,18 @@ def find_loose(
         is_weight = key in matrices and _name(key) == "weight"
         if key in scales:
             yield key, f"holds codes, and {scales[key]!r} is a scale that no config explains"
-        elif _KNOWN_CODES.search(key) or (is_weight and (quantized or tensor.dtype in _INTEGERS)):
+        elif known_codes.search(key) or (is_weight and (quantized or tensor.dtype in _INTEGERS)):
             yield key, "holds codes, but no scale or setting that decodes them is there"
     layers = {_module(key) for key in decoded if _name(key) == "weight"}
     for key in tensors:
         beside = _module(key) in layers and not _OF_ACTIVATIONS.match(_name(key))
-        if _KNOWN_SCALES.search(key) or (beside and is_scale_name(_name(key))):
+        if known_scales.search(key) or (beside and is_scale_name(_name(key))):
             yield key, "is a scale that no quantized weight uses"
+
+
+def _known(readers: list[ModuleType], kind: str) -> re.Pattern[str]:
+    ends = [getattr(reader, kind) for reader in readers if hasattr(reader, kind)]
+    return re.compile(rf"(^|\.)({'|'.join(ends + _WITHOUT_READER[kind])})$")
 
 
 def _scales_of(matrices: Mapping[str, Stored], tensors: Mapping[str, Stored]) -> dict[str, str]:

@@ -17,10 +17,11 @@ from quantkeep.formats.activation import (
     in_groups,
     input_attributes,
 )
-from quantkeep.formats.checks import FLOATS, float_dtype, is_count, squeezed
+from quantkeep.formats.checks import FLOATS, float_dtype, is_count, require_grid
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("modelopt", "modelopt-fp8", "modelopt-fp4", "modelopt-mixed")
+SCALE_KEYS = r"\w*weight_quantizer\._amax"
 
 _CACHE = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_bias", "v_bias")
 
@@ -164,35 +165,29 @@ def _layer(
     }[algorithm.grouping]
     if algorithm.grouping == "group" and columns % wide:
         raise files.error(weight, f"has {columns} columns, which are not whole groups of {wide}")
-    _require(files, scale, (-(-rows // tall), -(-columns // wide)), *packing.scales)
+    require_grid(files, scale, (-(-rows // tall), -(-columns // wide)), *packing.scales)
 
     parts = dict(zip(packing.roles, (weight, scale), strict=True))
     grouped = algorithm.element in ("int4", "nvfp4")
     attributes: dict[str, Any] = {"group_size": wide} if grouped else {"block": [tall, wide]}
     if algorithm.element == "nvfp4":
-        parts["global_scale"] = _require(files, f"{scale}_2", (), "F32")
+        parts["global_scale"] = require_grid(files, f"{scale}_2", (), "F32")
     elif algorithm.element == "int4" and algorithm.inputs:
         # Kernels pass through FP8 with this scale, and take it out again.
         found.used.add(f"{scale}_2")
     if packing.roles == _OWN and (key := f"{prefix}pre_quant_scale") in files:
-        parts["input_scale"] = _require(files, key, (columns,), *FLOATS)
+        parts["input_scale"] = require_grid(files, key, (columns,), *FLOATS)
 
     if (inputs := algorithm.inputs) is not None:
         static = not inputs.dynamic or inputs is _NVFP4
         if static and (key := f"{prefix}input_scale") in files:
-            parts["activation_scale"] = _require(files, key, (), *FLOATS)
+            parts["activation_scale"] = require_grid(files, key, (), *FLOATS)
         # The algorithm follows from the weights, so it does not promise that inputs had a range.
         unknown = static and "activation_scale" not in parts
         attributes |= input_attributes(OTHER if unknown else inputs)
     return LayerRecord(
         f"{algorithm.element} {label}", dtype, shape, parts, packing.encoding, attributes
     )
-
-
-def _require(files: StoredFiles, key: str, shape: tuple[int, ...], *codes: str) -> str:
-    if squeezed(files.entry(key, None, *codes).shape) != squeezed(shape):
-        files.entry(key, shape)
-    return key
 
 
 def _turn_conv1d(files: StoredFiles, found: Found) -> None:
@@ -208,7 +203,7 @@ def _turn_conv1d(files: StoredFiles, found: Found) -> None:
 
 def _take_the_rest(files: StoredFiles, found: Found) -> None:
     """Account for the cache's scales, and refuse whatever else would change a layer's meaning."""
-    taken = found.used | {key for layer in found.layers.values() for key in layer.parts.values()}
+    taken = found.taken
     for key in files.checkpoint.homes:
         module, _, name = key.rpartition(".")
         if name in _CACHE and module.endswith("_proj"):

@@ -35,6 +35,11 @@ class Found:
     turned: list[str] = field(default_factory=list)
     """The layers that are transposed from how the float model holds them."""
 
+    @property
+    def taken(self) -> set[str]:
+        """All the stored keys that are accounted for."""
+        return self.used | {key for layer in self.layers.values() for key in layer.parts.values()}
+
 
 @dataclass(frozen=True)
 class StoredFiles:

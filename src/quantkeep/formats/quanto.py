@@ -10,20 +10,21 @@ from functools import cache
 from typing import Any
 
 from quantkeep.container.manifest import LayerRecord
-from quantkeep.formats.checks import FLOATS, is_one, unsupported
+from quantkeep.formats.checks import ANY_FLOAT, is_one, unsupported
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("quanto",)
+CODE_KEYS = r"weight\._data(\._data)?"
+SCALE_KEYS = r"weight\._scale|weight\._shift"
 
 _MAPS = ("quanto_qmap.json", "quantization_map.json")
-_BYTES = {
+BYTES = {
     "qint8": "I8",
     "qfloat8_e4m3fn": "F8_E4M3",
     "qfloat8_e4m3fnuz": "F8_E4M3FNUZ",
     "qfloat8_e5m2": "F8_E5M2",
 }
-_BITS = {"qint4": 4, "qint2": 2}
-_ANY_FLOAT = (*FLOATS, "F64")
+BITS = {"qint4": 4, "qint2": 2}
 _GROUP_SIZES = (128, 96, 64, 32)
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 _READS_HIDDEN = re.compile(r"(\.(q|k|v|qkv|gate|up|gate_up)_proj|^lm_head)\.weight$")
@@ -75,23 +76,23 @@ def read(files: StoredFiles) -> Found:
 def _qtype(files: StoredFiles, key: str, name: Any) -> str | None:
     name = str(name).lower()
     name = "qfloat8_e4m3fn" if name == "qfloat8" else name
-    if name not in (*_BYTES, *_BITS, "none"):
+    if name not in (*BYTES, *BITS, "none"):
         raise unsupported(files, key, f"has the unknown type {name!r} in the quantization map")
     return None if name == "none" else name
 
 
 def _bytes(files: StoredFiles, key: str) -> tuple[str, LayerRecord]:
     parts = {f"weight.{name}": f"{key}.{name}" for name in ("_data", "_scale")}
-    data = files.entry(parts["weight._data"], None, *_BYTES.values())
+    data = files.entry(parts["weight._data"], None, *BYTES.values())
     _require_scales(files, parts["weight._scale"], data.shape)
-    qtype = next(name for name, code in _BYTES.items() if code == data.dtype)
+    qtype = next(name for name, code in BYTES.items() if code == data.dtype)
     dtype = files.dtype_of(parts["weight._scale"])
     return qtype, LayerRecord(f"{qtype} per-row", dtype, data.shape, parts, "quanto.bytes")
 
 
 def _require_scales(files: StoredFiles, key: str, codes: tuple[int, ...]) -> None:
     """There is a scale for each row. A lone row has one for each value of its last dimension."""
-    shape, ones = files.entry(key, None, *_ANY_FLOAT).shape, (1,) * (len(codes) - 1)
+    shape, ones = files.entry(key, None, *ANY_FLOAT).shape, (1,) * (len(codes) - 1)
     lone = [(), (*ones, *codes[-1:])] if codes[:1] == (1,) else []
     if len(codes) < 2 or shape not in ((codes[0], *ones), *lone):
         raise files.error(key, f"has shape {list(shape)}, which does not fit {list(codes)} codes")
@@ -108,12 +109,12 @@ def _bits(
     files.entry(shift, grid.shape, grid.dtype, "U8", "I8")
 
     # Rows are packed 8 / bits to a byte, so their number tells the width, unless it is tiny.
-    widths = [bits for bits in _BITS.values() if -(-codes[0] * bits // 8) == packed[0]]
+    widths = [bits for bits in BITS.values() if -(-codes[0] * bits // 8) == packed[0]]
     if not widths:
         raise files.error(data, f"has {packed[0]} rows, which do not pack {codes[0]} groups")
-    if len(widths) > 1 and codes[0] > 1 and qtype not in _BITS:
+    if len(widths) > 1 and codes[0] > 1 and qtype not in BITS:
         raise unsupported(files, data, f"may be qint4 or qint2. Put {_MAPS[1]} beside the weights")
-    bits = _BITS[qtype] if qtype in _BITS and _BITS[qtype] in widths else widths[0]
+    bits = BITS[qtype] if qtype in BITS and BITS[qtype] in widths else widths[0]
     shape = _shape(files, key, codes, has_convolutions)
     scheme, dtype = _scheme(stored := f"qint{bits}", _group_size(shape)), files.dtype_of(scale)
     return stored, LayerRecord(scheme, dtype, shape, parts, "quanto.bits", {"bits": bits})
@@ -176,13 +177,13 @@ def _llama_shape(files: StoredFiles, key: str, count: int) -> tuple[int, ...] | 
 
 def _unfrozen(files: StoredFiles, key: str, qtype: str) -> LayerRecord:
     """A float weight that quanto rounds on each forward. Its loader takes the default optimizer."""
-    shape, dtype = files.entry(key, None, *_ANY_FLOAT).shape, files.dtype_of(key)
+    shape, dtype = files.entry(key, None, *ANY_FLOAT).shape, files.dtype_of(key)
     attributes: dict[str, Any]
-    if qtype in _BYTES:
+    if qtype in BYTES:
         size, encoding, attributes = None, "quanto.fake_absmax", {"code_type": qtype[1:]}
     else:
         size, encoding = _group_size(shape), "quanto.fake_minmax"
         midpoint = (qtype, size, dtype, len(shape)) == ("qint4", 128, "bfloat16", 2)
-        attributes = {"bits": _BITS[qtype], "group_size": size, "midpoint": midpoint}
+        attributes = {"bits": BITS[qtype], "group_size": size, "midpoint": midpoint}
     scheme = f"fake {_scheme(qtype, size)}"
     return LayerRecord(scheme, dtype, shape, {"weight": key}, encoding, attributes)

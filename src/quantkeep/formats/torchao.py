@@ -19,12 +19,13 @@ from quantkeep.formats.activation import (
     in_groups,
     input_attributes,
 )
-from quantkeep.formats.checks import FLOAT8, FLOATS, is_count, squeezed, unsupported
+from quantkeep.formats.checks import ANY_FLOAT, FLOAT8, is_count, require_grid, unsupported
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("torchao",)
+CODE_KEYS = "_weight_qdata"
+SCALE_KEYS = "_weight_scale"
 
-_ANY_FLOAT = (*FLOATS, "F64")
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _INTX = {f"int{bits}": bits for bits in range(1, 9)}
 _ELEMENTS = {
@@ -58,8 +59,8 @@ class _Flat:
         return self.files.entry(self.parts[name], shape, *codes)
 
     def require_grid(self, name: str, grid: tuple[int, ...], *codes: str) -> None:
-        if squeezed(self.entry(name, None, *codes).shape) != squeezed(grid):
-            self.entry(name, grid)
+        self.entry(name)
+        require_grid(self.files, self.parts[name], grid, *codes)
 
     def invalid(self, name: str) -> Exception:
         cause = f"has the {name} {self.settings.get(name)!r} in the metadata, which does not fit it"
@@ -91,7 +92,7 @@ def read(files: StoredFiles) -> Found:
     for key, text in files.metadata.items():
         if '"_tensor_data_names"' in text:
             _add(found, files, key, text)
-    taken = {part for layer in found.layers.values() for part in layer.parts.values()}
+    taken = found.taken
     for key in files.checkpoint.homes:
         if key.endswith("_qdata") and "._" in key and key not in taken:
             raise files.error(
@@ -160,7 +161,7 @@ def block_label(block: list[int], shape: tuple[int, ...]) -> str:
 def _integers(flat: _Flat) -> LayerRecord:
     shape, dtype = flat.entry("qdata", None, "I8").shape, flat.dtype("dtype")
     block, grid = flat.block(shape)
-    flat.require_grid("scale", grid, *_ANY_FLOAT)
+    flat.require_grid("scale", grid, *ANY_FLOAT)
     if "zero_point" in flat.parts:
         # torchao subtracts in the weight's dtype, which wider scales match for int8 alone.
         alike = flat.files.dtype_of(flat.parts["scale"]) == dtype or dtype == "float32"
@@ -182,7 +183,7 @@ def _integers(flat: _Flat) -> LayerRecord:
 def _float8(flat: _Flat) -> LayerRecord:
     shape = flat.entry("qdata", None, *FLOAT8).shape
     block, grid = flat.block(shape)
-    flat.require_grid("scale", grid, *_ANY_FLOAT)
+    flat.require_grid("scale", grid, *ANY_FLOAT)
     scheme = f"{flat.files.dtype_of(flat.parts['qdata'])} {block_label(block, shape)}"
     return flat.layer(scheme, flat.dtype("dtype"), shape, "float8", block=block)
 
@@ -196,8 +197,8 @@ def _int4(flat: _Flat) -> LayerRecord:
             grid = (*shape[:-2], -(-shape[-1] // group), shape[-2])
         case _:
             raise flat.invalid("block_size")
-    flat.entry("scale", grid, *_ANY_FLOAT)
-    flat.entry("zero_point", grid, *_ANY_FLOAT)
+    flat.entry("scale", grid, *ANY_FLOAT)
+    flat.entry("zero_point", grid, *ANY_FLOAT)
     dtype, scheme = flat.files.dtype_of(flat.parts["scale"]), block_label([*ones, group], shape)
     return flat.layer(f"int4 {scheme}", dtype, shape, "int4", group_size=group)
 
@@ -236,7 +237,7 @@ def _mx(flat: _Flat) -> LayerRecord:
 
 def _nvfp4(flat: _Flat) -> LayerRecord:
     shape = _unpacked_shape(flat, 2, "U8")
-    if "per_tensor_scale" in flat.parts and flat.entry("per_tensor_scale", None, *_ANY_FLOAT).shape:
+    if "per_tensor_scale" in flat.parts and flat.entry("per_tensor_scale", None, *ANY_FLOAT).shape:
         flat.require_grid("per_tensor_scale", shape[:-2])
     layout = _microscaled(flat, shape, "F8_E4M3")
     return flat.layer("nvfp4", flat.dtype("orig_dtype"), shape, "nvfp4", **layout)

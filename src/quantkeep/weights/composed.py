@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from quantkeep.tensors.memory import DTYPE_BY_NAME
-from quantkeep.weights.description import Affine, Description
+from quantkeep.weights.description import Affine, Description, unscaled
 from quantkeep.weights.encodings import Encoded, Encoding
 from quantkeep.weights.weight import Weight, describe, materialize
 
@@ -33,11 +33,12 @@ def composed(encoded: Encoded) -> Description:
     if base.encoding and not updates:
         inner = describe(weight)
         return replace(inner, transposed=inner.transposed != turned, through=base.dtype)
+    # An update may round by how many rows it gets, so all are made at once, and read in one step.
     count, columns = (base.shape or (1,))[0], math.prod(base.shape[1:])
     whole = cache(lambda: materialize(weight).reshape(count, columns))
 
     def read(start: int, stop: int) -> Affine:
-        return Affine(whole()[start:stop], (count, columns), whole().new_ones(1, 1), base.dtype)
+        return unscaled(whole()[start:stop], base.dtype)
 
     return Description(count, columns, read, step=count, transposed=turned)
 

@@ -6,7 +6,7 @@ Operands are cast to the compute dtype and every step rounds to it, which is wha
 equal a library's own, bit for bit. One last cast gives the weight's dtype.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -100,6 +100,10 @@ class Description:
     """A decoder states the codes' width only where they have no table, or use a part of it."""
 
 
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
 def integers(bits: int, *, signed: bool = False, bias: int = 0) -> torch.Tensor:
     """The one table of unsigned codes less ``bias``, or of two's complement codes."""
     return _integers(bits, signed, bias)
@@ -117,11 +121,32 @@ def floats(dtype: torch.dtype) -> torch.Tensor:
     return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()
 
 
-E2M1 = torch.tensor(
-    [sign * v for sign in (1, -1) for v in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)],
-    dtype=torch.float32,
-    device="cpu",
-)
+@cache
+def small_floats(exponent_bits: int, mantissa_bits: int) -> torch.Tensor:
+    """The table of FP4 or FP6: sign, exponent and mantissa, with subnormals but no infinity or NaN.
+
+    The OCP Microscaling Formats specification defines them.
+    """
+    steps, bias = 1 << mantissa_bits, (1 << (exponent_bits - 1)) - 1
+    sizes = [
+        (mantissa / steps + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias)
+        for exponent in range(1 << exponent_bits)
+        for mantissa in range(steps)
+    ]
+    return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float32, device="cpu")
+
+
+E2M1 = small_floats(2, 1)
+
+
+def unscaled(values: torch.Tensor, compute: torch.dtype) -> Affine:
+    """Rows that need no more arithmetic."""
+    block = max(len(values), 1), max(values.shape[1], 1)
+    return Affine(values, block, values.new_ones(1, 1, dtype=compute), compute)
+
+
+def grid_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
+    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
 
 
 def byte_codes(data: torch.Tensor) -> Codes:
@@ -139,23 +164,17 @@ def tiled(
     compute: torch.dtype,
     *,
     zero: torch.Tensor | None = None,
-    offset: torch.Tensor | None = None,
     divide: bool = False,
-    post: float | None = None,
 ) -> Description:
     """Describe the usual case: rows of codes, and whole grids in row-major order."""
-    rows, columns = shape
-    grid = (-(-rows // block[0]), -(-columns // block[1]))
-    scales, zeros, offsets = (t if t is None else t.reshape(grid) for t in (scale, zero, offset))
+    grid = grid_shape(shape, block)
+    scales, zeros = scale.reshape(grid), None if zero is None else zero.reshape(grid)
     # One block of all the rows serves any of them, so it sets no step.
     shared = grid[0] == 1
 
     def read(start: int, stop: int) -> Affine:
         part = slice(None) if shared else slice(start // block[0], -(-stop // block[0]))
-        cut = [t if t is None else t[part] for t in (zeros, offsets)]
-        assert scales is not None
-        return Affine(
-            codes(start, stop), block, scales[part], compute, cut[0], cut[1], divide, post
-        )
+        cut = None if zeros is None else zeros[part]
+        return Affine(codes(start, stop), block, scales[part], compute, cut, divide=divide)
 
-    return Description(rows, columns, read, step=1 if shared else block[0])
+    return Description(*shape, read, step=1 if shared else block[0])

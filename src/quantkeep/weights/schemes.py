@@ -1,6 +1,6 @@
 """The built-in schemes: how a range becomes a scale, and a value its nearest code."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -23,14 +23,6 @@ _NF4 = torch.tensor(
     dtype=torch.float32,
     device="cpu",
 )
-_TABLES = {
-    "int8": integers(8, signed=True),
-    "int4": integers(4, bias=8),
-    "fp8": floats(E4M3),
-    "nf4": _NF4,
-    "mxfp4": E2M1,
-    "nvfp4": E2M1,
-}
 _POWERS = floats(torch.float8_e8m0fnu)
 
 
@@ -40,13 +32,10 @@ class Scheme:
     bits: int
     largest: float
     """The value of the largest code."""
+    table: torch.Tensor = field(compare=False, repr=False)
     group_size: int | None = None
     """How many values along a row share a scale. ``None`` is the whole row."""
     symmetric: bool = True
-
-    @property
-    def table(self) -> torch.Tensor:
-        return _TABLES[self.name]
 
     @property
     def is_integer(self) -> bool:
@@ -56,12 +45,12 @@ class Scheme:
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("int8", 8, 127),
-        Scheme("int4", 4, 7, 64, symmetric=False),
-        Scheme("fp8", 8, _E4M3_MAX),
-        Scheme("nf4", 4, 1, 64),
-        Scheme("mxfp4", 4, _E2M1_MAX, 32),
-        Scheme("nvfp4", 4, _E2M1_MAX, 16),
+        Scheme("int8", 8, 127, integers(8, signed=True)),
+        Scheme("int4", 4, 7, integers(4, bias=8), 64, symmetric=False),
+        Scheme("fp8", 8, _E4M3_MAX, floats(E4M3)),
+        Scheme("nf4", 4, 1, _NF4, 64),
+        Scheme("mxfp4", 4, _E2M1_MAX, E2M1, 32),
+        Scheme("nvfp4", 4, _E2M1_MAX, E2M1, 16),
     )
 }
 
@@ -93,7 +82,7 @@ class Grids(NamedTuple):
         if self.scale.dtype == torch.uint8:
             return Codes(self.scale, _POWERS).values()
         if self.divisor is not None:
-            return Codes(self.scale.view(torch.uint8), _TABLES["fp8"]).values() / self.divisor
+            return Codes(self.scale.view(torch.uint8), floats(E4M3)).values() / self.divisor
         return self.scale
 
     def rows(self, index: slice | torch.Tensor) -> "Grids":

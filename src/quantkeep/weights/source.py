@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 
-from quantkeep.container.manifest import (
-    LayerRecord,
-    ModelConfig,
-)
+from quantkeep.container.manifest import LayerRecord, ModelConfig
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import CODE_BY_DTYPE
@@ -87,7 +85,7 @@ def refuse_loose(
         for key, value in state.items()
         if isinstance(value, torch.Tensor | Weight)
     }
-    for key, cause in find_loose(tensors, quantized=quantized):
+    for key, cause in find_loose(tensors, all_readers(), quantized):
         raise UnsupportedError(
             f"{where} has loose codes or scales: tensor {key!r} {cause}. {remedy}."
         )

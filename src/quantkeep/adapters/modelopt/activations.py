@@ -6,11 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.formats.activation import (
-    OTHER,
-    Activation,
-    input_attributes,
-)
+from quantkeep.formats.activation import OTHER, Activation, input_attributes
 
 _FLOAT_BITS = {(4, 3): 8, (2, 1): 4}
 """ModelOpt names a float by its exponent and mantissa bits."""

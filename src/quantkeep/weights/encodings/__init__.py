@@ -7,19 +7,26 @@ Whatever its encoding, a layer can also say how its input is quantized: see ``fo
 """
 
 import importlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import pkgutil
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 
+from quantkeep.errors import listing
+from quantkeep.formats.checks import is_count, positive
 from quantkeep.weights.description import Description
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """One weight as a library or a file format holds it."""
+    """One weight as a library or a file format holds it.
+
+    Parts and attributes may come from a stranger's file. A decoder takes them through these
+    methods, or checks them itself, and says what does not fit with a ``ValueError``.
+    """
 
     encoding: str
     parts: Mapping[str, torch.Tensor]
@@ -27,29 +34,38 @@ class Encoded:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    def part(
+        self, role: str, size: int | Sequence[int] | None = None, *dtypes: torch.dtype
+    ) -> torch.Tensor:
+        """Fetch a part that has this shape, or as a vector one that has this many values."""
+        if (part := self.parts.get(role)) is None:
+            raise ValueError(f"{role} is missing")
+        if dtypes and part.dtype not in dtypes:
+            raise ValueError(f"{role} is {part.dtype}, not {listing(dtypes)}")
+        if isinstance(size, int):
+            if part.numel() != size:
+                raise ValueError(f"{role} has {part.numel()} values, not {size}")
+            return part.reshape(size)
+        if size is not None and part.shape != tuple(size):
+            raise ValueError(f"{role} has the shape {list(part.shape)}, not {list(size)}")
+        return part
+
+    def choice(self, name: str, known: Collection[Any]) -> Any:
+        """Return an attribute that is one of these names or integers."""
+        if type(value := self.attributes.get(name)) not in (int, str) or value not in known:
+            raise ValueError(f"{name} is {value!r}, not one of {listing(known)}")
+        return value
+
+    def count(self, name: str) -> int:
+        return positive(self.attributes.get(name), name)
+
 
 Encoding = Callable[[Encoded], Description]
 Update = Callable[[Encoded, torch.Tensor, int], torch.Tensor]
 """Changes some rows of a float weight, given the index of the first, and returns them."""
 
-_FAMILIES = (
-    "awq",
-    "bitsandbytes",
-    "compressed_tensors",
-    "fp8",
-    "gguf",
-    "gptq",
-    "hqq",
-    "modelopt",
-    "mxfp4",
-    "peft",
-    "quantkeep",
-    "quanto",
-    "torch_ao",
-    "torchao",
-    "torchao_qat",
-)
-"""Each is a module here, whose ``ENCODINGS`` has the names that start with its own."""
+_FAMILIES = {f"{m.name}.": f"encodings.{m.name}" for m in pkgutil.iter_modules(__path__)}
+"""Each module here has the names that start with its own. No other name leads to an import."""
 _COMPOSITES = {"quantkeep.composed": "composed"}
 """The start of a name, and its module in ``weights``.
 
@@ -61,18 +77,33 @@ folder. So such decoders lie beside that module, and nothing in here imports it.
 @lru_cache(maxsize=256)
 def find_encoding(name: str) -> Any:
     """Return the decoder or the update of that name, or ``None``."""
-    homes = _COMPOSITES | {f"{family}.": f"encodings.{family}" for family in _FAMILIES}
-    for start, home in homes.items():
+    for start, home in (_COMPOSITES | _FAMILIES).items():
         if name.startswith(start):
             return importlib.import_module(f"quantkeep.weights.{home}").ENCODINGS.get(name)
     return None
 
 
-def require_part(
-    part: torch.Tensor, role: str, shape: tuple[int, ...], dtype: torch.dtype | None = None
-) -> torch.Tensor:
-    if part.shape != shape:
-        raise ValueError(f"{role} has the shape {list(part.shape)}, not {list(shape)}")
-    if dtype is not None and part.dtype != dtype:
-        raise ValueError(f"{role} is {part.dtype}, not {dtype}")
-    return part
+def transposable(describe: Encoding) -> Encoding:
+    """Give a decoder the attribute ``transposed``: the parts hold the float matrix's transpose."""
+
+    def decode(encoded: Encoded) -> Description:
+        if not encoded.attributes.get("transposed"):
+            return describe(encoded)
+        rows, columns = encoded.shape
+        return replace(describe(replace(encoded, shape=(columns, rows))), transposed=True)
+
+    return decode
+
+
+def block_of(attributes: Mapping[str, Any]) -> tuple[int, int]:
+    """The attribute ``block``: the rows and columns that share a scale."""
+    tall, wide = attributes["block"]
+    return positive(tall, "a block's height"), positive(wide, "a block's width")
+
+
+def whole_blocks(shape: Sequence[int], block: Sequence[int]) -> list[int]:
+    """Count the blocks along each dimension, where none may be short."""
+    sizes = list(zip(shape, block, strict=True))
+    if any(not is_count(step) or size % step for size, step in sizes):
+        raise ValueError(f"blocks of {list(block)} do not tile {list(shape)}")
+    return [size // step for size, step in sizes]

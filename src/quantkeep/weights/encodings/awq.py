@@ -3,7 +3,7 @@
 import torch
 
 from quantkeep.weights.description import Description
-from quantkeep.weights.encodings import Encoded, Encoding, require_part
+from quantkeep.weights.encodings import Encoded, Encoding
 from quantkeep.weights.encodings.gptq import all_fields_are, columns_of, describe, group_count
 
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
@@ -31,14 +31,14 @@ def gemm(encoded: Encoded) -> Description:
 
     ``qweight``, ``int32``, has a row for each input. From the lowest, a word's nibbles hold the
     outputs 0, 2, 4, 6, 1, 3, 5 and 7. ``scales`` has a row for each group, and so has ``qzeros``,
-    which is packed like the codes.
+    which is packed like the codes. AutoAWQ defines it, in ``awq/utils/packing_utils.py``.
     """
     rows, columns = encoded.shape
     if rows % 8:
         raise ValueError(f"{rows} outputs do not fill whole words")
-    parts, count = encoded.parts, rows // 8
-    cut = columns_of(require_part(parts["qweight"], "qweight", (columns, count), torch.int32))
-    points = require_part(parts["qzeros"], "qzeros", (group_count(encoded), count), torch.int32)
+    count = rows // 8
+    cut = columns_of(encoded.part("qweight", (columns, count), torch.int32))
+    points = encoded.part("qzeros", (group_count(encoded), count), torch.int32)
     shifts = torch.tensor(_SHIFTS, dtype=torch.int32, device=points.device)[:, None]
 
     def words(start: int, stop: int) -> torch.Tensor:

@@ -5,56 +5,35 @@ codes then hold the weight with its two dimensions swapped.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
+from quantkeep.formats.bitsandbytes import BLOCK_SIZES
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.weights.description import Affine, Codes, Description, byte_codes
-from quantkeep.weights.encodings import Encoded, Encoding
+from quantkeep.weights.encodings import Encoded, Encoding, transposable
 
-BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _FLOAT_BY_NAME = {dtype_name(dtype): dtype for dtype in _FLOATS}
 _ONE_127TH = 0.007874015718698502
 """The float32 nearest to 1/127."""
 
 
-def _vector(encoded: Encoded, role: str, count: int, *dtypes: torch.dtype) -> torch.Tensor:
-    part = encoded.parts[role]
-    if part.numel() != count or part.dtype not in dtypes:
-        raise ValueError(f"{role} is {part.dtype} {list(part.shape)}, not {count} of {dtypes[0]}")
-    return part.reshape(count)
-
-
-def _block_size(attributes: Mapping[str, Any], name: str) -> int:
-    if attributes[name] not in BLOCK_SIZES:
-        raise ValueError(f"{attributes[name]!r} is not a block size")
-    return int(attributes[name])
-
-
-def _stored_shape(encoded: Encoded) -> tuple[tuple[int, ...], bool]:
-    if not encoded.attributes.get("transposed"):
-        return encoded.shape, False
-    rows, columns = encoded.shape
-    return (columns, rows), True
-
-
 def _block_scales(encoded: Encoded, blocks: int) -> Callable[[int, int], torch.Tensor]:
     """Return a function that gives the scales of a run of blocks."""
     if "nested_block_size" not in encoded.attributes:
-        absmax = _vector(encoded, "weight.absmax", blocks, *_FLOATS)
+        absmax = encoded.part("weight.absmax", blocks, *_FLOATS)
         return lambda start, stop: absmax[start:stop]
-    size = _block_size(encoded.attributes, "nested_block_size")
-    codes = _vector(encoded, "weight.absmax", blocks, torch.uint8)
-    table = _vector(encoded, "weight.nested_quant_map", 256, torch.float32)
-    outer = _vector(encoded, "weight.nested_absmax", -(-blocks // size), torch.float32)
+    size = encoded.choice("nested_block_size", BLOCK_SIZES)
+    codes = encoded.part("weight.absmax", blocks, torch.uint8)
+    table = encoded.part("weight.nested_quant_map", 256, torch.float32)
+    outer = encoded.part("weight.nested_absmax", -(-blocks // size), torch.float32)
     if "nested_offset" in encoded.attributes:
         number = encoded.attributes["nested_offset"]
         offset = torch.tensor(number, dtype=torch.float32, device=codes.device)
     else:
-        offset = _vector(encoded, "weight.nested_offset", 1, *_FLOATS).to(codes.device)
+        offset = encoded.part("weight.nested_offset", 1, *_FLOATS).to(codes.device)
     dtype = _FLOAT_BY_NAME[encoded.attributes.get("nested_dtype", "float32")]
 
     # A read may start inside an outer block. Whole ones would make the pieces far larger.
@@ -78,12 +57,12 @@ def _decode_4bit(encoded: Encoded) -> Description:
     be the attribute ``nested_offset`` instead, and the product and the sum round to the attribute
     ``nested_dtype`` if there is one.
     """
-    shape, transposed = _stored_shape(encoded)
-    count, size = math.prod(shape), _block_size(encoded.attributes, "block_size")
-    data = encoded.parts["weight.data"].reshape(-1).view(torch.uint8)
+    shape, count = encoded.shape, math.prod(encoded.shape)
+    size = encoded.choice("block_size", BLOCK_SIZES)
+    data = encoded.part("weight.data").reshape(-1).view(torch.uint8)
     if len(data) != (count + 1) // 2:
         raise ValueError(f"{len(data)} bytes are not the 4-bit codes of {count} values")
-    table = _vector(encoded, "weight.quant_map", 16, *_FLOATS).float()
+    table = encoded.part("weight.quant_map", 16, *_FLOATS).float()
     scales = _block_scales(encoded, -(-count // size))
     columns = shape[-1] if count and shape and shape[-1] % size == 0 else size
     width, blocks = columns // 2, columns // size
@@ -97,25 +76,18 @@ def _decode_4bit(encoded: Encoded) -> Description:
 
     # A short last row is read by itself, so that padding it copies nothing else.
     breaks = (count // columns,) if count % columns else ()
-    return Description(-(-count // columns), columns, read, breaks=breaks, transposed=transposed)
-
-
-def _matrix(encoded: Encoded, role: str, *dtypes: torch.dtype) -> tuple[torch.Tensor, bool]:
-    (shape, transposed), part = _stored_shape(encoded), encoded.parts[role]
-    if len(shape) != 2 or part.shape != shape or part.dtype not in dtypes:
-        raise ValueError(f"{role} is {part.dtype} {list(part.shape)} for a {list(shape)} weight")
-    return part, transposed
+    return Description(-(-count // columns), columns, read, breaks=breaks)
 
 
 def _int8_rows(encoded: Encoded, rows: Callable[[Codes, torch.Tensor], Affine]) -> Description:
     role = "CB" if "CB" in set(encoded.parts) else "weight.data"
-    codes, transposed = _matrix(encoded, role, torch.int8)
-    scales = _vector(encoded, "SCB", len(codes), *_FLOATS)
+    (count, columns), codes = encoded.shape, encoded.part(role, encoded.shape, torch.int8)
+    scales = encoded.part("SCB", count, *_FLOATS)
 
     def read(start: int, stop: int) -> Affine:
         return rows(byte_codes(codes[start:stop]), scales[start:stop, None])
 
-    return Description(len(codes), codes.shape[1], read, transposed=transposed)
+    return Description(count, columns, read)
 
 
 def _linear_rows(codes: Codes, scales: torch.Tensor) -> Affine:
@@ -139,7 +111,8 @@ def _decode_int8_embedding(encoded: Encoded) -> Description:
 
 def _decode_fake_int8(encoded: Encoded) -> Description:
     """``weight.data`` is float. It is rounded to float16, and then to ``bitsandbytes.int8``."""
-    weight, transposed = _matrix(encoded, "weight.data", *_FLOATS, torch.float64)
+    count, columns = encoded.shape
+    weight = encoded.part("weight.data", encoded.shape, *_FLOATS, torch.float64)
 
     def read(start: int, stop: int) -> Affine:
         rows = weight[start:stop].half().float()
@@ -147,12 +120,12 @@ def _decode_fake_int8(encoded: Encoded) -> Description:
         codes = rows.mul_(127.0 / largest).round_().nan_to_num_()  # A row of zeros gives NaN.
         return _linear_rows(byte_codes(codes.to(torch.int8)), largest)
 
-    return Description(len(weight), weight.shape[1], read, transposed=transposed)
+    return Description(count, columns, read)
 
 
 ENCODINGS: dict[str, Encoding] = {
-    "bitsandbytes.4bit": _decode_4bit,
-    "bitsandbytes.int8": _decode_int8,
-    "bitsandbytes.int8_embedding": _decode_int8_embedding,
-    "bitsandbytes.fake_int8": _decode_fake_int8,
+    "bitsandbytes.4bit": transposable(_decode_4bit),
+    "bitsandbytes.int8": transposable(_decode_int8),
+    "bitsandbytes.int8_embedding": transposable(_decode_int8_embedding),
+    "bitsandbytes.fake_int8": transposable(_decode_fake_int8),
 }

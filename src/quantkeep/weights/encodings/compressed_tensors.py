@@ -14,98 +14,76 @@ three dimensions is a stack of matrices. Its parts have three too, unless all ma
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
-from quantkeep.formats.checks import is_count
 from quantkeep.weights.bits import bit_stream
-from quantkeep.weights.description import E2M1, Affine, Codes, Description, Element, byte_codes
-from quantkeep.weights.encodings import Encoded, Encoding, require_part
+from quantkeep.weights.description import (
+    FLOATS,
+    Affine,
+    Codes,
+    Description,
+    Element,
+    byte_codes,
+    grid_shape,
+    small_floats,
+    unscaled,
+)
+from quantkeep.weights.encodings import Encoded, Encoding, block_of
+from quantkeep.weights.kernels.reference import aligned
 
 _POWERS_OF_TWO = torch.tensor(
     [2.0 ** (e - 127) for e in range(256)], dtype=torch.float64, device="cpu"
 )
-_E2M3 = torch.tensor(
-    [
-        sign * (8 * (e > 0) + m) / 8 * 2 ** max(e - 1, 0)
-        for sign in (1.0, -1.0)
-        for e in range(4)
-        for m in range(8)
-    ],
-    dtype=torch.float32,
-    device="cpu",
-)
 _BYTES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-@dataclass(frozen=True)
-class _Grids:
-    """The scales and zero points of a weight."""
-
-    shape: tuple[int, int]
-    block: tuple[int, int]
-    scale: torch.Tensor
-    divisor: torch.Tensor | None
-    zero: Callable[[int, int], torch.Tensor] | None
-    """Gives some rows of the grid."""
-    scale_dtype: torch.dtype | None
-    """What the scales are cast to before anything else."""
-    groups: torch.Tensor | None
-    """Each column's group, where groups are not runs of neighbours."""
-
-    def cut(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        first, last = start // self.block[0], -(-stop // self.block[0])
-        scale = self.scale[first:last]
-        if scale.dtype == torch.uint8:
-            scale = _POWERS_OF_TWO.to(scale.device, torch.bfloat16)[scale.int()]
-        scale = scale.to(self.scale_dtype or scale.dtype)
-        if self.divisor is not None:
-            scale = scale / self.divisor
-        return scale, self.zero(first, last) if self.zero else None
-
-    def describe(self, codes: Callable[..., Codes | torch.Tensor]) -> Description:
-        """``codes`` receives a start, a stop, and the scales and zero points between them."""
-
-        def read(start: int, stop: int) -> Affine:
-            scale, zero = self.cut(start, stop)
-            found = codes(start, stop, scale, zero)
-            return Affine(found, self.block, scale, scale.dtype, zero, group_index=self.groups)
-
-        step = self.block[0] if len(self.scale) > 1 else 1
-        return Description(*self.shape, read, step=step, divisor=self.divisor)
+_Coder = Callable[..., Codes | torch.Tensor]
+"""Gives the codes of a slice of rows. It also gets their scales, zero points and group index."""
 
 
-def _grids(
-    encoded: Encoded, *, zero_bits: int | None = None, scale_dtype: torch.dtype | None = None
-) -> _Grids:
-    (rows, columns), (tall, wide) = encoded.shape, encoded.attributes["block"]
-    if not (is_count(tall) and is_count(wide)):
-        raise ValueError(f"the block is {[tall, wide]}")
-    grid = (-(-rows // tall), -(-columns // wide))
-    scale = _grid(encoded.parts["weight_scale"], "weight_scale", grid)
-    wide_float = scale.is_floating_point() and (scale.itemsize > 1 or scale_dtype is not None)
-    if not wide_float and scale.dtype != torch.uint8:
-        raise ValueError(f"weight_scale is {scale.dtype}")
+def _describe(
+    encoded: Encoded, coder: _Coder, zero_bits: int | None = None, cast: torch.dtype | None = None
+) -> Description:
+    """``zero_bits`` is the width of packed zero points. Scales are first ``cast``, if at all."""
+    (rows, columns), block, roles = encoded.shape, block_of(encoded.attributes), set(encoded.parts)
+    grid = grid_shape(encoded.shape, block)
+    scales = _grid(encoded, "weight_scale", grid)
+    if scales.dtype not in (torch.uint8, *FLOATS) and not (cast and scales.is_floating_point()):
+        raise ValueError(f"weight_scale is {scales.dtype}")
     # It keeps its own shape, since one without dimensions does not widen the scales.
     divisor = encoded.parts.get("weight_global_scale")
     if divisor is not None and (divisor.numel() != 1 or divisor.ndim > 2):
         raise ValueError(f"weight_global_scale has the shape {list(divisor.shape)}")
-    zero: Callable[[int, int], torch.Tensor] | None = None
-    if (points := encoded.parts.get("weight_zero_point")) is not None:
-        if zero_bits is None:
-            zero = partial(_rows, _grid(points, "weight_zero_point", grid))
-        else:
-            words = -(-grid[0] * zero_bits // 32)
-            require_part(points, "weight_zero_point", (words, grid[1]), torch.int32)
-            zero = partial(_packed_zeros, points, zero_bits)
-    groups = _groups(encoded.parts.get("weight_g_idx"), columns, wide)
-    return _Grids((rows, columns), (tall, wide), scale, divisor, zero, scale_dtype, groups)
+    zeros = None
+    if "weight_zero_point" in roles and zero_bits:
+        words = (-(-grid[0] * zero_bits // 32), grid[1])
+        zeros = encoded.part("weight_zero_point", words, torch.int32)
+    elif "weight_zero_point" in roles:
+        zeros = _grid(encoded, "weight_zero_point", grid)
+    groups = _groups(encoded, columns, block[1]) if "weight_g_idx" in roles else None
+
+    def read(start: int, stop: int) -> Affine:
+        first, last = start // block[0], -(-stop // block[0])
+        scale, zero = scales[first:last], None
+        if scale.dtype == torch.uint8:
+            scale = _POWERS_OF_TWO.to(scale.device, torch.bfloat16)[scale.int()]
+        scale = scale.to(cast or scale.dtype)
+        if divisor is not None:
+            scale = scale / divisor
+        if zeros is not None:
+            zero = _packed_zeros(zeros, zero_bits, first, last) if zero_bits else zeros[first:last]
+        codes = coder(slice(start, stop), scale, zero, groups)
+        return Affine(codes, block, scale, scale.dtype, zero, group_index=groups)
+
+    return Description(rows, columns, read, step=block[0] if grid[0] > 1 else 1, divisor=divisor)
 
 
-def _groups(index: torch.Tensor | None, columns: int, size: int) -> torch.Tensor | None:
-    if index is None or (require_part(index, "weight_g_idx", (columns,)) == -1).any():
+def _groups(encoded: Encoded, columns: int, size: int) -> torch.Tensor | None:
+    if ((index := encoded.part("weight_g_idx", (columns,))) == -1).any():
         return None
     ordered = torch.arange(columns, dtype=index.dtype, device=index.device) // size
     if not index.sort().values.equal(ordered):
@@ -113,19 +91,9 @@ def _groups(index: torch.Tensor | None, columns: int, size: int) -> torch.Tensor
     return None if index.equal(ordered) else index
 
 
-def _grid(part: torch.Tensor, role: str, grid: tuple[int, int]) -> torch.Tensor:
-    return require_part(part.view(1, 1) if part.numel() == 1 else part, role, grid)
-
-
-def _rows(part: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    return part[start:stop]
-
-
-def _bits(encoded: Encoded, most: int) -> int:
-    bits = encoded.attributes["bits"]
-    if type(bits) is not int or not 1 <= bits <= most:
-        raise ValueError(f"codes cannot have {bits!r} bits")
-    return bits
+def _grid(encoded: Encoded, role: str, grid: tuple[int, int]) -> torch.Tensor:
+    """One value for the whole weight may have any shape."""
+    return encoded.part(role, 1).view(1, 1) if grid == (1, 1) else encoded.part(role, grid)
 
 
 # Compressed weights.
@@ -145,53 +113,35 @@ def packed(encoded: Encoded) -> Description:
     at the lowest bit and runs across words. With the attribute ``packed_zero``, each *column* of
     ``weight_zero_point`` is such a stream.
     """
-    bits = _bits(encoded, 8)
-    grids = _grids(encoded, zero_bits=bits if encoded.attributes.get("packed_zero") else None)
-    rows, columns = grids.shape
-    shape = (rows, -(-columns * bits // 32))
-    words = require_part(encoded.parts["weight_packed"], "weight_packed", shape, torch.int32)
-    return grids.describe(lambda start, stop, *_: bit_stream(words[start:stop], bits, columns))
+    (rows, columns), bits = encoded.shape, encoded.choice("bits", range(1, 9))
+    words = encoded.part("weight_packed", (rows, -(-columns * bits // 32)), torch.int32)
+    zero_bits = bits if encoded.attributes.get("packed_zero") else None
+    return _describe(encoded, lambda some, *_: bit_stream(words[some], bits, columns), zero_bits)
 
 
 def unpacked(encoded: Encoded) -> Description:
     """``int-``, ``float-``, ``naive-`` and ``mxfp8-quantized``: ``weight`` holds the codes."""
-    grids = _grids(encoded)
-    codes = require_part(encoded.parts["weight"], "weight", grids.shape)
+    codes = encoded.part("weight", encoded.shape)
     if codes.dtype in _BYTES:
-        return grids.describe(lambda start, stop, *_: byte_codes(codes[start:stop]))
-    return grids.describe(lambda start, stop, *_: codes[start:stop])
+        return _describe(encoded, lambda some, *_: byte_codes(codes[some]))
+    return _describe(encoded, lambda some, *_: codes[some])
 
 
-def fp4(encoded: Encoded) -> Description:
-    """``nvfp4-`` and ``mxfp4-pack-quantized``.
+def _small_floats(bits: int, encoded: Encoded) -> Description:
+    """``nvfp4-``, ``mxfp4-`` and ``mxfp6-pack-quantized``.
 
-    ``weight_packed``, ``uint8``, holds two E2M1 codes in a byte, the earlier in the low half.
-    Scales are first cast to bfloat16. There are no zero points.
+    Each row of ``weight_packed``, ``uint8``, is a stream of E2M1 or E2M3 codes that starts at the
+    lowest bit. Scales are first cast to bfloat16. There are no zero points.
     """
-    grids = _grids(encoded, scale_dtype=torch.bfloat16)
-    rows, columns = grids.shape
-    if columns % 2 or grids.zero:
-        raise ValueError("FP4 takes an even number of columns and no zero points")
-    shape = (rows, columns // 2)
-    data = require_part(encoded.parts["weight_packed"], "weight_packed", shape, torch.uint8)
-    return grids.describe(lambda start, stop, *_: Codes(data[start:stop], E2M1, pairs="low"))
+    (rows, columns), table = encoded.shape, small_floats(2, bits - 3)
+    if columns * bits % 8 or "weight_zero_point" in set(encoded.parts):
+        raise ValueError(f"FP{bits} takes rows of whole bytes and no zero points")
+    data = encoded.part("weight_packed", (rows, columns * bits // 8), torch.uint8)
 
+    def codes(some: slice, *grids: object) -> Codes:
+        return replace(bit_stream(data[some], bits, columns), table=table)
 
-def fp6(encoded: Encoded) -> Description:
-    """``mxfp6-pack-quantized``.
-
-    Each row of ``weight_packed``, ``uint8``, is a stream of E2M3 codes that starts at the lowest
-    bit. Scales are first cast to bfloat16. There are no zero points.
-    """
-    grids = _grids(encoded, scale_dtype=torch.bfloat16)
-    rows, columns = grids.shape
-    if columns % 4 or grids.zero:
-        raise ValueError("FP6 takes a multiple of four columns and no zero points")
-    shape = (rows, columns // 4 * 3)
-    data = require_part(encoded.parts["weight_packed"], "weight_packed", shape, torch.uint8)
-    return grids.describe(
-        lambda start, stop, *_: Codes(bit_stream(data[start:stop], 6, columns).data, _E2M3)
-    )
+    return _describe(encoded, codes, cast=torch.bfloat16)
 
 
 # Float weights.
@@ -210,7 +160,7 @@ _FLOATS: dict[int, tuple[float, Callable[[torch.Tensor], torch.Tensor]]] = {
     6: (7.5, lambda values: _nearest(values, 0.125).copysign(values)),
     8: (448.0, lambda values: values.to(torch.float8_e4m3fn).to(values.dtype)),
 }
-_SMALL_FLOATS: dict[int, Element] = {4: "fp4", 8: "fp8"}
+_ELEMENTS: dict[int, Element] = {4: "fp4", 8: "fp8"}
 
 
 def fake(encoded: Encoded) -> Description:
@@ -219,8 +169,8 @@ def fake(encoded: Encoded) -> Description:
     The attribute ``type`` is ``"int"``, for signed integers of ``bits``, or ``"float"``, for E2M1,
     E2M3 or E4M3 at 4, 6 or 8 ``bits``. Codes are clamped to that range, and ties go to even.
     """
-    grids, bits, kind = _grids(encoded), _bits(encoded, 32), encoded.attributes["type"]
-    weight = require_part(encoded.parts["weight"], "weight", grids.shape)
+    bits, kind = encoded.choice("bits", range(1, 33)), encoded.attributes["type"]
+    weight = encoded.part("weight", encoded.shape)
     rounded: Callable[[torch.Tensor], torch.Tensor]
     if kind == "int":
         low, high, rounded = -(2.0 ** (bits - 1)), 2.0 ** (bits - 1) - 1, torch.round
@@ -229,34 +179,27 @@ def fake(encoded: Encoded) -> Description:
         low = -high
     else:
         raise ValueError(f"there is no type {kind!r} of {bits} bits")
-    (tall, wide), columns = grids.block, grids.shape[1]
-
-    def spread(grid: torch.Tensor, rows: int) -> torch.Tensor:
-        if len(grid) > 1 and tall > 1:
-            grid = grid.repeat_interleave(tall, 0)[:rows]
-        if grids.groups is not None:
-            return grid[:, grids.groups.long()]
-        return grid.repeat_interleave(wide, 1)[:, :columns] if grid.shape[1] > 1 else grid
+    block, columns = block_of(encoded.attributes), encoded.shape[1]
 
     def codes(
-        start: int, stop: int, scale: torch.Tensor, zero: torch.Tensor | None
+        some: slice, scale: torch.Tensor, zero: torch.Tensor | None, groups: Any
     ) -> torch.Tensor:
-        scaled = weight[start:stop] / spread(scale, stop - start)
+        values = weight[some].contiguous()
+        scaled = torch.div(*aligned(values, scale, block, groups)).reshape(-1, columns)
         if zero is not None:
-            scaled += spread(zero.to(weight.dtype), stop - start)
+            torch.Tensor.add_(*aligned(scaled, zero.to(weight.dtype), block, groups))
         return rounded(scaled.clamp_(*torch.tensor([low, high], device=scaled.device)))
 
-    element: Element = "int" if kind == "int" else _SMALL_FLOATS.get(bits, "other")
-    return replace(grids.describe(codes), element=element, bits=bits)
+    element: Element = "int" if kind == "int" else _ELEMENTS.get(bits, "other")
+    return replace(_describe(encoded, codes), element=element, bits=bits)
 
 
 def dense(encoded: Encoded) -> Description:
     """A float ``weight`` that the forward uses as it is: decompressed, or with rounding off."""
     rows, columns = encoded.shape
-    weight = require_part(encoded.parts["weight"], "weight", (rows, columns))
-    one, block = weight.new_ones(1, 1), (max(rows, 1), max(columns, 1))
+    weight = encoded.part("weight", (rows, columns))
     return Description(
-        rows, columns, lambda start, stop: Affine(weight[start:stop], block, one, weight.dtype)
+        rows, columns, lambda start, stop: unscaled(weight[start:stop], weight.dtype)
     )
 
 
@@ -286,8 +229,8 @@ def _stacked(describe: Encoding) -> Encoding:
 ENCODINGS: dict[str, Encoding] = {
     "compressed_tensors.packed": _stacked(packed),
     "compressed_tensors.unpacked": _stacked(unpacked),
-    "compressed_tensors.fp4": _stacked(fp4),
-    "compressed_tensors.fp6": _stacked(fp6),
+    "compressed_tensors.fp4": _stacked(partial(_small_floats, 4)),
+    "compressed_tensors.fp6": _stacked(partial(_small_floats, 6)),
     "compressed_tensors.fake": _stacked(fake),
     "compressed_tensors.dense": _stacked(dense),
 }

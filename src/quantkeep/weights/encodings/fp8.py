@@ -4,10 +4,17 @@ import math
 
 import torch
 
-from quantkeep.formats.checks import is_count
 from quantkeep.tensors.memory import is_wide_float
-from quantkeep.weights.description import Affine, Codes, Description, byte_codes, floats
-from quantkeep.weights.encodings import Encoded, Encoding
+from quantkeep.weights.description import (
+    FLOAT8,
+    Affine,
+    Codes,
+    Description,
+    byte_codes,
+    floats,
+    grid_shape,
+)
+from quantkeep.weights.encodings import Encoded, Encoding, block_of
 
 
 def scale_values(scale: torch.Tensor) -> torch.Tensor:
@@ -28,20 +35,15 @@ def scaled(encoded: Encoded, divide: bool = False) -> Description:
         narrow: Codes and scales are cast to the weight's dtype and multiplied there, and not in
             float32.
     """
-    weight, scale = encoded.parts["weight"], encoded.parts["scale"]
-    if weight.shape != encoded.shape or weight.itemsize != 1 or not weight.is_floating_point():
-        raise ValueError(f"the codes are {weight.dtype} {list(weight.shape)}")
-    block = encoded.attributes.get("block")
+    weight, block = encoded.part("weight", encoded.shape, *FLOAT8), encoded.attributes.get("block")
     data = weight.flatten(0, -2) if block else weight.flatten(1)
     rows, columns = data.shape
     height = weight.shape[-2] if block else rows
-    tall, wide = block or (rows, columns)
-    if not (is_count(tall) and is_count(wide)):
-        raise ValueError(f"the block is {[tall, wide]}")
-    bands = -(-height // tall)
-    grid = scale.reshape(rows // height * bands, -(-columns // wide))
+    tall, wide = block_of({"block": block or (rows, columns)})
+    bands, across = grid_shape((height, columns), (tall, wide))
+    grid = encoded.part("scale", rows // height * bands * across).view(-1, across)
     scale_values(grid[:1])
-    narrow = encoded.attributes.get("narrow") or (divide and _fits(scale, encoded.dtype))
+    narrow = encoded.attributes.get("narrow") or (divide and _fits(grid, encoded.dtype))
     compute = encoded.dtype if narrow else torch.float32
     # In a stack, a short band would put the next matrix's blocks out of step, so bands are split.
     step = tall if rows == height else math.gcd(tall, height)

@@ -2,6 +2,8 @@
 
 A block holds its scale beside its codes, and all arithmetic is in float32. The blocks of 32 values
 are read here. The others are decoded by the ``gguf`` package, a few rows at a time.
+The layouts are the ``block_*`` structs of
+https://github.com/ggml-org/llama.cpp/blob/master/ggml/src/ggml-common.h
 """
 
 import math
@@ -13,8 +15,8 @@ import torch
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.checks import positive
 from quantkeep.formats.gguf_header import gguf_package
-from quantkeep.weights.description import E2M1, Affine, Codes, Description, integers
-from quantkeep.weights.encodings import Encoded, Encoding, Update
+from quantkeep.weights.description import E2M1, Affine, Codes, Description, integers, unscaled
+from quantkeep.weights.encodings import Encoded, Encoding, Update, whole_blocks
 from quantkeep.weights.encodings.fp8 import scale_values
 from quantkeep.weights.kernels.reference import evaluate
 
@@ -80,8 +82,7 @@ def _by_package(name: str) -> tuple[int, int, Callable[[torch.Tensor], Affine]]:
             decoded = gguf.quants.dequantize(blocks.flatten(1).cpu().numpy(), kind)
         except NotImplementedError:
             raise _undecodable(name) from None
-        values = torch.from_numpy(decoded).to(blocks.device)
-        return Affine(values, (1, values.shape[1]), values.new_ones(1, 1), torch.float32)
+        return unscaled(torch.from_numpy(decoded).to(blocks.device), torch.float32)
 
     # This finds a type without a decoder while planning. It also fills the tables that some types
     # build on first use, before several threads would.
@@ -119,10 +120,8 @@ def blocks(encoded: Encoded) -> Description:
     count, size, decode = (_BLOCK, *_NATIVE[name]) if name in _NATIVE else _by_package(name)
     columns = positive(encoded.attributes.get("columns", encoded.shape[-1]), "columns")
     rows = math.prod(encoded.shape) // columns
-    stored = encoded.parts["blocks"]
-    if stored.dtype != torch.uint8 or columns % count:
-        raise ValueError(f"{stored.dtype} does not hold {columns} columns of {name}")
-    data = stored.reshape(rows, columns // count, size)
+    (across,) = whole_blocks([columns], [count])
+    data = encoded.part("blocks", rows * across * size, torch.uint8).view(rows, across, size)
     _rows(data, head, 0, 0)
     return Description(rows, columns, lambda start, stop: decode(_rows(data, head, start, stop)))
 

@@ -6,13 +6,14 @@ described less ``2 ** (bits - 1)``, and zero points are left out where that make
 
 import threading
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from quantkeep.formats.checks import positive
+from quantkeep.formats.gptq import VERSIONS, WIDTHS
 from quantkeep.weights.bits import bit_stream
-from quantkeep.weights.description import Affine, Codes, Description, integers
-from quantkeep.weights.encodings import Encoded, Encoding, require_part
+from quantkeep.weights.description import FLOATS, Affine, Codes, Description, integers
+from quantkeep.weights.encodings import Encoded, Encoding
 
 _BAND_BYTES = 4 << 20
 
@@ -50,32 +51,22 @@ def describe(
 ) -> Description:
     """``words`` gives some rows as bit streams, and ``zeros`` their zero points."""
     (rows, columns), size = encoded.shape, encoded.attributes["group_size"]
-    scales = require_part(encoded.parts["scales"], "scales", (group_count(encoded), rows))
-    if not scales.is_floating_point():
-        raise ValueError(f"scales is {scales.dtype}")
+    scales = encoded.part("scales", (group_count(encoded), rows), *FLOATS)
 
-    def with_codes(codes: Codes, start: int, stop: int) -> Affine:
-        return Affine(
-            codes,
-            (1, size),
-            scales[:, start:stop].T.contiguous(),
-            scales.dtype,
-            zeros(start, stop) if zeros else None,
-            group_index=group_index,
-        )
+    def read(start: int, stop: int, skim: bool = False) -> Affine:
+        if skim:
+            data = torch.empty(stop - start, columns, dtype=torch.uint8, device="meta")
+            codes = Codes(data, integers(bits, bias=1 << (bits - 1)))
+        else:
+            codes = bit_stream(words(start, stop), bits, columns)
+        scale, zero = scales[:, start:stop].T.contiguous(), zeros(start, stop) if zeros else None
+        return Affine(codes, (1, size), scale, scales.dtype, zero, group_index=group_index)
 
-    def read(start: int, stop: int) -> Affine:
-        return with_codes(bit_stream(words(start, stop), bits, columns), start, stop)
-
-    def skim(start: int, stop: int) -> Affine:
-        data = torch.empty(stop - start, columns, dtype=torch.uint8, device="meta")
-        return with_codes(Codes(data, integers(bits, bias=1 << (bits - 1))), start, stop)
-
-    return Description(rows, columns, read, skim=skim)
+    return Description(rows, columns, read, skim=partial(read, skim=True))
 
 
 def group_count(encoded: Encoded) -> int:
-    return -(-encoded.shape[1] // positive(encoded.attributes["group_size"], "the group size"))
+    return -(-encoded.shape[1] // encoded.count("group_size"))
 
 
 def _filled(value: int, bits: int, like: torch.Tensor) -> torch.Tensor:
@@ -95,9 +86,7 @@ def all_fields_are(value: int, bits: int, words: torch.Tensor) -> bool:
 
 
 def _zeros(encoded: Encoded, bits: int, words: torch.Tensor) -> Rows | None:
-    version, middle = encoded.attributes["version"], 1 << (bits - 1)
-    if version not in (1, 2):
-        raise ValueError(f"there is no version {version!r}")
+    version, middle = encoded.choice("version", VERSIONS.values()), 1 << (bits - 1)
     stored, other = (middle - 1, middle) if version == 1 else (middle, middle - 1)
     if all_fields_are(stored, bits, words):
         return None
@@ -126,7 +115,7 @@ def _group_index(encoded: Encoded) -> torch.Tensor | None:
     if "g_idx" not in encoded.parts:
         return None
     columns, groups = encoded.shape[1], group_count(encoded)
-    index = require_part(encoded.parts["g_idx"], "g_idx", (columns,)).long()
+    index = encoded.part("g_idx", (columns,)).long()
     in_order = torch.arange(columns, device=index.device) // encoded.attributes["group_size"]
     if torch.equal(index, in_order):
         return None
@@ -145,15 +134,11 @@ def packed(encoded: Encoded) -> Description:
     ``version`` 1 stores each zero point less one. At 3 bits, a 0 wraps around by itself. At other
     widths, the ones are taken from a whole word at once, so a 0 borrows from the next field.
     """
-    (rows, columns), bits = encoded.shape, encoded.attributes["bits"]
-    if type(bits) is not int or bits not in (2, 3, 4, 8):
-        raise ValueError(f"codes cannot have {bits!r} bits")
-    codes, zeros = encoded.parts["qweight"], encoded.parts["qzeros"]
-    if codes.dtype not in (torch.int32, torch.int16, torch.int8):
-        raise ValueError(f"qweight is {codes.dtype}")
-    word = 8 * codes.itemsize
-    require_part(codes, "qweight", (-(-columns * bits // word), rows))
-    require_part(zeros, "qzeros", (group_count(encoded), -(-rows * bits // word)), codes.dtype)
+    (rows, columns), bits = encoded.shape, encoded.choice("bits", WIDTHS)
+    kind = encoded.part("qweight", None, torch.int32, torch.int16, torch.int8).dtype
+    word = 8 * kind.itemsize
+    codes = encoded.part("qweight", (-(-columns * bits // word), rows))
+    zeros = encoded.part("qzeros", (group_count(encoded), -(-rows * bits // word)), kind)
     cut = columns_of(codes)
     return describe(
         encoded,

@@ -1,15 +1,14 @@
 """HQQ: groups with a fractional zero, packed in slabs of rows."""
 
+import math
 from dataclasses import replace
 
 import torch
 
 from quantkeep.formats.checks import is_count
-from quantkeep.weights.description import Codes, Description, integers, tiled
-from quantkeep.weights.encodings import Encoded, Encoding
-
-_SLABS = {8: 1, 4: 2, 3: 10, 2: 4, 1: 8}
-"""How many codes share a word, by their width."""
+from quantkeep.formats.hqq import CODES_PER_WORD
+from quantkeep.weights.description import FLOATS, Codes, Description, integers, tiled
+from quantkeep.weights.encodings import Encoded, Encoding, whole_blocks
 
 
 def _grouping(encoded: Encoded) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -34,25 +33,22 @@ def _decode_slabs(encoded: Encoded) -> Description:
     The view's rows are cut into equal slabs, and ``W_q`` lays these over each other, the first in
     the highest bits. ``bits`` is the width of a field: 8, 4, 2 or 1 in a byte, or 3 for ten slabs
     in the low 30 bits of an int32, with rows of padding at the end. ``W_q`` may be typed as floats.
+    HQQ defines this in ``hqq/core/bitpack.py``.
     """
-    bits = encoded.attributes["bits"]
-    if bits not in _SLABS:
-        raise ValueError(f"HQQ packs no fields of {bits!r} bits")
+    bits = encoded.choice("bits", CODES_PER_WORD)
     shape, block = _grouping(encoded)
-    words, scale, zero = (encoded.parts[role] for role in ("W_q", "scale", "zero"))
-    word = torch.int32 if bits == 3 else torch.uint8
+    words, word = encoded.part("W_q"), torch.int32 if bits == 3 else torch.uint8
     if words.is_floating_point():
         words = words.view(word)
-    height = -(-shape[0] // _SLABS[bits])
+    height = -(-shape[0] // CODES_PER_WORD[bits])
     if words.dtype != word or words.shape != (height, shape[1]):
         raise ValueError(f"W_q does not hold {list(shape)} codes of {bits} bits")
-    groups = shape[0] // block[0] * (shape[1] // block[1])
-    if not scale.is_floating_point() or scale.numel() != groups or zero.numel() != groups:
-        raise ValueError(f"scale and zero are not floats for {groups} groups")
+    groups = math.prod(whole_blocks(shape, block))
+    scale, zero = encoded.part("scale", groups, *FLOATS), encoded.part("zero", groups)
 
     def codes(start: int, stop: int) -> Codes:
         slab, first = divmod(start, height)
-        rows, shift = words[first : first + stop - start], bits * (_SLABS[bits] - 1 - slab)
+        rows, shift = words[first : first + stop - start], bits * (CODES_PER_WORD[bits] - 1 - slab)
         if bits == 3:  # These fields lie across bytes.
             rows, shift = (rows >> shift).bitwise_and_(7).to(torch.uint8), 0
         return Codes(rows, integers(bits), shift=shift)

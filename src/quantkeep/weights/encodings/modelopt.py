@@ -15,18 +15,22 @@ from typing import Any
 
 import torch
 
-from quantkeep.formats.checks import positive
 from quantkeep.weights.description import (
     E2M1,
+    FLOAT8,
+    FLOATS,
     Affine,
     Codes,
     Description,
     byte_codes,
+    grid_shape,
     integers,
     tiled,
+    unscaled,
 )
-from quantkeep.weights.encodings import Encoded, Encoding
+from quantkeep.weights.encodings import Encoded, Encoding, block_of, transposable, whole_blocks
 from quantkeep.weights.kernels.reference import evaluate
+from quantkeep.weights.schemes import in_groups
 
 _E4M3_MAX = 448.0
 # Up to these, ModelOpt takes an amax for zero.
@@ -36,32 +40,15 @@ _E2M1 = E2M1 + 0.0  # ModelOpt's table has no negative zero.
 _Shape = tuple[int, int]
 
 
-def _block(attributes: Mapping[str, Any]) -> _Shape:
-    tall, wide = attributes["block"]
-    return positive(tall, "a block's height"), positive(wide, "a block's width")
-
-
-def _grid(tensor: torch.Tensor, role: str, shape: _Shape, block: _Shape) -> torch.Tensor:
-    rows, columns = -(-shape[0] // block[0]), -(-shape[1] // block[1])
-    if tensor.numel() != rows * columns or not tensor.is_floating_point():
-        raise ValueError(f"{role} is not {rows} by {columns} floats")
-    return tensor.reshape(rows, columns)
-
-
-def _part(encoded: Encoded, role: str, dtype: torch.dtype) -> torch.Tensor:
-    tensor = encoded.parts[role]
-    if tensor.dtype != dtype:
-        raise ValueError(f"{role} is {tensor.dtype}, not {dtype}")
-    return tensor
+def _grid(encoded: Encoded, role: str, shape: _Shape, block: _Shape) -> torch.Tensor:
+    grid = grid_shape(shape, block)
+    return encoded.part(role, math.prod(grid), *FLOATS, *FLOAT8).view(grid)
 
 
 def _quantize(values: torch.Tensor, amax: torch.Tensor | None, stage: Mapping[str, Any]) -> Affine:
     """Quantize some rows. ``amax`` has a row for each of them, or one for all."""
-    values, columns = values.float(), values.shape[1]
-    wide = min(_block(stage)[1], columns)
-    if short := -columns % wide:
-        values = torch.nn.functional.pad(values, (0, short))
-    blocks = values.reshape(len(values), -1, wide)
+    blocks = in_groups(values.float(), block_of(stage)[1])
+    columns, wide = values.shape[1], blocks.shape[2]
     amax = blocks.abs().amax(-1) if amax is None else amax.float().expand(len(values), -1)
     if stage["element"] == "e4m3":
         factor = torch.where(amax <= _E4M3_FLOOR, 1.0, amax).reciprocal() * _E4M3_MAX
@@ -88,8 +75,8 @@ def _fake(encoded: Encoded, shape: _Shape) -> Description:
       ``high = 2 ** (bits - 1) - 1``. ``narrow`` leaves out the lowest code.
     - ``"e4m3"``: ``k = (1 / amax) * 448`` and ``e4m3(clamp(w * k, -448, 448)) * (1 / k)``.
     """
-    weight, stages = _part(encoded, "weight", encoded.dtype), encoded.attributes["stages"]
-    (rows, columns), slabs = shape, positive(encoded.attributes["slabs"], "slabs")
+    (rows, columns), slabs, stages = shape, encoded.count("slabs"), encoded.attributes["stages"]
+    weight = encoded.part("weight", None, encoded.dtype)
     if weight.numel() != rows * columns or rows % slabs:
         raise ValueError(f"weight is not {slabs} slabs with {rows} rows of {columns} in all")
     weight, height, roles = weight.reshape(shape), rows // slabs, set(encoded.parts)
@@ -99,16 +86,16 @@ def _fake(encoded: Encoded, shape: _Shape) -> Description:
             stage["element"] != "int" or stage["bits"] not in range(2, 25)
         ):
             raise ValueError(f"the stage {stage!r} is unknown")
-        block = _block(stage)
+        block = block_of(stage)
         for slab in range(slabs):
             if (role := f"amax.{slab}.{index}") in roles:
-                grids[slab, index] = _grid(encoded.parts[role], role, (height, columns), block)
+                grids[slab, index] = _grid(encoded, role, (height, columns), block)
             elif block[0] != 1:
                 raise ValueError(f"{role} is missing")
 
     def read(start: int, stop: int) -> Affine:
         values, (slab, first) = weight[start:stop], divmod(start, height)
-        affine = Affine(values, (1, columns), values.new_ones(len(values), 1), encoded.dtype)
+        affine = unscaled(values, encoded.dtype)
         for index, stage in enumerate(stages):
             if index:
                 values = evaluate(affine).to(encoded.dtype)
@@ -125,12 +112,12 @@ def _fake(encoded: Encoded, shape: _Shape) -> Description:
 def _bytes(
     encoded: Encoded, shape: _Shape, element: torch.dtype, compute: torch.dtype
 ) -> Description:
-    data, block = _part(encoded, "weight.data", element), _block(encoded.attributes)
+    data, block = encoded.part("weight.data", None, element), block_of(encoded.attributes)
     data = data.reshape(-1, data.shape[-1])
     padded = tuple(-(-size // step) * step for size, step in zip(shape, block, strict=True))
     if data.shape not in (shape, padded):
         raise ValueError(f"weight.data has shape {list(data.shape)}, not {list(shape)}")
-    scale = _grid(encoded.parts["scale"], "scale", shape, block).to(data.device)
+    scale = _grid(encoded, "scale", shape, block).to(data.device)
     return tiled(lambda a, b: byte_codes(data[a:b, : shape[1]]), shape, block, scale, compute)
 
 
@@ -146,8 +133,8 @@ def _int8(encoded: Encoded, shape: _Shape) -> Description:
 
 def _nibbles(encoded: Encoded, shape: _Shape) -> tuple[torch.Tensor, _Shape, _Shape]:
     """Return the bytes, the matrix and the block, for groups that run on across rows."""
-    data = _part(encoded, "weight.data", torch.uint8)
-    group = positive(encoded.attributes["group_size"], "group_size")
+    data = encoded.part("weight.data", None, torch.uint8)
+    group = encoded.count("group_size")
     if shape[1] % group:
         shape = (-(-math.prod(shape) // group), group)
     if group % 2 or data.numel() * 2 != math.prod(shape):
@@ -161,7 +148,7 @@ def _int4(encoded: Encoded, shape: _Shape) -> Description:
     ``weight.data`` holds the flattened weight, padded to whole groups, high half of a byte first.
     """
     data, shape, block = _nibbles(encoded, shape)
-    scale = _grid(encoded.parts["scale"], "scale", shape, block).to(data.device)
+    scale = _grid(encoded, "scale", shape, block).to(data.device)
     table = integers(4, bias=8)
     return tiled(
         lambda a, b: Codes(data[a:b], table, "high"), shape, block, scale, scale.dtype, divide=True
@@ -173,19 +160,15 @@ def _int4_rows(encoded: Encoded, shape: _Shape) -> Description:
 
     A row of ``weight.data`` holds two rows of two's complement codes, the earlier in the low half.
     """
-    data, table = _part(encoded, "weight.data", torch.uint8), integers(4, signed=True)
-    if shape[0] % 2 or data.shape != (shape[0] // 2, shape[1]):
-        raise ValueError(f"weight.data does not hold the rows of {list(shape)} in pairs")
-    block = (1, positive(encoded.attributes["group_size"], "group_size"))
+    data = encoded.part("weight.data", whole_blocks(shape, (2, 1)), torch.uint8)
+    table, block = integers(4, signed=True), (1, encoded.count("group_size"))
 
     def codes(start: int, stop: int) -> Codes:
         pairs = data[start // 2 : (stop + 1) // 2]
         rows = torch.stack([pairs & 15, pairs >> 4], 1).flatten(0, 1)
         return Codes(rows[start % 2 :][: stop - start], table)
 
-    return tiled(
-        codes, shape, block, _grid(encoded.parts["scale"], "scale", shape, block), torch.float32
-    )
+    return tiled(codes, shape, block, _grid(encoded, "scale", shape, block), torch.float32)
 
 
 def _nvfp4(encoded: Encoded, shape: _Shape) -> Description:
@@ -195,8 +178,10 @@ def _nvfp4(encoded: Encoded, shape: _Shape) -> Description:
     ``group_size`` codes, and ``global_scale`` is one float32.
     """
     data, shape, block = _nibbles(encoded, shape)
-    scale = _grid(_part(encoded, "scale", torch.float8_e4m3fn), "scale", shape, block)
-    outer = _part(encoded, "global_scale", torch.float32).reshape(())
+    scale = encoded.part("scale", math.prod(shape) // block[1], torch.float8_e4m3fn).view(
+        shape[0], -1
+    )
+    outer = encoded.part("global_scale", 1, torch.float32).reshape(())
 
     def read(start: int, stop: int) -> Affine:
         scales = (scale[start:stop].float() * outer).to(data.device)
@@ -207,20 +192,12 @@ def _nvfp4(encoded: Encoded, shape: _Shape) -> Description:
 
 def _encoding(describe: Callable[[Encoded, _Shape], Description]) -> Encoding:
     def decode(encoded: Encoded) -> Description:
-        transposed = bool(encoded.attributes.get("transposed"))
-        *leading, columns = encoded.shape[::-1] if transposed else encoded.shape
-        if transposed and len(leading) != 1:
-            raise ValueError("only a matrix can be transposed")
-        smoothing = encoded.parts["input_scale"] if "input_scale" in set(encoded.parts) else None
-        if smoothing is not None and smoothing.numel() not in (1, columns):
-            raise ValueError(f"input_scale does not have {columns} values")
-        return replace(
-            describe(encoded, (math.prod(leading), columns)),
-            transposed=transposed,
-            input_scale=None if smoothing is None else smoothing.reshape(-1),
-        )
+        (*leading, columns), smoothing = encoded.shape, encoded.parts.get("input_scale")
+        if smoothing is not None:
+            smoothing = encoded.part("input_scale", 1 if smoothing.numel() == 1 else columns)
+        return replace(describe(encoded, (math.prod(leading), columns)), input_scale=smoothing)
 
-    return decode
+    return transposable(decode)
 
 
 ENCODINGS = {

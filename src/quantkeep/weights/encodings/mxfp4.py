@@ -5,7 +5,7 @@ import math
 import torch
 
 from quantkeep.weights.description import E2M1, Affine, Codes, Description
-from quantkeep.weights.encodings import Encoded, Encoding
+from quantkeep.weights.encodings import Encoded, Encoding, whole_blocks
 from quantkeep.weights.encodings.fp8 import scale_values
 
 _BLOCK = 32
@@ -20,12 +20,11 @@ def blocks(encoded: Encoded) -> Description:
     transposed = bool(encoded.attributes.get("transposed"))
     columns = encoded.shape[-2 if transposed else -1]
     rows = math.prod(encoded.shape) // columns
-    if columns % _BLOCK:
-        raise ValueError(f"{columns} columns are not whole blocks of {_BLOCK}")
-    if (packed := encoded.parts["blocks"]).itemsize != 1:
-        raise ValueError(f"the codes cannot be {packed.dtype}")
+    (groups,) = whole_blocks([columns], [_BLOCK])
+    if (packed := encoded.part("blocks")).nbytes * 2 != rows * columns or packed.itemsize != 1:
+        raise ValueError(f"blocks does not hold {rows * columns} codes of 4 bits")
     data = packed.view(torch.uint8).reshape(rows, columns // 2)
-    scales = encoded.parts["scales"].reshape(rows, columns // _BLOCK)
+    scales = encoded.part("scales", rows * groups).view(rows, groups)
     scale_values(scales[:1])
 
     def read(start: int, stop: int) -> Affine:

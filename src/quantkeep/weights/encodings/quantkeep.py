@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from quantkeep.formats.checks import positive
 from quantkeep.weights import schemes
 from quantkeep.weights.description import Affine, Codes, Description
-from quantkeep.weights.encodings import Encoded, Encoding, require_part
+from quantkeep.weights.encodings import Encoded, Encoding
 from quantkeep.weights.schemes import Grids, Scheme
 
 ROWS, FAKE = "quantkeep.rows", "quantkeep.fake"
@@ -32,8 +31,9 @@ def attributes_of(scheme: Scheme, transposed: bool) -> dict[str, Any]:
 def _geometry(encoded: Encoded) -> tuple[Scheme, int, int, int]:
     """Return the scheme, and the count of rows, columns and groups."""
     found, shape = encoded.attributes, encoded.shape
-    scheme = replace(schemes.SCHEMES[found["scheme"]], symmetric=found["symmetric"] is True)
-    size = None if found["group_size"] is None else positive(found["group_size"], "the group size")
+    name = encoded.choice("scheme", schemes.SCHEMES)
+    scheme = replace(schemes.SCHEMES[name], symmetric=found["symmetric"] is True)
+    size = None if found["group_size"] is None else encoded.count("group_size")
     columns, rows = shape if found["transposed"] else (math.prod(shape[1:]), shape[0])
     return replace(scheme, group_size=size), rows, columns, -(-columns // (size or columns))
 
@@ -46,15 +46,15 @@ def rows(encoded: Encoded) -> Description:
     all. MXFP4's scales are E8M0 bytes, and NVFP4's are E4M3 over the float32 ``divisor``.
     """
     scheme, count, columns, groups = _geometry(encoded)
-    parts, paired = dict(encoded.parts), scheme.bits == 4
-    data = require_part(parts["codes"], "codes", (count, -(-columns // (1 + paired))), torch.uint8)
-    grids = Grids(parts["scale"], parts.get("zero"), parts.get("divisor"))
+    parts, paired = encoded.parts, scheme.bits == 4
+    data = encoded.part("codes", (count, -(-columns // (1 + paired))), torch.uint8)
+    grids = Grids(encoded.part("scale"), parts.get("zero"), parts.get("divisor"))
     shape = (1, 1) if grids.scale.numel() == 1 else (count, groups)
-    require_part(grids.scale, "scale", shape)
+    encoded.part("scale", shape)
     if not scheme.symmetric or grids.zero is not None:
-        require_part(parts["zero"], "zero", shape, torch.int8)
+        encoded.part("zero", shape, torch.int8)
     if scheme.name == "nvfp4" or grids.divisor is not None:
-        require_part(parts["divisor"], "divisor", (1,), torch.float32)
+        encoded.part("divisor", (1,), torch.float32)
 
     def read(start: int, stop: int) -> Affine:
         codes = Codes(data[start:stop], scheme.table, "low" if paired else None)
@@ -74,7 +74,7 @@ def fake(encoded: Encoded) -> Description:
     """
     scheme, count, columns, groups = _geometry(encoded)
     parts, transposed = dict(encoded.parts), bool(encoded.attributes["transposed"])
-    weight = require_part(parts["weight"], "weight", encoded.shape, encoded.dtype)
+    weight = encoded.part("weight", encoded.shape, encoded.dtype)
     matrix = weight.T if transposed else weight.reshape(count, columns)
     whole, fixed, overall = encoded.attributes["whole"], None, None
     if "amax" in parts:

@@ -1,21 +1,25 @@
 """optimum-quanto's weights, frozen or not. Every step rounds to the scale's dtype."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from quantkeep.formats.checks import is_count
+from quantkeep.formats.quanto import BITS, BYTES
 from quantkeep.tensors import int4_layout
-from quantkeep.weights.description import Affine, Codes, Description, byte_codes, integers
-from quantkeep.weights.encodings import Encoded
+from quantkeep.tensors.memory import DTYPE_BY_CODE
+from quantkeep.weights.description import (
+    FLOATS,
+    Affine,
+    Codes,
+    Description,
+    byte_codes,
+    integers,
+    tiled,
+)
+from quantkeep.weights.encodings import Encoded, whole_blocks
 
-_BYTE_TYPES = {
-    "int8": torch.int8,
-    "float8_e4m3fn": torch.float8_e4m3fn,
-    "float8_e4m3fnuz": torch.float8_e4m3fnuz,
-    "float8_e5m2": torch.float8_e5m2,
-}
+_BYTE_TYPES = {qtype.removeprefix("q"): DTYPE_BY_CODE[code] for qtype, code in BYTES.items()}
 
 
 def qbytes(encoded: Encoded) -> Description:
@@ -24,16 +28,12 @@ def qbytes(encoded: Encoded) -> Description:
     ``weight._data`` is int8 or an 8-bit float in the weight's shape. ``weight._scale`` is one
     value, or varies along the first or the last dimension alone.
     """
-    data, scale = encoded.parts["weight._data"], encoded.parts["weight._scale"]
-    if data.shape != tuple(encoded.shape) or data.dtype not in _BYTE_TYPES.values():
-        raise ValueError(f"_data is {data.dtype} of the shape {list(data.shape)}")
-    block, scales = _grid(scale, data.shape)
-
-    def read(start: int, stop: int) -> Affine:
-        codes = byte_codes(data[start:stop].reshape(stop - start, -1))
-        return Affine(codes, block, scales(start, stop), scale.dtype)
-
-    return Description(len(data), math.prod(data.shape[1:]), read)
+    data = encoded.part("weight._data", encoded.shape, *_BYTE_TYPES.values())
+    scale = encoded.part("weight._scale")
+    (block, grid), shape = _grid(scale, data.shape), (len(data), math.prod(data.shape[1:]))
+    return tiled(
+        lambda a, b: byte_codes(data[a:b].reshape(b - a, -1)), shape, block, grid, scale.dtype
+    )
 
 
 def qbits(encoded: Encoded) -> Description:
@@ -44,26 +44,24 @@ def qbits(encoded: Encoded) -> Description:
     holds one code of each slab in a byte, the first slab's in the low bits. ``weight._scale`` and
     ``weight._shift`` vary along the first or the last dimension of the codes.
     """
-    bits, data = _bits(encoded), encoded.parts["weight._data._data"]
-    scale, shift = encoded.parts["weight._scale"], encoded.parts["weight._shift"]
+    bits, data = encoded.choice("bits", BITS.values()), encoded.part("weight._data._data")
+    scale = encoded.part("weight._scale")
+    shift = encoded.part("weight._shift", scale.shape)
     columns = math.prod(data.shape[1:])
     rows, rest = divmod(math.prod(encoded.shape), columns)
     slab = -(-rows * bits // 8)
     if rest or len(data) != slab or data.dtype != torch.uint8:
         raise ValueError(f"_data does not hold {math.prod(encoded.shape)} codes of {bits} bits")
-    if scale.shape != shift.shape:
-        raise ValueError("_scale and _shift differ in shape")
-    block, scales = _grid(scale, (rows, *data.shape[1:]))
-    shifts = _grid(shift, (rows, *data.shape[1:]))[1]
+    (block, scales), (_, shifts) = (_grid(t, (rows, *data.shape[1:])) for t in (scale, shift))
 
     def read(start: int, stop: int) -> Affine:
         field, first = divmod(start, slab)
         packed = data[first : first + stop - start].reshape(-1, columns)
         codes = Codes(packed, integers(bits), shift=field * bits)
+        some = slice(start, stop) if len(scales) > 1 else slice(None)
         if shift.is_floating_point():
-            offset = -shifts(start, stop)
-            return Affine(codes, block, scales(start, stop), scale.dtype, offset=offset)
-        return Affine(codes, block, scales(start, stop), scale.dtype, zero=shifts(start, stop))
+            return Affine(codes, block, scales[some], scale.dtype, offset=-shifts[some])
+        return Affine(codes, block, scales[some], scale.dtype, zero=shifts[some])
 
     return Description(rows, columns, read, breaks=tuple(range(slab, rows, slab)))
 
@@ -77,12 +75,9 @@ def tinygemm(encoded: Encoded) -> Description:
     """
     (rows, columns), group = encoded.shape, encoded.attributes["group_size"]
     layout = int4_layout.recorded(encoded.attributes["block_rows"], encoded.attributes["halves"])
-    data, pairs = encoded.parts["weight._data"], encoded.parts["weight._scale_shift"]
-    if data.dtype != torch.uint8 or data.numel() * 2 != rows * columns:
-        raise ValueError(f"_data does not hold {rows * columns} codes of 4 bits")
-    if pairs.shape != (_groups(columns, group), rows, 2):
-        raise ValueError(f"_scale_shift has the shape {list(pairs.shape)}")
-    data = data.reshape(rows, columns // 2)
+    _, groups = whole_blocks(encoded.shape, (1, group))
+    data = encoded.part("weight._data", rows * columns // 2, torch.uint8).view(rows, columns // 2)
+    pairs = encoded.part("weight._scale_shift", (groups, rows, 2))
 
     def read(start: int, stop: int) -> Affine:
         codes = Codes(int4_layout.unpack(data[start:stop], layout), integers(4))
@@ -97,10 +92,9 @@ def fake_absmax(encoded: Encoded) -> Description:
 
     Each row is scaled so that its largest magnitude becomes the type's largest value.
     """
-    weight, name = _float_weight(encoded), encoded.attributes["code_type"]
-    if name not in _BYTE_TYPES:
-        raise ValueError(f"{name!r} is not an 8-bit type")
-    dtype, columns = _BYTE_TYPES[name], math.prod(weight.shape[1:])
+    weight = encoded.part("weight", encoded.shape, *FLOATS)
+    dtype = _BYTE_TYPES[encoded.choice("code_type", _BYTE_TYPES)]
+    columns = math.prod(weight.shape[1:])
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
 
     def read(start: int, stop: int) -> Affine:
@@ -119,11 +113,12 @@ def fake_minmax(encoded: Encoded) -> Description:
     A ``group_size`` of null makes each row a group. With ``midpoint``, the shift goes through the
     form that ``tinygemm`` stores, which rounds it twice more.
     """
-    weight, bits = _float_weight(encoded), _bits(encoded)
+    weight = encoded.part("weight", encoded.shape, *FLOATS)
+    bits = encoded.choice("bits", BITS.values())
     columns, grouped = math.prod(weight.shape[1:]), encoded.attributes["group_size"]
     group, top = columns if grouped is None else grouped, (1 << bits) - 1
     # quanto takes the range of a weight that is all one group over every dimension but the last.
-    single = len(weight) * _groups(columns, group) == 1
+    single = whole_blocks((len(weight), columns), (1, group)) == [1, 1]
     width, across = (grouped or weight.shape[-1], 0) if single else (group, 1)
     midpoint = encoded.attributes["midpoint"]
 
@@ -143,39 +138,16 @@ def fake_minmax(encoded: Encoded) -> Description:
     return Description(len(weight), columns, read)
 
 
-def _bits(encoded: Encoded) -> int:
-    if (bits := encoded.attributes["bits"]) not in (2, 4):
-        raise ValueError(f"quanto has no codes of {bits!r} bits")
-    return int(bits)
-
-
-def _groups(columns: int, group: int) -> int:
-    if not is_count(group) or columns % group:
-        raise ValueError(f"groups of {group!r} do not tile {columns} columns")
-    return columns // group
-
-
-def _float_weight(encoded: Encoded) -> torch.Tensor:
-    weight = encoded.parts["weight"]
-    if weight.shape != tuple(encoded.shape) or not weight.is_floating_point():
-        raise ValueError(f"the weight is {weight.dtype} of the shape {list(weight.shape)}")
-    return weight
-
-
-def _grid(
-    values: torch.Tensor, shape: Sequence[int]
-) -> tuple[tuple[int, int], Callable[[int, int], torch.Tensor]]:
-    """The block, and a reader of the grid, of values that broadcast over codes of this shape."""
+def _grid(values: torch.Tensor, shape: Sequence[int]) -> tuple[tuple[int, int], torch.Tensor]:
+    """The block and the grid of values that broadcast over codes of this shape."""
     rows, columns, ones = shape[0], math.prod(shape[1:]), (1,) * (len(shape) - 1)
     if values.shape == (rows, *ones):
-        return (1, columns), lambda start, stop: values[start:stop].reshape(-1, 1)
+        return (1, columns), values.reshape(rows, 1)
     if values.numel() == 1:
-        block, grid = (rows, columns), values.reshape(1, 1)
-    elif values.shape == (*ones, shape[-1]):
-        block, grid = (rows, 1), values.expand(1, *shape[1:]).reshape(1, columns)
-    else:
-        raise ValueError(f"scales of {list(values.shape)} do not fit codes of {list(shape)}")
-    return block, lambda start, stop: grid
+        return (rows, columns), values.reshape(1, 1)
+    if values.shape == (*ones, shape[-1]):
+        return (rows, 1), values.expand(1, *shape[1:]).reshape(1, columns)
+    raise ValueError(f"scales of {list(values.shape)} do not fit codes of {list(shape)}")
 
 
 ENCODINGS = {

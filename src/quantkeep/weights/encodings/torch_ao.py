@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-from quantkeep.weights.description import Affine, Codes, Description, byte_codes, integers, tiled
+from quantkeep.weights.description import (
+    FLOAT8,
+    FLOATS,
+    Affine,
+    Codes,
+    Description,
+    byte_codes,
+    integers,
+    tiled,
+    unscaled,
+)
 from quantkeep.weights.encodings import Encoded
 
 Rows = Callable[[int, int], torch.Tensor]
@@ -31,28 +41,16 @@ def _axis(encoded: Encoded, shape: tuple[int, ...]) -> int | None:
     return axis
 
 
-def _vector(tensor: torch.Tensor, count: int, role: str) -> torch.Tensor:
-    if tensor.numel() != count:
-        raise ValueError(f"its {role} has {tensor.numel()} values, not {count}")
-    return tensor.reshape(count)
-
-
 def _weight(encoded: Encoded) -> torch.Tensor:
-    weight = encoded.parts["weight"]
-    if not weight.is_floating_point() or tuple(weight.shape) != encoded.shape:
-        raise ValueError(f"its weight is {weight.dtype} {list(weight.shape)}")
-    return torch.atleast_1d(weight)
+    return torch.atleast_1d(encoded.part("weight", encoded.shape, *FLOATS, *FLOAT8))
 
 
 def _computed(values: Rows, like: torch.Tensor, dtype: torch.dtype) -> Description:
     """Describe rows that need no more arithmetic."""
     rows, columns = _matrix(tuple(like.shape))
-
-    def flat(start: int, stop: int) -> torch.Tensor:
-        return values(start, stop).reshape(stop - start, columns)
-
-    one = torch.ones(1, dtype=dtype, device=like.device)
-    return tiled(flat, (rows, columns), (max(rows, 1), max(columns, 1)), one, dtype)
+    return Description(
+        rows, columns, lambda a, b: unscaled(values(a, b).reshape(b - a, columns), dtype)
+    )
 
 
 def _narrow_codes(
@@ -84,9 +82,8 @@ def affine(encoded: Encoded) -> Description:
     ``integer_difference`` says that 32-bit codes lose their zero point before they become floats.
     """
     parts, attributes = encoded.parts, encoded.attributes
-    codes, bits = parts["weight.codes"], attributes.get("bits")
-    if bits not in (None, 2, 4) or codes.dtype not in _CODE_DTYPES:
-        raise ValueError(f"its codes are {codes.dtype} with bits={bits!r}")
+    codes = encoded.part("weight.codes", None, *_CODE_DTYPES)
+    bits = None if attributes.get("bits") is None else encoded.choice("bits", (2, 4))
     if bits is None and codes.numel() != math.prod(encoded.shape):
         raise ValueError(f"its codes have the shape {list(codes.shape)}")
     # The axis counts the codes' dimensions, of which a packed 1-d convolution has one more.
@@ -97,17 +94,15 @@ def affine(encoded: Encoded) -> Description:
         scale = torch.tensor([attributes["scale"]], dtype=torch.float32, device=codes.device)
         zero = torch.tensor([attributes["zero_point"]], device=codes.device)
     else:
-        scale = _vector(parts["weight.scale"], shape[axis], "scale")
+        scale = encoded.part("weight.scale", shape[axis], torch.float32, torch.float64)
         zero = torch.zeros_like(scale, dtype=torch.int64)
         if "weight.zero_point" in set(parts):
-            zero = _vector(parts["weight.zero_point"], shape[axis], "zero point")
+            zero = encoded.part("weight.zero_point", shape[axis])
         if axis == 0:
             block = 1, block[1]
         else:
             block = block[0], math.prod(shape[axis + 1 :])
             scale, zero = (grid.repeat(math.prod(shape[1:axis])) for grid in (scale, zero))
-    if scale.dtype not in (torch.float32, torch.float64):
-        raise ValueError(f"its scale is {scale.dtype}")
 
     def whole(start: int, stop: int) -> torch.Tensor:
         return torch.atleast_1d(codes)[start:stop].reshape(stop - start, columns)
@@ -149,8 +144,9 @@ def rounded(encoded: Encoded) -> Description:
     Attributes: ``codes`` (``qint8``, ``quint8`` or ``qint32``), and ``axis`` if it is per channel.
     """
     weight, axis = _weight(encoded), _axis(encoded, encoded.shape)
-    dtype, count = _QUANTIZED[encoded.attributes["codes"]], 1 if axis is None else weight.size(axis)
-    scale, zero = (_vector(encoded.parts[role], count, role) for role in ("scale", "zero_point"))
+    dtype = _QUANTIZED[encoded.choice("codes", _QUANTIZED)]
+    count = 1 if axis is None else weight.size(axis)
+    scale, zero = (encoded.part(role, count) for role in ("scale", "zero_point"))
 
     def values(start: int, stop: int) -> torch.Tensor:
         rows = weight[start:stop]
@@ -190,6 +186,7 @@ def _fused_step(
 def _observer_step(
     parts: Mapping[str, torch.Tensor], settings: Mapping[str, Any], seen: torch.Tensor
 ) -> Pair:
+    """Repeat a min-max observer's ``forward`` and ``calculate_qparams``, in torch's own order."""
     low, high, eps = parts["minimum"].flatten(), parts["maximum"].flatten(), parts["eps"]
     least, greatest = seen.to(low.dtype).unbind(1)
     if not low.numel() or bool(((low == math.inf) & (high == -math.inf)).all()):
@@ -231,7 +228,7 @@ def fake(encoded: Encoded) -> Description:
     weight, axis = _weight(encoded), _axis(encoded, encoded.shape)
     factor = None
     if "gain" in parts:
-        gain, variance = (_vector(parts[role], len(weight), role) for role in ("gain", "variance"))
+        gain, variance = (encoded.part(role, len(weight)) for role in ("gain", "variance"))
         factor = gain / (variance + settings["norm_eps"]).sqrt()
         factor = factor.view(-1, *[1] * (weight.ndim - 1))
 
@@ -241,23 +238,22 @@ def fake(encoded: Encoded) -> Description:
     enabled = "enabled" in parts and bool(parts["enabled"])
     count, lock = 1 if axis is None else weight.size(axis), threading.Lock()
     if enabled:
-        if settings["range"] not in ("affine", "symmetric", "unanchored"):
-            raise ValueError(f"its range is {settings['range']!r}")
+        encoded.choice("range", ("affine", "symmetric", "unanchored"))
         # The fused operator trusts these sizes. An observer that has seen nothing has none.
         fresh = not parts["minimum"].numel() and not parts["maximum"].numel()
         for role in () if fresh else ("minimum", "maximum"):
-            _vector(parts[role], count, role)
+            encoded.part(role, count)
         if settings["fused"] and not fresh:
             for role in ("scale", "zero_point"):
-                _vector(parts[role], count, role)
+                encoded.part(role, count)
 
     @cache
     def scales() -> Pair:
-        scale, zero = parts["scale"], parts["zero_point"]
-        if settings["fused"] or parts["observing"]:
-            step = _fused_step if settings["fused"] else _observer_step
-            scale, zero = step(parts, settings, _extremes(folded, weight, axis))
-        return _vector(scale, count, "scale"), _vector(zero, count, "zero point")
+        if not (settings["fused"] or parts["observing"]):
+            return encoded.part("scale", count), encoded.part("zero_point", count)
+        step = _fused_step if settings["fused"] else _observer_step
+        scale, zero = step(parts, settings, _extremes(folded, weight, axis))
+        return scale.reshape(count), zero.reshape(count)
 
     def values(start: int, stop: int) -> torch.Tensor:
         if not enabled:
@@ -296,7 +292,7 @@ def folded_bias(encoded: Encoded, shift: torch.Tensor, first: int) -> torch.Tens
     Attribute: ``norm_eps``.
     """
     count, span = math.prod(encoded.shape), slice(first, first + len(shift))
-    parts = {role: _vector(part, count, role)[span] for role, part in encoded.parts.items()}
+    parts = {role: encoded.part(role, count)[span] for role in encoded.parts}
     centered = parts.get("bias", 0) - parts["mean"]
     inverse = (parts["variance"] + encoded.attributes["norm_eps"]).rsqrt()
     return centered * inverse * parts["gain"] + shift

@@ -3,26 +3,24 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 
 import torch
 
-from quantkeep.formats.checks import is_count
 from quantkeep.tensors import int4_layout
 from quantkeep.weights.description import (
     E2M1,
+    FLOAT8,
+    FLOATS,
     Affine,
     Codes,
     Description,
     byte_codes,
     floats,
     integers,
+    small_floats,
     tiled,
 )
-from quantkeep.weights.encodings import Encoded
-
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+from quantkeep.weights.encodings import Encoded, whole_blocks
 
 _Rows = Callable[[int, int], torch.Tensor]
 
@@ -35,11 +33,13 @@ def int8(encoded: Encoded) -> Description:
     ``act_pre_scale`` multiplies the layer's input. The optional ``bits`` says how few the codes
     need, and changes no value.
     """
-    data = _part(encoded, "qdata", encoded.shape, torch.int8)
+    data = encoded.part("weight.qdata", encoded.shape, torch.int8)
     block = encoded.attributes["block"]
-    count = math.prod(_grid(encoded.shape, block))
-    scale = _part(encoded, "scale", count, *FLOATS)
-    zero = _part(encoded, "zero_point", count) if "weight.zero_point" in encoded.parts else None
+    count = math.prod(whole_blocks(encoded.shape, block))
+    scale = encoded.part("weight.scale", count, *FLOATS)
+    zero = (
+        encoded.part("weight.zero_point", count) if "weight.zero_point" in encoded.parts else None
+    )
     compute = torch.promote_types(encoded.dtype, scale.dtype)
     return _smoothed(_blocked(data, block, scale, zero, compute), encoded)
 
@@ -50,9 +50,9 @@ def float8(encoded: Encoded) -> Description:
     ``qdata`` is an 8-bit float in the weight's shape. ``scale`` has one value for each ``block``,
     in row-major order.
     """
-    data = _part(encoded, "qdata", encoded.shape, *FLOAT8)
+    data = encoded.part("weight.qdata", encoded.shape, *FLOAT8)
     block = encoded.attributes["block"]
-    scale = _part(encoded, "scale", math.prod(_grid(encoded.shape, block)), *FLOATS)
+    scale = encoded.part("weight.scale", math.prod(whole_blocks(encoded.shape, block)), *FLOATS)
     return _blocked(data, block, scale, None, torch.promote_types(torch.float32, scale.dtype))
 
 
@@ -63,12 +63,13 @@ def int4(encoded: Encoded) -> Description:
     bits. ``scale`` and ``zero_point`` are ``[..., groups, N]``, and the last group of
     ``group_size`` may be short. The optional ``act_pre_scale`` multiplies the layer's input.
     """
-    (*stack, rows, columns), group = encoded.shape, encoded.attributes["group_size"]
-    data = _part(encoded, "qdata", (*stack, rows, columns // 2), torch.int8, torch.uint8)
+    (*stack, rows, columns), group = encoded.shape, encoded.count("group_size")
+    data = encoded.part("weight.qdata", (*stack, rows, columns // 2), torch.int8, torch.uint8)
     grid, split = (*stack, -(-columns // group), rows), len(stack) + 1
     pairs = _rows(data.view(torch.uint8), split)
     scales, offsets = (
-        _rows(_part(encoded, name, grid, *FLOATS).mT, split) for name in ("scale", "zero_point")
+        _rows(encoded.part(role, grid, *FLOATS).mT, split)
+        for role in ("weight.scale", "weight.zero_point")
     )
 
     def read(start: int, stop: int) -> Affine:
@@ -90,9 +91,9 @@ def int4_cpu(encoded: Encoded) -> Description:
     """
     (rows, columns), group = encoded.shape, encoded.attributes["group_size"]
     layout = int4_layout.recorded(encoded.attributes["block_rows"], encoded.attributes["halves"])
-    groups = _grid(encoded.shape, (1, group))[1]
-    data = _part(encoded, "qdata", (rows, columns // 2), torch.uint8)
-    pairs = _part(encoded, "scale_and_zero", (groups, rows, 2), *FLOATS)
+    groups = whole_blocks(encoded.shape, (1, group))[1]
+    data = encoded.part("weight.qdata", (rows, columns // 2), torch.uint8)
+    pairs = encoded.part("weight.scale_and_zero", (groups, rows, 2), *FLOATS)
     # The product of a code and a scale must be exact, so that only the sum rounds.
     compute = torch.float32 if pairs.dtype.itemsize == 2 else torch.float64
 
@@ -112,12 +113,14 @@ def nf4(encoded: Encoded) -> Description:
     ``scaler_block_size`` scalers.
     """
     block, run = encoded.attributes["block_size"], encoded.attributes["scaler_block_size"]
-    (blocks,) = _grid([math.prod(encoded.shape)], [block])
-    data = _part(encoded, "quantized_data", blocks * block // 2, torch.uint8).reshape(blocks, -1)
-    scalers = _part(encoded, "quantized_scalers", (blocks,), torch.int8)
-    factors = _part(encoded, "quantization_factor", _grid([blocks], [run]), *FLOATS)
-    mean = _part(encoded, "scaler_mean", (), *FLOATS)
-    values = _part(encoded, "nf4", (16,), torch.float32, torch.bfloat16, torch.float16)
+    (blocks,) = whole_blocks([math.prod(encoded.shape)], [block])
+    data = encoded.part("weight.quantized_data", blocks * block // 2, torch.uint8).reshape(
+        blocks, -1
+    )
+    scalers = encoded.part("weight.quantized_scalers", (blocks,), torch.int8)
+    factors = encoded.part("weight.quantization_factor", whole_blocks([blocks], [run]), *FLOATS)
+    mean = encoded.part("weight.scaler_mean", (), *FLOATS)
+    values = encoded.part("weight.nf4", (16,), torch.float32, torch.bfloat16, torch.float16)
     table, compute = values.float(), torch.promote_types(values.dtype, encoded.dtype)
 
     def read(start: int, stop: int) -> Affine:
@@ -136,10 +139,8 @@ def mx(encoded: Encoded) -> Description:
     for each ``block_size`` of them along the last dimension. With ``transposed``, blocks and pairs
     run along the dimension before it. With ``swizzled``, the scales lie as ``_unswizzled`` says.
     """
-    element = encoded.attributes["element"]
-    if element not in _ELEMENTS:
-        raise ValueError(f"{element!r} is not an MX element type")
-    return _microscaled(encoded, _ELEMENTS[element](), torch.float8_e8m0fnu, encoded.dtype, None)
+    table = _ELEMENTS[encoded.choice("element", _ELEMENTS)]
+    return _microscaled(encoded, table, torch.float8_e8m0fnu, encoded.dtype, None)
 
 
 def nvfp4(encoded: Encoded) -> Description:
@@ -152,25 +153,6 @@ def nvfp4(encoded: Encoded) -> Description:
     if outer is not None and outer.numel() not in (1, math.prod(encoded.shape[:-2])):
         raise ValueError(f"per_tensor_scale has {outer.numel()} values")
     return _microscaled(encoded, E2M1, torch.float8_e4m3fn, torch.float32, outer)
-
-
-def _part(
-    encoded: Encoded, name: str, size: int | Sequence[int], *dtypes: torch.dtype
-) -> torch.Tensor:
-    """Fetch a part that must have this many values, or this shape."""
-    part = encoded.parts[f"weight.{name}"]
-    if not (part.numel() == size if isinstance(size, int) else part.shape == tuple(size)):
-        raise ValueError(f"{name} has the shape {list(part.shape)}, which does not fit {size}")
-    if dtypes and part.dtype not in dtypes:
-        raise ValueError(f"{name} cannot be {part.dtype}")
-    return part
-
-
-def _grid(shape: Sequence[int], block: Sequence[int]) -> list[int]:
-    sizes = list(zip(shape, block, strict=True))
-    if any(not is_count(step) or size % step for size, step in sizes):
-        raise ValueError(f"blocks of {list(block)} do not tile {list(shape)}")
-    return [size // step for size, step in sizes]
 
 
 def _smoothed(description: Description, encoded: Encoded) -> Description:
@@ -223,7 +205,7 @@ def _blocked(
             return tiled(codes(split), matrix, tile, scale, compute, zero=zero)
 
     # A convolution's groups of channels are scattered over its flattened filters.
-    grid = _grid(shape[1:], block[1:])
+    grid = whole_blocks(shape[1:], block[1:])
     index = torch.arange(math.prod(grid), device=data.device).view(grid)
     for dimension, step in enumerate(block[1:]):
         index = index.repeat_interleave(step, dimension)
@@ -232,31 +214,20 @@ def _blocked(
     return replace(runs, read=lambda *span: replace(runs.read(*span), group_index=index))
 
 
-@cache
-def _six_bit_floats(mantissa_bits: int) -> torch.Tensor:
-    """A sign, an exponent and a mantissa, with subnormals but no infinity or NaN."""
-    steps, bias = 1 << mantissa_bits, (1 << (4 - mantissa_bits)) - 1
-    sizes = [
-        (mantissa / steps + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias)
-        for exponent in range(32 // steps)
-        for mantissa in range(steps)
-    ]
-    return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float32, device="cpu")
-
-
-_ELEMENTS: dict[str, Callable[[], torch.Tensor]] = {
-    "e2m1": lambda: E2M1,
-    "e2m3": partial(_six_bit_floats, 3),
-    "e3m2": partial(_six_bit_floats, 2),
-    "e4m3": partial(floats, torch.float8_e4m3fn),
-    "e5m2": partial(floats, torch.float8_e5m2),
+_ELEMENTS = {
+    "e2m1": E2M1,
+    "e2m3": small_floats(2, 3),
+    "e3m2": small_floats(3, 2),
+    "e4m3": floats(torch.float8_e4m3fn),
+    "e5m2": floats(torch.float8_e5m2),
 }
 
 
 def _unswizzled(scales: torch.Tensor, rows: int, columns: int) -> _Rows:
     """Read a grid that is padded to tiles of 128 by 4, which are stored in row-major order.
 
-    A tile holds its rows in the order 0, 32, 64, 96, 1, 33, ...
+    A tile holds its rows in the order 0, 32, 64, 96, 1, 33, ... This is cuBLAS's layout of block
+    scales, which torchao makes with ``to_blocked``.
     """
     tall, wide = -(-rows // 128), -(-columns // 4)
     if scales.numel() != tall * wide * 512:
@@ -279,15 +250,13 @@ def _microscaled(
 ) -> Description:
     block, transposed = encoded.attributes["block_size"], bool(encoded.attributes["transposed"])
     shape, paired = list(encoded.shape), len(table) == 16
-    data, scales = encoded.parts["weight.qdata"], encoded.parts["weight.scale"]
+    data, scales = encoded.part("weight.qdata"), encoded.part("weight.scale", None, scale_type)
     if transposed:
         data, scales, shape = data.mT, scales.mT, [*shape[:-2], shape[-1], shape[-2]]
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    (blocks,) = _grid([columns], [block])
+    (blocks,) = whole_blocks([columns], [block])
     if data.itemsize != 1 or [*data.shape[:-1], data.shape[-1] * (1 + paired)] != shape:
         raise ValueError(f"qdata does not hold the codes of a weight of {list(encoded.shape)}")
-    if scales.dtype != scale_type:
-        raise ValueError(f"scale is {scales.dtype}, not {scale_type}")
     codes = _rows(torch.atleast_2d(data.view(torch.uint8)), max(1, len(shape) - 1))
     if encoded.attributes["swizzled"]:
         grid = _unswizzled(scales.view(torch.uint8), rows, blocks)

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from quantkeep.formats.checks import is_count
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.weights.description import Affine, Description, byte_codes
-from quantkeep.weights.encodings import Encoded
+from quantkeep.weights.encodings import Encoded, whole_blocks
 
 DTYPES = {
     dtype_name(dtype): dtype
@@ -26,19 +25,16 @@ DTYPES = {
 
 
 def _weight(encoded: Encoded, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
-    weight, group = encoded.parts["weight"], encoded.attributes["group_size"]
-    if weight.dim() != 2 or weight.shape != tuple(encoded.shape) or weight.dtype != dtype:
-        raise ValueError(f"weight is not a {dtype} matrix of shape {list(encoded.shape)}")
-    if not is_count(group) or weight.shape[1] % group:
-        raise ValueError(f"rows of {weight.shape[1]} do not hold whole groups of {group!r}")
-    return weight, group
+    group = encoded.count("group_size")
+    whole_blocks(encoded.shape, (1, group))
+    return encoded.part("weight", encoded.shape, dtype), group
 
 
-def _grids(encoded: Encoded, weight: torch.Tensor, group: int) -> list[torch.Tensor]:
-    grids = [encoded.parts["scale"], encoded.parts["zero_point"]]
-    if any(grid.numel() * group != weight.numel() for grid in grids):
-        raise ValueError("scale and zero_point do not have one value for each group")
-    return [grid.reshape(len(weight), -1) for grid in grids]
+def _grids(encoded: Encoded, group: int) -> list[torch.Tensor]:
+    rows, groups = whole_blocks(encoded.shape, (1, group))
+    return [
+        encoded.part(role, rows * groups).view(rows, groups) for role in ("scale", "zero_point")
+    ]
 
 
 def _choose(groups: torch.Tensor, rule: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -78,7 +74,7 @@ def _fake(encoded: Encoded) -> Description:
     """
     weight, group = _weight(encoded, encoded.dtype)
     (low, high), rule = encoded.attributes["range"], encoded.attributes.get("dynamic")
-    grids = _grids(encoded, weight, group) if rule is None else []
+    grids = _grids(encoded, group) if rule is None else []
     if rule is not None and (
         rule["bits"] not in range(1, 9)
         or not {rule["scale_dtype"], rule["zero_point_dtype"]} <= DTYPES.keys()
@@ -118,9 +114,8 @@ def _fake_float8(encoded: Encoded) -> Description:
     The scale is ``clamp(amax, *bounds) / 448`` in the weight's dtype, where a bound may be null.
     ``amax`` is the largest magnitude of each row with ``per_row``, and else of the whole weight.
     """
-    weight, (least, most) = encoded.parts["weight"], encoded.attributes["bounds"]
-    if weight.dim() != 2 or weight.shape != tuple(encoded.shape) or weight.dtype != encoded.dtype:
-        raise ValueError(f"weight is not a {encoded.dtype} matrix of shape {list(encoded.shape)}")
+    weight = encoded.part("weight", encoded.shape, encoded.dtype)
+    least, most = encoded.attributes["bounds"]
     (rows, columns), per_row = weight.shape, encoded.attributes["per_row"]
 
     @cache
@@ -142,7 +137,7 @@ def _fake_float8(encoded: Encoded) -> Description:
 def _converted(encoded: Encoded) -> Description:
     """``(weight - zero_point) * scale``, where ``weight`` holds one 4-bit code in each int8."""
     weight, group = _weight(encoded, torch.int8)
-    scales, zeros = _grids(encoded, weight, group)
+    scales, zeros = _grids(encoded, group)
 
     def read(start: int, stop: int) -> Affine:
         codes, scale, zero = weight[start:stop], scales[start:stop], zeros[start:stop]

@@ -2,7 +2,7 @@
 
 import torch
 
-from quantkeep.weights.description import Affine, Codes, integers
+from quantkeep.weights.description import Affine, Codes, grid_shape, integers
 from quantkeep.weights.kernels.reference import evaluate
 
 try:
@@ -52,7 +52,7 @@ def _decode_in_c(affine: Affine, codes: Codes, out: torch.Tensor) -> None:
     ]
     if all(grid is None or grid.shape[0] == 1 for grid in grids):
         tall = max(tall, rows)
-    shape = (-(-rows // tall), -(-columns // wide))
+    shape = grid_shape(out.shape, (tall, wide))
     grids = [
         grid if grid is None else (grid if grid.shape == shape else grid.expand(shape)).contiguous()
         for grid in grids

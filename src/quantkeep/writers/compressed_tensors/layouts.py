@@ -60,7 +60,8 @@ class _Census:
 
     def __init__(self, runs: Runs, layout: Layout, with_codes: bool, dtype: torch.dtype):
         element, wide, divisor = layout.element, layout.block[1], layout.divisor
-        self.codes, self.zeros = _Range(), _Range()
+        self.codes, self.zeros = list[int](), list[int]()
+        """The least and the greatest of each run."""
         self.constant, self.fractional = True, False
         self.narrow = layout.scale_dtype == torch.float32 and dtype.itemsize == 2
         """Whether the scales fit the weight's own dtype."""
@@ -74,11 +75,11 @@ class _Census:
             self.powers = self.powers and bool((scale.float().frexp().mantissa == 0.5).all())
             if rows.zero is not None:
                 whole = rows.zero.round()
-                self.zeros.add(whole)
+                self.zeros += _bounds(whole)
                 self.fractional = self.fractional or not whole.equal(rows.zero)
             if with_codes:
                 values = rows.code_values()
-                self.codes.add(values)
+                self.codes += _bounds(values)
                 if not _rounded(values, element).equal(values):
                     raise UnfitError(_UNEVEN)
             if element == "fp4" and not self.powers:
@@ -87,16 +88,8 @@ class _Census:
                     raise UnfitError("its FP4 scales are neither MXFP4's nor NVFP4's")
 
 
-class _Range:
-    low = high = 0
-    seen = False
-
-    def add(self, values: torch.Tensor) -> None:
-        low, high = (int(bound.float().nan_to_num()) for bound in values.aminmax())
-        self.low, self.high = (
-            (min(low, self.low), max(high, self.high)) if self.seen else (low, high)
-        )
-        self.seen = True
+def _bounds(values: torch.Tensor) -> list[int]:
+    return [int(bound.float().nan_to_num()) for bound in values.aminmax()]
 
 
 def _rounded(values: torch.Tensor, element: Element) -> torch.Tensor:
@@ -171,7 +164,7 @@ def _settled(runs: Runs, layout: Layout, table: torch.Tensor | None, dtype: torc
     bounded = table is not None and (element != "int" or len(table) <= 1 << layout.bits)
     census = _Census(runs, layout, not bounded, dtype)
     if bounded and table is not None:
-        census.codes.add(table.nan_to_num())
+        census.codes += _bounds(table.nan_to_num())
 
     scale_dtype = dtype if census.narrow else compute
     layout = replace(
@@ -179,7 +172,7 @@ def _settled(runs: Runs, layout: Layout, table: torch.Tensor | None, dtype: torc
     )
     if element == "int":
         layout = _with_range(layout, census)
-    elif census.zeros.low or census.zeros.high or census.fractional:
+    elif any(census.zeros) or census.fractional:
         raise UnfitError("its float codes have zero points")
     elif census.powers and columns % 32 == 0:
         return replace(layout, strategy="group", scale_dtype=torch.uint8, identical=False)
@@ -195,20 +188,16 @@ def _with_range(layout: Layout, census: _Census) -> Layout:
 
     Shifting both changes no difference, and a zero point that all blocks share is shifted away.
     """
-    codes, zeros = census.codes, census.zeros
-    bounds = [codes.low, codes.high] + [zeros.low, zeros.high] * (not census.fractional)
+    codes, zeros, rounds = census.codes, census.zeros or [0], census.fractional
+    bounds, shared = codes if rounds else codes + zeros, len(set(zeros)) == 1 and not rounds
     for bits in range(layout.bits, 9):
         half = 1 << (bits - 1)
-        one_zero = zeros.low == zeros.high and not census.fractional
-        if one_zero and -half <= codes.low - zeros.low and codes.high - zeros.low < half:
-            return replace(layout, bits=bits, shift=zeros.low)
+        if shared and -half <= min(codes) - zeros[0] and max(codes) - zeros[0] < half:
+            return replace(layout, bits=bits, shift=zeros[0])
         for shift in (0, half, min(bounds) + half):
             if -half <= min(bounds) - shift and max(bounds) - shift < half:
                 layout = replace(layout, bits=bits, shift=shift, symmetric=False)
-                rounds = census.fractional
-                return replace(
-                    layout, rounds_zeros=rounds, identical=layout.identical and not rounds
-                )
+                return replace(layout, rounds_zeros=True, identical=False) if rounds else layout
     raise UnfitError("its codes and zero points need more than 8 bits")
 
 
