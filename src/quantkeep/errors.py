@@ -44,6 +44,10 @@ class UnsupportedError(QuantkeepError, ValueError):
     """A module, tensor, value or option cannot be handled exactly."""
 
 
+class FailedCheckError(UnsupportedError):
+    """A weight that is in memory fails a check. A caller that read it from a file blames that."""
+
+
 class UntrustedError(QuantkeepError, ValueError):
     """A checkpoint names something outside the adapters' tables and ``trusted``."""
 
@@ -58,6 +62,14 @@ class UsageError(QuantkeepError, ValueError):
 
 class QuantkeepWarning(_Masking, UserWarning):
     """Something that the caller allowed was left out."""
+
+
+def unforeseen(failure: str, error: Exception) -> QuantkeepError:
+    """For what no check raised, and so proves nothing against a file. A check raises ValueError."""
+    return QuantkeepError(
+        f"{failure} ({type(error).__name__}: {error}). No check foresaw this, so it may be a bug "
+        "in quantkeep. Please report it, with the traceback."
+    )
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

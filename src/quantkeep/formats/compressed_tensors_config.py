@@ -137,7 +137,7 @@ class Groups:
 
 def _strings(values: Any) -> list[str]:
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
-        raise TypeError(f"{values!r} is not a list of module names")
+        raise ValueError(f"{values!r} is not a list of module names")
     return values
 
 

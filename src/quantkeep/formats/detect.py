@@ -16,7 +16,13 @@ from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint, open_checkpoint
 from quantkeep.container.references import check_references
 from quantkeep.container.system import collector_paused
-from quantkeep.errors import CorruptCheckpointError, QuantkeepError, UnsupportedError, listing
+from quantkeep.errors import (
+    CorruptCheckpointError,
+    QuantkeepError,
+    UnsupportedError,
+    listing,
+    unforeseen,
+)
 from quantkeep.formats.checks import require_conventions
 from quantkeep.formats.loose import LOOSE_REMEDY, Stored, find_loose
 from quantkeep.formats.protocol import Found, Shapes, StoredFiles, without_quantization
@@ -117,15 +123,15 @@ def _read(files: StoredFiles) -> Found:
                 f"The known ones are {listing(known, 20)}."
             )
     for reader in readers:
+        what = f"{files.checkpoint.path}: its {reader.__name__.rpartition('.')[2]} settings"
         try:
             found: Found = reader.read(files)
         except QuantkeepError:
             raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise CorruptCheckpointError(
-                f"{files.checkpoint.path}: its {reader.__name__.rpartition('.')[2]} settings are "
-                f"not valid ({type(error).__name__}: {error})."
-            ) from error
+        except ValueError as error:
+            raise CorruptCheckpointError(f"{what} are not valid ({error}).") from error
+        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
+            raise unforeseen(f"{what} cannot be read", error) from error
         if found.layers or found.used:
             conventions = getattr(reader, "CONVENTIONS", {})
             require_conventions(files, files.quantization, conventions, _CONVENTION)

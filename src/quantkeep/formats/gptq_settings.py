@@ -48,9 +48,11 @@ class Overrides:
 
 def dynamic_overrides(settings: Mapping[str, Any]) -> Overrides:
     """GPTQModel's ``dynamic``, where a pattern that starts with ``-:`` leaves layers out."""
+    if not isinstance(dynamic := settings.get("dynamic") or {}, dict):
+        raise ValueError(f"dynamic is {dynamic!r}, not settings by pattern")
     patterns = [
         (key[2:], _EXCLUDED) if key.startswith("-:") else (key.removeprefix("+:"), value)
-        for key, value in (settings.get("dynamic") or {}).items()
+        for key, value in dynamic.items()
     ]
     return Overrides(patterns, anywhere=False)
 

@@ -110,7 +110,8 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             raise no_float_meaning(key, f"a {record.type.removeprefix('class:')}")
         else:
             like = TensorLoader(checkpoint, Registry()).tensor(name, torch.device("meta"))
-            weight = Weight(key, tuple(like.shape), like.dtype, _fetcher(checkpoint, name), key)
+            fetch, path = _fetcher(checkpoint, name), str(checkpoint.path)
+            weight = Weight(key, tuple(like.shape), like.dtype, fetch, key, path=path)
             identity = _stored_identity(manifest, name)
         identity = key if updates else identity
         weights[key] = replace(weight, identity=identity, updates=updates, turned=key in turned)

@@ -1,7 +1,9 @@
 """Reading ``.pt`` and ``.bin`` state dicts, and only ever through ``weights_only``."""
 
+import errno
 import io
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,15 +21,19 @@ from quantkeep.errors import (
     UnsupportedError,
     UntrustedError,
     listing,
+    unforeseen,
 )
 from quantkeep.formats.detect import foreign_config, is_gguf
 from quantkeep.formats.protocol import quantization_of
 from quantkeep.models.source import from_state
 from quantkeep.weights.scales import check_scales
 from quantkeep.weights.source import Source, refuse_loose
+from quantkeep.weights.weight import Weight
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _HEADS = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
+_DAMAGE = re.compile(r"PytorchStreamReader|enforce fail|[Cc]orrupt|wrong byte size|unexpected EOF")
+"""Torch's own checks of a file raise a bare ``RuntimeError``, so only their words tell them."""
 
 
 def torch_files(path: Path) -> list[Path]:
@@ -56,10 +62,15 @@ def read_torch_files(files: list[Path]) -> Source:
     config = read_json(files[0].parent / "config.json") if described else {}
     remedy = "Load it with the tool that wrote it, and save the model with quantkeep"
     refuse_loose(state, files[0], remedy, quantized=bool(quantization_of(config)))
-    source = from_state(state)
+    source, path = from_state(state), str(files[0])
     for weight in source.stored_layers():
-        check_scales(replace(weight, path=str(files[0])))
-    return replace(source, model_config=foreign_config(config), files=files)
+        check_scales(replace(weight, path=path))
+
+    def find_weights() -> dict[str, Weight]:
+        return {key: replace(weight, path=path) for key, weight in source.weights.items()}
+
+    recorded = foreign_config(config)
+    return replace(source, find_weights=find_weights, model_config=recorded, files=files)
 
 
 def _load(file: Path) -> Mapping[str, Any]:
@@ -76,7 +87,15 @@ def _load(file: Path) -> Mapping[str, Any]:
             f"trust it, load it yourself and save it with quantkeep. {' '.join(found)[:200]}"
         ) from None
     except Exception as error:
-        raise CorruptCheckpointError(f"{file} is not a readable state dict ({error}).") from error
+        # Looking for the directory of a cut archive, torch may seek to before the file's start.
+        cut = isinstance(error, EOFError) or getattr(error, "errno", None) == errno.EINVAL
+        if cut or _DAMAGE.search(str(error)):
+            raise CorruptCheckpointError(
+                f"{file} is not a readable state dict ({error})."
+            ) from error
+        if isinstance(error, OSError):
+            raise
+        raise unforeseen(f"{file} cannot be read as a state dict", error) from error
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise UnsupportedError(f"{file} holds a {type(state).__name__}, not a state dict.")
     return state

@@ -13,10 +13,12 @@ from quantkeep.container.manifest import Chunked, Inline, TensorRecord, Value, V
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import (
     CorruptCheckpointError,
+    FailedCheckError,
     LibraryError,
     QuantkeepError,
     UnsupportedError,
     UntrustedError,
+    unforeseen,
 )
 from quantkeep.tensors.memory import (
     DTYPE_BY_CODE,
@@ -53,7 +55,7 @@ class TensorLoader:
 
     @contextmanager
     def blame(self, what: str) -> Iterator[None]:
-        """Name the file and the item in whatever a constructor raises on stored data."""
+        """Name the file and the item in whatever a constructor raises. Only a check blames the file."""
         path = self.checkpoint.path
         try:
             yield
@@ -63,13 +65,17 @@ class TensorLoader:
             raise UntrustedError(
                 f"{path}: refused {what}. {error}. {self._drift}".strip()
             ) from None
-        except (QuantkeepError, MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
-            failure = f"{path}: cannot rebuild {what} ({type(error).__name__}: {error})."
+            is_clear = isinstance(error, QuantkeepError | MemoryError | torch.OutOfMemoryError)
+            if is_clear and not isinstance(error, FailedCheckError):
+                raise
+            failure = f"{path}: cannot rebuild {what}"
+            cause = f"({type(error).__name__}: {error})"
             if self._drift:
-                raise LibraryError(f"{failure} {self._drift}") from error
-            raise CorruptCheckpointError(f"{failure} Its record is not valid.") from error
+                raise LibraryError(f"{failure} {cause}. {self._drift}") from error
+            if not isinstance(error, ValueError):
+                raise unforeseen(failure, error) from error
+            raise CorruptCheckpointError(f"{failure} {cause}. Its record is not valid.") from error
 
     def value(self, value: Value, what: str, device: torch.device = CPU) -> Any:
         with self.blame(what):
@@ -139,6 +145,7 @@ class TensorLoader:
             with self.blame(f"tensor {key!r}"):
                 return torch.empty(shape, dtype=dtype, device=device)
         offset, size = shard.header.size + start, end - start
+        # A mapped tensor cannot be resized, as observers do to their small buffers.
         awkward = self._for_model and (offset % ALIGNMENT or size < _SMALL_BYTES)
         if key in self.checkpoint.mapped and not (awkward or offset % dtype.itemsize):
             tensor = torch.frombuffer(self.checkpoint.view(key), dtype=dtype)
@@ -192,6 +199,6 @@ def _view(base: torch.Tensor, record: View) -> torch.Tensor:
 
 
 def _plain_dtype(name: str) -> torch.dtype:
-    if DTYPE_BY_NAME[name] not in DTYPE_BY_CODE.values():
+    if DTYPE_BY_NAME.get(name) not in DTYPE_BY_CODE.values():
         raise ValueError(f"{name} is not a dtype that can be stored")
     return DTYPE_BY_NAME[name]

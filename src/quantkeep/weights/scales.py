@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from quantkeep.errors import CorruptCheckpointError
+from quantkeep.errors import QuantkeepError
 from quantkeep.weights.composed import COMPOSED
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.encodings.gguf import block_scales
-from quantkeep.weights.weight import Weight, blame
+from quantkeep.weights.weight import Weight, blame, failed_check
 
 _GRID = re.compile(r"scale|max\b|amin|SCB|divisor|zero|shift|offset|quant_map")
 _OF_ACTIVATIONS = re.compile(r"activation_|weight\.act_(quant|per_tensor)")
@@ -38,13 +38,10 @@ def check_scales(weight: Weight, release: Callable[[], None] = lambda: None) -> 
                 raise bad_scale(weight, role, fault)
 
 
-def bad_scale(weight: Weight, role: str, fault: str) -> CorruptCheckpointError:
-    where = f"{weight.path}: " if weight.path else ""
+def bad_scale(weight: Weight, role: str, fault: str) -> QuantkeepError:
     part = f"tensor {weight.names[role]!r}" if role in weight.names else f"the part {role!r}"
-    return CorruptCheckpointError(
-        f"{where}{part} holds a scale that is {fault}, which would spoil {weight.key!r}. "
-        "Quantize the original model again, or get a sound copy."
-    )
+    cause = f"{part} holds a scale that is {fault}, which would spoil {weight.key!r}"
+    return failed_check(weight, f"{cause}. Quantize the original model again, or get a sound copy.")
 
 
 def _grids(encoded: Encoded, release: Callable[[], None]) -> Iterator[tuple[str, torch.Tensor]]:

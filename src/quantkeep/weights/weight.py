@@ -11,7 +11,13 @@ import torch
 
 from quantkeep.container import system
 from quantkeep.container.threads import Pool
-from quantkeep.errors import CorruptCheckpointError, QuantkeepError, UnsupportedError
+from quantkeep.errors import (
+    CorruptCheckpointError,
+    FailedCheckError,
+    QuantkeepError,
+    UnsupportedError,
+    unforeseen,
+)
 from quantkeep.tensors.memory import bytes_of, huge_empty, is_wide_float
 from quantkeep.weights.description import Description
 from quantkeep.weights.encodings import Encoded, find_encoding
@@ -42,7 +48,7 @@ class Weight:
     scheme: str = ""
     """The label of a quantized weight."""
     path: str = ""
-    """The checkpoint that holds it, for messages."""
+    """The checkpoint that holds it. A live weight has none, so no file is blamed for it."""
     names: Mapping[str, str] = field(default_factory=dict)
     """The name that each part has there."""
 
@@ -131,6 +137,7 @@ def chunks(weight: Weight, within: range | None = None) -> Iterator[tuple[int, t
         yield from zip(itertools.count(0, count), weight.base().detach().split(count))
         return
     description = describe(weight)
+    # A run holds whole rows of the weight, whole steps, and whole matrices if they are transposed.
     matrix = weight.shape[-2] * weight.shape[-1] if description.transposed else 1
     unit = math.lcm(row, matrix, description.step * description.columns)
     count = min(max(1, _PIECE_VALUES // unit) * unit // description.columns, description.rows)
@@ -148,6 +155,7 @@ def chunks(weight: Weight, within: range | None = None) -> Iterator[tuple[int, t
 def _decode(
     description: Description, shape: tuple[int, ...], start: int, stop: int, buffer: torch.Tensor
 ) -> torch.Tensor:
+    """Decode these rows of the matrix into the buffer, and view them in the weight's ``shape``."""
     columns = description.columns
     count = max(1, _TASK_VALUES // (description.step * max(1, columns))) * description.step
     cuts = {*range(start, stop, count), stop, *(b for b in description.breaks if start < b < stop)}
@@ -195,14 +203,25 @@ def _decoder(weight: Weight, encoding: str) -> Callable[..., Any]:
     return decoder
 
 
+def failed_check(weight: Weight, message: str) -> QuantkeepError:
+    if weight.path:
+        return CorruptCheckpointError(f"{weight.path}: {message}")
+    return FailedCheckError(message)
+
+
 @contextmanager
 def blame(weight: Weight) -> Iterator[None]:
+    """Name the weight in whatever decoding raises. Only a failed check blames its file."""
     try:
         yield
+    except FailedCheckError as error:  # It is a member's, which does not know the file.
+        if not weight.path:
+            raise
+        raise failed_check(weight, str(error)) from error
     except (QuantkeepError, MemoryError, torch.OutOfMemoryError):
         raise
+    except ValueError as error:
+        cause = f"its parts and settings do not fit each other ({error})"
+        raise failed_check(weight, f"Cannot decode {weight.key!r}: {cause}.") from error
     except Exception as error:
-        raise CorruptCheckpointError(
-            f"Cannot decode {weight.key!r}: its parts and settings do not fit each other "
-            f"({type(error).__name__}: {error})."
-        ) from error
+        raise unforeseen(f"Cannot decode {weight.key!r}", error) from error

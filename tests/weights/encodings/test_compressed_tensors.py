@@ -141,4 +141,4 @@ def test_attributes_that_do_not_fit_are_refused(change):
     weight = from_model(model).weights["0.weight"]
     base = dataclasses.replace(weight.base, attributes=weight.base.attributes | change)
     with pytest.raises(qk.CorruptCheckpointError, match="do not fit"):
-        check(dataclasses.replace(weight, base=base))
+        check(dataclasses.replace(weight, base=base, path="saved"))

@@ -185,7 +185,7 @@ def test_a_short_part_is_refused(name):
         parts = {**weight.base.parts, role: torch.atleast_1d(part)[1:]}
         base = dataclasses.replace(weight.base, parts=parts)
         with pytest.raises(qk.CorruptCheckpointError):
-            check(dataclasses.replace(weight, base=base))
+            check(dataclasses.replace(weight, base=base, path="saved"))
 
 
 def int4_skeleton():
