@@ -14,7 +14,7 @@ METHODS = ("bitsandbytes", "bitsandbytes-4bit", "bitsandbytes-8bit")
 SCALE_KEYS = r"SCB|weight\.(nested_)?absmax"
 
 _STATE = ".quant_state.bitsandbytes__"
-_DTYPES = ("float32", "bfloat16", "float16")
+DTYPES = ("float32", "bfloat16", "float16")
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _TILINGS = {1: "col32", 2: "col_turing", 3: "col_ampere"}
 
@@ -89,11 +89,11 @@ def _quant_state(files: StoredFiles, key: str, kind: str) -> dict[str, Any]:
         "quant_type": state.get("quant_type") == kind,
         "shape": isinstance(shape, list) and all(map(is_count, shape)),
         "blocksize": _is_block_size(state.get("blocksize")),
-        "dtype": state.get("dtype") in _DTYPES,
+        "dtype": state.get("dtype") in DTYPES,
     }
     if "nested_blocksize" in state:
         valid["nested_blocksize"] = _is_block_size(state["nested_blocksize"])
-        valid["nested_dtype"] = state.get("nested_dtype") in _DTYPES
+        valid["nested_dtype"] = state.get("nested_dtype") in DTYPES
         valid["nested_offset"] = isinstance(offset, float) and math.isfinite(offset)
     for name, is_valid in valid.items():
         if not is_valid:
@@ -137,7 +137,7 @@ def _require_width(files: StoredFiles, key: str, bits: int) -> None:
 def _refuse_disguised(files: StoredFiles, found: Found) -> None:
     """Codes that are typed as floats would pass for a weight if all their companions were lost."""
     storage = files.quantization.get("bnb_4bit_quant_storage")
-    if storage not in _DTYPES or not files.quantization.get("load_in_4bit"):
+    if storage not in DTYPES or not files.quantization.get("load_in_4bit"):
         return
     for prefix in files.ending("weight"):
         key = f"{prefix}weight"

@@ -52,7 +52,7 @@ def read(files: StoredFiles) -> Found:
     for key in keys:
         code, scale = files.entry(key).dtype, _companion(files, key, _SCALES)
         if code in FLOAT8 and scale and divides:
-            own = overrides.find(key.rpartition(".")[0])
+            own = overrides(key.rpartition(".")[0])
             found.layers[key] = _divided(files, key, dtype, settings, own)
             found.turned.extend([key] if files.is_conv1d(key) else [])
             continue

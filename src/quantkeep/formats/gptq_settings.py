@@ -1,6 +1,6 @@
 """The settings of GPTQ and AWQ checkpoints, which the same tools write in the same places."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,16 +34,14 @@ REMEDY = "Restore the config that was saved with the weights"
 OTHER_EXPORT = "Export the model as plain GPTQ or as AWQ GEMM with the tool that made it"
 
 
-class Overrides:
-    """The settings of the first pattern that matches a module."""
+Overrides = Callable[[str], dict[str, Any]]
+"""Gives the settings of the first pattern that matches a module."""
 
-    def __init__(self, patterns: list[tuple[str, Any]], *, anywhere: bool) -> None:
-        self._settings = [_canonical(settings) for _, settings in patterns]
-        self._patterns = Patterns((pattern for pattern, _ in patterns), anywhere=anywhere)
 
-    def find(self, module: str) -> dict[str, Any]:
-        at = self._patterns.first(module)
-        return {} if at is None else self._settings[at]
+def _overrides(patterns: list[tuple[str, Any]], *, anywhere: bool) -> Overrides:
+    settings = [_canonical(own) for _, own in patterns]
+    matcher = Patterns((pattern for pattern, _ in patterns), anywhere=anywhere)
+    return lambda module: {} if (at := matcher.first(module)) is None else settings[at]
 
 
 def dynamic_overrides(settings: Mapping[str, Any]) -> Overrides:
@@ -54,7 +52,7 @@ def dynamic_overrides(settings: Mapping[str, Any]) -> Overrides:
         (key[2:], _EXCLUDED) if key.startswith("-:") else (key.removeprefix("+:"), value)
         for key, value in dynamic.items()
     ]
-    return Overrides(patterns, anywhere=False)
+    return _overrides(patterns, anywhere=False)
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Settings:
     def of(self, files: StoredFiles, prefix: str, widths: tuple[int, ...]) -> dict[str, Any]:
         """Return one layer's settings, with ``bits`` and ``group_size`` checked."""
         module, key = prefix.removesuffix("."), f"{prefix}qweight"
-        own = self.named[module] if module in self.named else self.overrides.find(module)
+        own = self.named[module] if module in self.named else self.overrides(module)
         settings = {**self.common, **own}
         for name in ("bits", "group_size"):
             if name not in settings:
@@ -117,7 +115,7 @@ def read_settings(files: StoredFiles, modules: list[str]) -> Settings:
         named = {key: _canonical(value) for key, value in extra.items() if key in names}
         patterns = [(k, v) for k, v in extra.items() if k not in names and v]
         patterns = [(k, v) for k, v in patterns if f"{k}.weight" not in files]
-        return Settings(family, layout, common, named, Overrides(patterns, anywhere=True))
+        return Settings(family, layout, common, named, _overrides(patterns, anywhere=True))
     return Settings(family, layout, common, {}, dynamic_overrides(common))
 
 

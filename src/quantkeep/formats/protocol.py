@@ -14,7 +14,7 @@ from quantkeep.errors import CorruptCheckpointError
 from quantkeep.formats.architecture import is_conv1d
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "_name_or_path")
-_FLOATS = ("float32", "float16", "bfloat16", "float64")
+FLOAT_NAMES = ("float32", "float16", "bfloat16", "float64")
 _NUMBERS = {"F64": "d", "F32": "f", "F16": "e", "I64": "q", "I32": "i", "I16": "h", "I8": "b"}
 _NUMBERS |= {"U64": "Q", "U32": "I", "U16": "H", "U8": "B", "BOOL": "?"}
 
@@ -84,7 +84,7 @@ class StoredFiles:
     def dtype(self) -> str | None:
         """The model's float dtype as its config has it, such as ``"bfloat16"``."""
         named = str(self.config.get("dtype") or self.config.get("torch_dtype"))
-        return next((name for name in _FLOATS if name == named.removeprefix("torch.")), None)
+        return next((name for name in FLOAT_NAMES if name == named.removeprefix("torch.")), None)
 
     @cached_property
     def metadata(self) -> dict[str, str]:

@@ -20,13 +20,12 @@ from quantkeep.formats.activation import (
     input_attributes,
 )
 from quantkeep.formats.checks import ANY_FLOAT, FLOAT8, is_count, require_grid, unsupported
-from quantkeep.formats.protocol import Found, StoredFiles
+from quantkeep.formats.protocol import FLOAT_NAMES, Found, StoredFiles
 
 METHODS = ("torchao",)
 CODE_KEYS = "_weight_qdata"
 SCALE_KEYS = "_weight_scale"
 
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
 _INTX = {f"int{bits}": bits for bits in range(1, 9)}
 _ELEMENTS = {
     "float4_e2m1fn_x2": ("e2m1", 4, "U8"),
@@ -67,7 +66,7 @@ class _Flat:
         return self.files.error(self.key, cause)
 
     def dtype(self, name: str) -> str:
-        if (dtype := self.settings.get(name) or "float32") not in _DTYPES:
+        if (dtype := self.settings.get(name) or "float32") not in FLOAT_NAMES:
             raise self.invalid(name)
         return dtype
 

@@ -175,7 +175,7 @@ def _values(item: Any) -> Any:
     parts, (recipe, window) = parts_of(item), recipe_of(item)
     if window is None:
         return decode(parts, item._text)
-    if window[0] == recipe.shape[::-1]:
+    if window[0] == recipe.shape[::-1]:  # Each linear layer's forward asks for this.
         return decode(parts, item._text).as_strided(*window)
     (shape, strides, offset), row = window, math.prod(recipe.shape[1:])
     wanted = range(offset // row, -(-(offset + span(shape, strides)) // row))
@@ -221,6 +221,10 @@ def _view(func: Any, tensor: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
         return QuantizedTensor(parts_of(tensor), tensor._text, (shape, view.stride(), offset))
 
     return tree_map_only(torch.Tensor, wrap, views)
+
+
+def _has_rows(tensor: QuantizedTensor) -> bool:
+    return not tensor._window and parse(tensor._text).splits_by_row
 
 
 def _row_parts(tensor: QuantizedTensor) -> list[torch.Tensor]:
@@ -285,10 +289,9 @@ def _new_zeros(
     tensor: QuantizedTensor, shape: Sequence[int], **options: Any
 ) -> QuantizedTensor | None:
     """FSDP2 makes room for a shard so. Anyone else gets floats, which can be written to."""
-    recipe, like = parse(tensor._text), tuple(shape[1:]) == tensor.shape[1:]
-    if not like or tensor._window or options.get("dtype") not in (None, tensor.dtype):
+    if tuple(shape[1:]) != tensor.shape[1:] or options.get("dtype") not in (None, tensor.dtype):
         return None
-    if not recipe.splits_by_row or not _is_sharding():
+    if not _has_rows(tensor) or not _is_sharding():
         return None
     return with_rows(tensor, lambda part: part.new_zeros(shape[0], part.shape[1]), shape[0])
 
@@ -308,11 +311,7 @@ def _empty_like(
 
 
 def _embedding(table: Any, indices: torch.Tensor, *options: Any) -> torch.Tensor | None:
-    if (
-        not isinstance(table, QuantizedTensor)
-        or table._window
-        or not parse(table._text).splits_by_row
-    ):
+    if not isinstance(table, QuantizedTensor) or not _has_rows(table):
         return None
     if not isinstance(indices.numel(), int) or not indices.numel():
         return None

@@ -55,7 +55,7 @@ class TensorLoader:
 
     @contextmanager
     def blame(self, what: str) -> Iterator[None]:
-        """Name the file and the item in whatever a constructor raises. Only a check blames the file."""
+        """Name the item in whatever rebuilding it raises. Only a failed check blames the file."""
         path = self.checkpoint.path
         try:
             yield

@@ -23,7 +23,6 @@ _NF4 = torch.tensor(
     dtype=torch.float32,
     device="cpu",
 )
-_POWERS = floats(torch.float8_e8m0fnu)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class Grids(NamedTuple):
 
     def multipliers(self) -> torch.Tensor:
         if self.scale.dtype == torch.uint8:
-            return Codes(self.scale, _POWERS).values()
+            return Codes(self.scale, floats(torch.float8_e8m0fnu)).values()
         if self.divisor is not None:
             return Codes(self.scale.view(torch.uint8), floats(E4M3)).values() / self.divisor
         return self.scale

@@ -6,16 +6,16 @@ codes then hold the weight with its two dimensions swapped.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from quantkeep.formats.bitsandbytes import BLOCK_SIZES
-from quantkeep.tensors.memory import dtype_name
+from quantkeep.formats.bitsandbytes import BLOCK_SIZES, DTYPES
+from quantkeep.tensors.memory import DTYPE_BY_NAME
 from quantkeep.weights.description import Affine, Codes, Description, byte_codes
 from quantkeep.weights.encodings import Encoded, Encoding, transposable
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_FLOAT_BY_NAME = {dtype_name(dtype): dtype for dtype in _FLOATS}
 _ONE_127TH = 0.007874015718698502
 """The float32 nearest to 1/127."""
 
@@ -34,7 +34,8 @@ def _block_scales(encoded: Encoded, blocks: int) -> Callable[[int, int], torch.T
         offset = torch.tensor(number, dtype=torch.float32, device=codes.device)
     else:
         offset = encoded.part("weight.nested_offset", 1, *_FLOATS).to(codes.device)
-    dtype = _FLOAT_BY_NAME[encoded.attributes.get("nested_dtype", "float32")]
+    named = "nested_dtype" in encoded.attributes
+    dtype = DTYPE_BY_NAME[encoded.choice("nested_dtype", DTYPES)] if named else torch.float32
 
     # A read may start inside an outer block. Whole ones would make the pieces far larger.
     def scales(start: int, stop: int) -> torch.Tensor:
@@ -79,34 +80,27 @@ def _decode_4bit(encoded: Encoded) -> Description:
     return Description(-(-count // columns), columns, read, breaks=breaks)
 
 
-def _int8_rows(encoded: Encoded, rows: Callable[[Codes, torch.Tensor], Affine]) -> Description:
-    role = "CB" if "CB" in set(encoded.parts) else "weight.data"
-    (count, columns), codes = encoded.shape, encoded.part(role, encoded.shape, torch.int8)
-    scales = encoded.part("SCB", count, *_FLOATS)
-
-    def read(start: int, stop: int) -> Affine:
-        return rows(byte_codes(codes[start:stop]), scales[start:stop, None])
-
-    return Description(count, columns, read)
-
-
 def _linear_rows(codes: Codes, scales: torch.Tensor) -> Affine:
     return Affine(codes, (1, codes.shape[1]), scales, scales.dtype, post=_ONE_127TH)
 
 
-def _decode_int8(encoded: Encoded) -> Description:
+def _decode_int8(encoded: Encoded, embeds: bool = False) -> Description:
     """LLM.int8: ``(code * SCB) * (1 / 127)``, in the dtype of ``SCB``.
 
     ``SCB`` has each row's largest magnitude. The int8 matrix is ``CB``, or else ``weight.data``.
+    An embedding rounds in another order: ``code * (SCB / 127)``.
     """
-    return _int8_rows(encoded, _linear_rows)
+    (count, columns), role = encoded.shape, "CB" if "CB" in set(encoded.parts) else "weight.data"
+    data = encoded.part(role, encoded.shape, torch.int8)
+    scales = encoded.part("SCB", count, *_FLOATS)
 
+    def read(start: int, stop: int) -> Affine:
+        codes, scale = byte_codes(data[start:stop]), scales[start:stop, None]
+        if embeds:
+            return Affine(codes, (1, columns), scale / 127.0, scale.dtype)
+        return _linear_rows(codes, scale)
 
-def _decode_int8_embedding(encoded: Encoded) -> Description:
-    """The parts of ``bitsandbytes.int8``, rounded in another order: ``code * (SCB / 127)``."""
-    return _int8_rows(
-        encoded, lambda codes, scb: Affine(codes, (1, codes.shape[1]), scb / 127.0, scb.dtype)
-    )
+    return Description(count, columns, read)
 
 
 def _decode_fake_int8(encoded: Encoded) -> Description:
@@ -126,6 +120,6 @@ def _decode_fake_int8(encoded: Encoded) -> Description:
 ENCODINGS: dict[str, Encoding] = {
     "bitsandbytes.4bit": transposable(_decode_4bit),
     "bitsandbytes.int8": transposable(_decode_int8),
-    "bitsandbytes.int8_embedding": transposable(_decode_int8_embedding),
+    "bitsandbytes.int8_embedding": transposable(partial(_decode_int8, embeds=True)),
     "bitsandbytes.fake_int8": transposable(_decode_fake_int8),
 }

@@ -154,13 +154,14 @@ def _nearest(values: torch.Tensor, spacing: float) -> torch.Tensor:
     return ((size / step).round() * step).to(values.dtype)
 
 
-_FLOATS: dict[int, tuple[float, Callable[[torch.Tensor], torch.Tensor]]] = {
+_Rounding = tuple[Element, float, Callable[[torch.Tensor], torch.Tensor]]
+"""A kind of code, its largest value, and how to round to it."""
+_FLOATS: dict[int, _Rounding] = {
     # The library's two small floats differ in what they make of a negative zero.
-    4: (6.0, lambda values: _nearest(values, 0.5) * values.sign()),
-    6: (7.5, lambda values: _nearest(values, 0.125).copysign(values)),
-    8: (448.0, lambda values: values.to(torch.float8_e4m3fn).to(values.dtype)),
+    4: ("fp4", 6.0, lambda values: _nearest(values, 0.5) * values.sign()),
+    6: ("other", 7.5, lambda values: _nearest(values, 0.125).copysign(values)),
+    8: ("fp8", 448.0, lambda values: values.to(torch.float8_e4m3fn).to(values.dtype)),
 }
-_ELEMENTS: dict[int, Element] = {4: "fp4", 8: "fp8"}
 
 
 def fake(encoded: Encoded) -> Description:
@@ -169,16 +170,12 @@ def fake(encoded: Encoded) -> Description:
     The attribute ``type`` is ``"int"``, for signed integers of ``bits``, or ``"float"``, for E2M1,
     E2M3 or E4M3 at 4, 6 or 8 ``bits``. Codes are clamped to that range, and ties go to even.
     """
-    bits, kind = encoded.choice("bits", range(1, 33)), encoded.attributes["type"]
+    integer = encoded.choice("type", ("int", "float")) == "int"
+    bits = encoded.choice("bits", range(1, 33) if integer else _FLOATS)
     weight = encoded.part("weight", encoded.shape)
-    rounded: Callable[[torch.Tensor], torch.Tensor]
-    if kind == "int":
-        low, high, rounded = -(2.0 ** (bits - 1)), 2.0 ** (bits - 1) - 1, torch.round
-    elif kind == "float" and bits in _FLOATS:
-        high, rounded = _FLOATS[bits]
-        low = -high
-    else:
-        raise ValueError(f"there is no type {kind!r} of {bits} bits")
+    whole: _Rounding = ("int", 2.0 ** (bits - 1) - 1, torch.round)
+    element, high, rounded = whole if integer else _FLOATS[bits]
+    low = -high - 1 if integer else -high
     block, columns = block_of(encoded.attributes), encoded.shape[1]
 
     def codes(
@@ -190,7 +187,6 @@ def fake(encoded: Encoded) -> Description:
             torch.Tensor.add_(*aligned(scaled, zero.to(weight.dtype), block, groups))
         return rounded(scaled.clamp_(*torch.tensor([low, high], device=scaled.device)))
 
-    element: Element = "int" if kind == "int" else _ELEMENTS.get(bits, "other")
     return replace(_describe(encoded, codes), element=element, bits=bits)
 
 

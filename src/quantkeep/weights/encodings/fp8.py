@@ -5,15 +5,7 @@ import math
 import torch
 
 from quantkeep.tensors.memory import is_wide_float
-from quantkeep.weights.description import (
-    FLOAT8,
-    Affine,
-    Codes,
-    Description,
-    byte_codes,
-    floats,
-    grid_shape,
-)
+from quantkeep.weights.description import FLOAT8, Affine, Codes, Description, byte_codes, floats
 from quantkeep.weights.encodings import Encoded, Encoding, block_of
 
 
@@ -40,7 +32,7 @@ def scaled(encoded: Encoded, divide: bool = False) -> Description:
     rows, columns = data.shape
     height = weight.shape[-2] if block else rows
     tall, wide = block_of({"block": block or (rows, columns)})
-    bands, across = grid_shape((height, columns), (tall, wide))
+    bands, across = -(-height // tall), -(-columns // wide)
     grid = encoded.part("scale", rows // height * bands * across).view(-1, across)
     scale_values(grid[:1])
     narrow = encoded.attributes.get("narrow") or (divide and _fits(grid, encoded.dtype))

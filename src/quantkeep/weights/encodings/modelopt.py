@@ -11,6 +11,7 @@ row-major order. Every encoding here also takes:
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -109,9 +110,12 @@ def _fake(encoded: Encoded, shape: _Shape) -> Description:
     return Description(rows, columns, read, breaks=tuple(range(height, rows, height)), bits=bits)
 
 
-def _bytes(
-    encoded: Encoded, shape: _Shape, element: torch.dtype, compute: torch.dtype
-) -> Description:
+def _bytes(element: torch.dtype, encoded: Encoded, shape: _Shape) -> Description:
+    """``weight.data``, which may be padded, times a ``scale`` for each ``block``.
+
+    E4M3 is multiplied in the weight's dtype, and int8 in float32.
+    """
+    compute = encoded.dtype if element.is_floating_point else torch.float32
     data, block = encoded.part("weight.data", None, element), block_of(encoded.attributes)
     data = data.reshape(-1, data.shape[-1])
     padded = tuple(-(-size // step) * step for size, step in zip(shape, block, strict=True))
@@ -119,16 +123,6 @@ def _bytes(
         raise ValueError(f"weight.data has shape {list(data.shape)}, not {list(shape)}")
     scale = _grid(encoded, "scale", shape, block).to(data.device)
     return tiled(lambda a, b: byte_codes(data[a:b, : shape[1]]), shape, block, scale, compute)
-
-
-def _fp8(encoded: Encoded, shape: _Shape) -> Description:
-    """``weight.data`` (e4m3) times a ``scale`` for each ``block``, both in the weight's dtype."""
-    return _bytes(encoded, shape, torch.float8_e4m3fn, encoded.dtype)
-
-
-def _int8(encoded: Encoded, shape: _Shape) -> Description:
-    """``weight.data`` (int8, maybe padded) times a ``scale`` for each ``block``, in float32."""
-    return _bytes(encoded, shape, torch.int8, torch.float32)
 
 
 def _nibbles(encoded: Encoded, shape: _Shape) -> tuple[torch.Tensor, _Shape, _Shape]:
@@ -202,8 +196,8 @@ def _encoding(describe: Callable[[Encoded, _Shape], Description]) -> Encoding:
 
 ENCODINGS = {
     "modelopt.fake": _encoding(_fake),
-    "modelopt.fp8": _encoding(_fp8),
-    "modelopt.int8": _encoding(_int8),
+    "modelopt.fp8": _encoding(partial(_bytes, torch.float8_e4m3fn)),
+    "modelopt.int8": _encoding(partial(_bytes, torch.int8)),
     "modelopt.int4": _encoding(_int4),
     "modelopt.int4_rows": _encoding(_int4_rows),
     "modelopt.nvfp4": _encoding(_nvfp4),

@@ -223,16 +223,13 @@ _ELEMENTS = {
 }
 
 
-def _unswizzled(scales: torch.Tensor, rows: int, columns: int) -> _Rows:
+def _unswizzled(scales: torch.Tensor, wide: int, columns: int) -> _Rows:
     """Read a grid that is padded to tiles of 128 by 4, which are stored in row-major order.
 
     A tile holds its rows in the order 0, 32, 64, 96, 1, 33, ... This is cuBLAS's layout of block
     scales, which torchao makes with ``to_blocked``.
     """
-    tall, wide = -(-rows // 128), -(-columns // 4)
-    if scales.numel() != tall * wide * 512:
-        raise ValueError(f"scale has {scales.numel()} values, not {tall * wide * 512}")
-    tiles = scales.reshape(tall, wide, 32, 4, 4)
+    tiles = scales.reshape(-1, wide, 32, 4, 4)
 
     def read(start: int, stop: int) -> torch.Tensor:
         grid = tiles[start // 128 : -(-stop // 128)].permute(0, 3, 2, 1, 4).reshape(-1, wide * 4)
@@ -258,12 +255,11 @@ def _microscaled(
     if data.itemsize != 1 or [*data.shape[:-1], data.shape[-1] * (1 + paired)] != shape:
         raise ValueError(f"qdata does not hold the codes of a weight of {list(encoded.shape)}")
     codes = _rows(torch.atleast_2d(data.view(torch.uint8)), max(1, len(shape) - 1))
-    if encoded.attributes["swizzled"]:
-        grid = _unswizzled(scales.view(torch.uint8), rows, blocks)
-    elif scales.numel() == rows * blocks:
-        grid = _rows(scales.view(torch.uint8).reshape(rows, blocks), 1)
-    else:
-        raise ValueError(f"scale has {scales.numel()} values, not {rows * blocks}")
+    swizzled, flat = encoded.attributes["swizzled"], scales.view(torch.uint8)
+    tall, wide = -(-rows // 128), -(-blocks // 4)
+    if flat.numel() != (count := tall * wide * 512 if swizzled else rows * blocks):
+        raise ValueError(f"scale has {flat.numel()} values, not {count}")
+    grid = _unswizzled(flat, wide, blocks) if swizzled else _rows(flat.reshape(rows, blocks), 1)
 
     def read(start: int, stop: int) -> Affine:
         scale = Codes(grid(start, stop), floats(scale_type)).values()

@@ -11,16 +11,11 @@ from typing import Any
 import torch
 
 from quantkeep.tensors.memory import dtype_name
-from quantkeep.weights.description import Affine, Description, byte_codes
+from quantkeep.weights.description import FLOATS, Affine, Description, byte_codes
 from quantkeep.weights.encodings import Encoded, whole_blocks
 
-DTYPES = {
-    dtype_name(dtype): dtype
-    for dtype in (
-        *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-        *(torch.int64, torch.int32, torch.int16, torch.int8),
-    )
-}
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
+DTYPES = {dtype_name(dtype): dtype for dtype in (*FLOATS, *_INTEGERS)}
 """What the attributes ``scale_dtype`` and ``zero_point_dtype`` may name."""
 
 
