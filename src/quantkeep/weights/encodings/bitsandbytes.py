@@ -15,6 +15,8 @@ from quantkeep.tensors.memory import DTYPE_BY_NAME
 from quantkeep.weights.description import Affine, Codes, Description, byte_codes
 from quantkeep.weights.encodings import Encoded, Encoding, transposable
 
+__all__ = ["BLOCK_SIZES", "ENCODINGS"]
+
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ONE_127TH = 0.007874015718698502
 """The float32 nearest to 1/127."""

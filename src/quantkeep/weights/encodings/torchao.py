@@ -22,6 +22,8 @@ from quantkeep.weights.description import (
 )
 from quantkeep.weights.encodings import Encoded, whole_blocks
 
+__all__ = ["ENCODINGS", "FLOAT8", "FLOATS"]
+
 _Rows = Callable[[int, int], torch.Tensor]
 
 
