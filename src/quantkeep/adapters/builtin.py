@@ -9,6 +9,7 @@ from torch import nn
 from quantkeep.adapters.libraries import own_class
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
 from quantkeep.errors import ModelMismatchError
+from quantkeep.formats.activation import OTHER, Activation, input_attributes
 from quantkeep.quant import fake
 from quantkeep.quant.fake import FakeQuantized
 from quantkeep.quant.packed import QuantizedTensor, parts_of, recipe_of
@@ -26,6 +27,7 @@ from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.types import Flat, TensorType, require_known
 from quantkeep.weights.encodings.quantkeep import FAKE, attributes_of
+from quantkeep.weights.labels import facts_of
 from quantkeep.weights.schemes import SCHEMES, grids_for
 from quantkeep.weights.weight import check
 
@@ -60,7 +62,7 @@ def _cut(tensor: QuantizedTensor, shape: tuple[int, ...]) -> Cut | None:
     if window or not recipe.splits_by_row or (by_column and tensor.ndim != 2):
         return None
     found = recipe.uncast.attributes
-    grid = None if "per-tensor" in recipe.scheme else (1, found["group_size"])
+    grid = None if facts_of(recipe.scheme).per_tensor else (1, found["group_size"])
     blocks = {"codes": (1, 8 // SCHEMES[found["scheme"]].bits), "scale": grid, "zero": grid}
     whole = recipe.reshaped(shape)
     return Cut(blocks, [whole.text, None], attributes=whole.attributes)
@@ -103,20 +105,16 @@ def _rounded(quantizer: TensorQuantizer, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _with_input(layer: Layer, quantizer: TensorQuantizer) -> Layer:
-    """Say how the layer's input is quantized, in the words of ``quant.encodings``."""
+    """Say how the layer's input is quantized."""
     scheme, parts = scheme_of(quantizer), {}
-    found: Any = {
-        "type": "int" if scheme.is_integer else "float",
-        "bits": scheme.bits,
-        "symmetric": scheme.symmetric,
-        "dynamic": quantizer.dynamic,
-        "strategy": "group" if scheme.group_size else "token" if quantizer.group_size else "tensor",
-    }
-    if scheme.group_size:
-        found |= {"group_size": scheme.group_size, "exponents": scheme.name == "mxfp4"}
+    kind = "int" if scheme.is_integer else "float"
+    strategy = "token" if quantizer.group_size else "tensor"
+    found = Activation(kind, scheme.bits, scheme.symmetric, quantizer.dynamic, strategy)
+    if size := scheme.group_size:
+        found = replace(found, strategy="group", group_size=size, exponents=scheme.name == "mxfp4")
     unusual = quantizer.axis is not None or scheme.name in ("nf4", "nvfp4")
     if quantizer.dynamic:
-        found = "other" if unusual or quantizer.calibrator == "percentile" else found
+        unusual = unusual or quantizer.calibrator == "percentile"
     elif unusual or quantizer.group_size or quantizer.amax is None or quantizer.amax.is_meta:
         return layer
     else:
@@ -125,7 +123,7 @@ def _with_input(layer: Layer, quantizer: TensorQuantizer) -> Layer:
         grids = grids_for(scheme, low, high, layer.dtype or torch.float32)
         parts = {"activation_scale": grids.scale}
         parts |= {} if grids.zero is None else {"activation_zero_point": grids.zero}
-    attributes = {**layer.attributes, "activation": found}
+    attributes = {**layer.attributes, **input_attributes(OTHER if unusual else found)}
     return replace(layer, parts={**layer.parts, **parts}, attributes=attributes)
 
 

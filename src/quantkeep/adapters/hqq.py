@@ -10,6 +10,7 @@ from torch import nn
 
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank, float_module
 from quantkeep.errors import ModelMismatchError, UnsupportedError
+from quantkeep.formats.hqq import CODES_PER_WORD, PACKINGS
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import require_known, require_tensor
 
@@ -24,7 +25,6 @@ _META = (
     *("scale_q", "zero_q", "meta_scale", "meta_zero"),
     *("channel_wise", "optimize", "round_zero"),  # HQQ's own loader leaves these here.
 )
-_CODES_PER_WORD = {"8bit_u8": 1, "4bit_u8": 2, "3bit_32": 10, "2bit_u8": 4, "1bit_u8": 8}
 
 
 def _runs_inference_patch(module: nn.Module) -> bool:
@@ -80,7 +80,7 @@ def _check_linear(state: dict[str, Any]) -> None:
     require_known(state["attributes"], _ATTRIBUTES, "An attribute of HQQLinear")
     meta = state["attributes"]["meta"]
     require_known(meta, _META, "An entry of HQQLinear.meta")
-    require_known([meta["packing"]], _CODES_PER_WORD, "An HQQ packing")
+    require_known([meta["packing"]], set(PACKINGS.values()), "An HQQ packing")
     if Quantizer.bit_to_packing.get(meta["nbits"]) != meta["packing"]:
         raise ValueError(f"codes of {meta['nbits']!r} bits are not packed as {meta['packing']}")
     rows, columns = _grouped_shape(meta)
@@ -118,7 +118,7 @@ def _finish_linear(state: dict[str, Any], module: Any) -> None:
     require_tensor(
         codes.view(word) if meta["view_as_float"] else codes,
         "W_q",
-        (math.ceil(rows / _CODES_PER_WORD[meta["packing"]]), columns),
+        (math.ceil(rows / CODES_PER_WORD[int(meta["packing"][0])]), columns),
         word,
     )
     if module.bias is not None:

@@ -15,8 +15,8 @@ _SETTINGS = (
     *("quant_scale", "quant_zero", "compute_dtype", "offload_meta", "encoded_state_dict"),
     *("stores_quant_config", "channel_wise", "optimize", "round_zero"),
 )
-_PACKINGS = {8: "8bit_u8", 6: "8bit_u8", 5: "8bit_u8", 4: "4bit_u8", 3: "3bit_32"}
-_PACKINGS |= {2: "2bit_u8", 1: "1bit_u8"}
+PACKINGS = {8: "8bit_u8", 6: "8bit_u8", 5: "8bit_u8", 4: "4bit_u8", 3: "3bit_32"}
+PACKINGS |= {2: "2bit_u8", 1: "1bit_u8"}
 CODES_PER_WORD = {8: 1, 4: 2, 3: 10, 2: 4, 1: 8}
 """By the width of a field. A word is a byte, or for 3 bits an int32."""
 _TERNARY = 1.58
@@ -84,9 +84,9 @@ def _layer(files: StoredFiles, prefix: str) -> LayerRecord:
 def _widths(files: StoredFiles, prefix: str) -> tuple[float, int]:
     """Return the bits that the codes use, and those of the fields that hold them."""
     nbits, packing = round(_number(files, f"{prefix}nbits"), 2), _text(files, f"{prefix}packing")
-    if packing not in _PACKINGS.values():
+    if packing not in PACKINGS.values():
         raise unsupported(files, f"{prefix}W_q", f"has the unknown packing {packing!r}")
-    if _PACKINGS.get(2 if nbits == _TERNARY else nbits) != packing:
+    if PACKINGS.get(2 if nbits == _TERNARY else nbits) != packing:
         raise files.error(f"{prefix}nbits", f"holds {nbits}, which HQQ does not pack as {packing}")
     return nbits, int(packing[0])
 

@@ -22,6 +22,7 @@ from torchao.quantization.quant_primitives import (
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module, module_class
 from quantkeep.adapters.torchao import activations
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.activation import INT8_TOKENS, OTHER, InputKind
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
@@ -192,7 +193,7 @@ def _with_inputs(layer: Layer, quantizer: Any) -> Layer:
     if fixed and (not plain or fixed["zero_point"].is_floating_point()):
         return layer
     if not plain or not (fixed or config.is_dynamic):
-        return activations.with_activation(layer, "other")
+        return activations.with_activation(layer, OTHER)
     bits = _DTYPE_TO_BIT_WIDTH[config.dtype]
     if fixed:
         zero = None if config.is_symmetric else fixed["zero_point"]
@@ -241,7 +242,7 @@ def _microscaled_layers(module: Any) -> dict[str, Layer]:
     compute = _mx if isinstance(config, microscaled.MXFakeQuantizeConfig) else _nvfp4
     layer = _fake(module, config, {}, dequantize=_live(compute, config, module.weight))["weight"]
     inputs = module.activation_config
-    found: activations.Activation = "other"  # NVFP4's global scale is found for each input.
+    found: InputKind = OTHER  # NVFP4's global scale is found for each input.
     if isinstance(inputs, microscaled.MXFakeQuantizeConfig):
         found = activations.microscaled(inputs.dtype, inputs.block_size, exponents=True)
     return {"weight": activations.with_activation(layer, found)}
@@ -277,7 +278,7 @@ def _converted(
         group, shape = attributes[group_size], module.weight.shape
         encoding = ("torchao_qat.converted", {"group_size": group})
         layer = Layer(f"int4 g{group}", shape, attributes[dtype], parts, *encoding)
-        inputs = activations.INT8_TOKENS if cls is Int8DynActInt4WeightLinear else None
+        inputs = INT8_TOKENS if cls is Int8DynActInt4WeightLinear else None
         return {"weight": activations.with_activation(layer, inputs)}
 
     def finish(state: dict[str, Any], module: Any) -> None:
