@@ -41,7 +41,7 @@ def test_a_live_model_with_a_nan_scale_is_not_called_corrupt():
 @pytest.mark.parametrize(
     ("module", "name", "call"),
     [
-        (schemes, "affine_of", lambda: qk.dequantized_state_dict(packed())),
+        (schemes, "affine_of", lambda: dict(qk.dequantized_state_dict(packed()))),
         (schemes, "affine_of", lambda: qk.convert("saved.safetensors", "floats", to="float")),
         (loader, "_with_flags", lambda: qk.load_state_dict("saved.safetensors")),
         (gptq, "read", lambda: qk.convert(FIXTURES / "gptq/llama", "floats", to="float")),

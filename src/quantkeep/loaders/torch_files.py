@@ -32,8 +32,8 @@ from quantkeep.weights.weight import Weight
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _HEADS = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
-_DAMAGE = re.compile(r"PytorchStreamReader|enforce fail|[Cc]orrupt|wrong byte size|unexpected EOF")
-"""Torch's own checks of a file raise a bare ``RuntimeError``, so only their words tell them."""
+_DAMAGE = re.compile(r"PytorchStreamReader|enforce fail|[Cc]orrupt|wrong byte|EOF|unpack requires")
+"""Torch's own checks of a file have no class of error, so only their words tell them."""
 
 
 def torch_files(path: Path) -> list[Path]:
