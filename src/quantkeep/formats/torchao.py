@@ -7,18 +7,25 @@ header's metadata has JSON with its class, its settings and the names of those p
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkeep.container.header import Entry
 from quantkeep.container.manifest import LayerRecord
-from quantkeep.formats.checks import FLOAT8, FLOATS, is_count, squeezed, unsupported
-from quantkeep.formats.protocol import Found, StoredFiles
+from quantkeep.formats.activation import (
+    FP8_TOKENS,
+    INT8_TOKENS,
+    Activation,
+    in_groups,
+    input_attributes,
+)
+from quantkeep.formats.checks import ANY_FLOAT, FLOAT8, is_count, require_grid, unsupported
+from quantkeep.formats.protocol import FLOAT_NAMES, Found, StoredFiles
 
 METHODS = ("torchao",)
+CODE_KEYS = "_weight_qdata"
+SCALE_KEYS = "_weight_scale"
 
-_ANY_FLOAT = (*FLOATS, "F64")
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
 _INTX = {f"int{bits}": bits for bits in range(1, 9)}
 _ELEMENTS = {
     "float4_e2m1fn_x2": ("e2m1", 4, "U8"),
@@ -51,15 +58,15 @@ class _Flat:
         return self.files.entry(self.parts[name], shape, *codes)
 
     def require_grid(self, name: str, grid: tuple[int, ...], *codes: str) -> None:
-        if squeezed(self.entry(name, None, *codes).shape) != squeezed(grid):
-            self.entry(name, grid)
+        self.entry(name)
+        require_grid(self.files, self.parts[name], grid, *codes)
 
     def invalid(self, name: str) -> Exception:
         cause = f"has the {name} {self.settings.get(name)!r} in the metadata, which does not fit it"
         return self.files.error(self.key, cause)
 
     def dtype(self, name: str) -> str:
-        if (dtype := self.settings.get(name) or "float32") not in _DTYPES:
+        if (dtype := self.settings.get(name) or "float32") not in FLOAT_NAMES:
             raise self.invalid(name)
         return dtype
 
@@ -84,7 +91,7 @@ def read(files: StoredFiles) -> Found:
     for key, text in files.metadata.items():
         if '"_tensor_data_names"' in text:
             _add(found, files, key, text)
-    taken = {part for layer in found.layers.values() for part in layer.parts.values()}
+    taken = found.taken
     for key in files.checkpoint.homes:
         if key.endswith("_qdata") and "._" in key and key not in taken:
             raise files.error(
@@ -153,7 +160,7 @@ def block_label(block: list[int], shape: tuple[int, ...]) -> str:
 def _integers(flat: _Flat) -> LayerRecord:
     shape, dtype = flat.entry("qdata", None, "I8").shape, flat.dtype("dtype")
     block, grid = flat.block(shape)
-    flat.require_grid("scale", grid, *_ANY_FLOAT)
+    flat.require_grid("scale", grid, *ANY_FLOAT)
     if "zero_point" in flat.parts:
         # torchao subtracts in the weight's dtype, which wider scales match for int8 alone.
         alike = flat.files.dtype_of(flat.parts["scale"]) == dtype or dtype == "float32"
@@ -175,7 +182,7 @@ def _integers(flat: _Flat) -> LayerRecord:
 def _float8(flat: _Flat) -> LayerRecord:
     shape = flat.entry("qdata", None, *FLOAT8).shape
     block, grid = flat.block(shape)
-    flat.require_grid("scale", grid, *_ANY_FLOAT)
+    flat.require_grid("scale", grid, *ANY_FLOAT)
     scheme = f"{flat.files.dtype_of(flat.parts['qdata'])} {block_label(block, shape)}"
     return flat.layer(scheme, flat.dtype("dtype"), shape, "float8", block=block)
 
@@ -189,8 +196,8 @@ def _int4(flat: _Flat) -> LayerRecord:
             grid = (*shape[:-2], -(-shape[-1] // group), shape[-2])
         case _:
             raise flat.invalid("block_size")
-    flat.entry("scale", grid, *_ANY_FLOAT)
-    flat.entry("zero_point", grid, *_ANY_FLOAT)
+    flat.entry("scale", grid, *ANY_FLOAT)
+    flat.entry("zero_point", grid, *ANY_FLOAT)
     dtype, scheme = flat.files.dtype_of(flat.parts["scale"]), block_label([*ones, group], shape)
     return flat.layer(f"int4 {scheme}", dtype, shape, "int4", group_size=group)
 
@@ -229,7 +236,7 @@ def _mx(flat: _Flat) -> LayerRecord:
 
 def _nvfp4(flat: _Flat) -> LayerRecord:
     shape = _unpacked_shape(flat, 2, "U8")
-    if "per_tensor_scale" in flat.parts and flat.entry("per_tensor_scale", None, *_ANY_FLOAT).shape:
+    if "per_tensor_scale" in flat.parts and flat.entry("per_tensor_scale", None, *ANY_FLOAT).shape:
         flat.require_grid("per_tensor_scale", shape[:-2])
     layout = _microscaled(flat, shape, "F8_E4M3")
     return flat.layer("nvfp4", flat.dtype("orig_dtype"), shape, "nvfp4", **layout)
@@ -261,40 +268,38 @@ def _describe_input(flat: _Flat, layer: LayerRecord) -> bool:
     activation = _activation(flat.settings, bool(static))
     if activation is None or any(math.prod(flat.entry(name).shape) != 1 for name in static):
         return bool(static)
-    if static and not activation["symmetric"] and "act_quant_zero_point" not in static:
+    if static and not activation.symmetric and "act_quant_zero_point" not in static:
         return True
-    layer.attributes = layer.attributes | {"activation": activation}
+    layer.attributes |= input_attributes(activation)
     for name in static:
-        if name != "act_quant_zero_point" or not activation["symmetric"]:
+        if name != "act_quant_zero_point" or not activation.symmetric:
             layer.parts[_STATIC_ROLES[name]] = layer.parts.pop(f"weight.{name}")
     return bool(static)
 
 
-def _activation(settings: dict[str, Any], static: bool) -> dict[str, Any] | None:
-    """The attribute ``activation``, or ``None`` for an input that it cannot describe."""
-    floats = {"type": "float", "bits": 8, "symmetric": True, "dynamic": True}
+def _activation(settings: dict[str, Any], static: bool) -> Activation | None:
+    """Return ``None`` for an input that no record describes."""
     if str(settings.get("activation_quantization")).lower() == "int8_asym_per_token":
-        return floats | {"type": "int", "symmetric": False, "strategy": "token"}
+        return INT8_TOKENS
     if settings.get("activation_dtype") == "float8_e4m3fn":
-        return floats | {"strategy": "token"}
+        return FP8_TOKENS
     kwargs = settings.get("act_quant_kwargs") or {}
     match kwargs.get("granularity"), kwargs.get("block_size"):
         case {"_type": "PerTensor"}, _:
-            strategy: dict[str, Any] = {"strategy": "tensor"}
+            floats = Activation("float", 8)
         case {"_type": "PerRow"}, _:  # One static scale serves every token.
-            strategy = {"strategy": "tensor" if static else "token"}
+            floats = Activation("float", 8) if static else FP8_TOKENS
         case ({"_type": "PerBlock", "block_size": [1, size]}, _) | (None, int(size)):
-            strategy = {"strategy": "group", "group_size": size}
+            floats = in_groups(8, size)
         case _:
             return None
     match kwargs:
         case {"_type": "QuantizeTensorToInt8Kwargs"}:
             symmetric = kwargs.get("mapping_type") != "ASYMMETRIC"
             bits = 7 if kwargs.get("reduce_range") else 8
-            integers = {"type": "int", "bits": bits, "symmetric": symmetric, "dynamic": not static}
-            return integers | strategy
+            return replace(floats, type="int", bits=bits, symmetric=symmetric, dynamic=not static)
         case {"float8_dtype": "float8_e4m3fn"} | {"elem_dtype": "float8_e4m3fn"}:
-            return floats | strategy
+            return floats
         case {"_type": "QuantizeTensorToNVFP4Kwargs"} | {"elem_dtype": "float4_e2m1fn_x2"}:
-            return floats | {"bits": 4} | strategy
+            return replace(floats, bits=4)
     return None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from quantkeep.weights.encodings import Encoded
-from quantkeep.weights.encodings.joined import turned, window_of
+from quantkeep.weights.joined import turned, window_of
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, materialize
 

@@ -14,6 +14,7 @@ from quantkeep.errors import UnsupportedError
 from quantkeep.quant.recipe import Recipe, decode, parse
 from quantkeep.quant.torchscript import refuse_in_torchscript_files
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float, span
+from quantkeep.weights.labels import facts_of
 from quantkeep.weights.weight import chunks
 
 aten = torch.ops.aten
@@ -146,6 +147,7 @@ def _rebuild(
     parameter: bool,
     trains: bool,
 ) -> torch.Tensor:
+    """Files of ``torch.save`` name this function, so it keeps its place and its arguments."""
     tensor = QuantizedTensor([part.view(dtype) for part, dtype in parts], text, window)
     return nn.Parameter(tensor, trains) if parameter else tensor.requires_grad_(trains)
 
@@ -173,7 +175,7 @@ def _values(item: Any) -> Any:
     parts, (recipe, window) = parts_of(item), recipe_of(item)
     if window is None:
         return decode(parts, item._text)
-    if window[0] == recipe.shape[::-1]:
+    if window[0] == recipe.shape[::-1]:  # Each linear layer's forward asks for this.
         return decode(parts, item._text).as_strided(*window)
     (shape, strides, offset), row = window, math.prod(recipe.shape[1:])
     wanted = range(offset // row, -(-(offset + span(shape, strides)) // row))
@@ -221,8 +223,13 @@ def _view(func: Any, tensor: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(torch.Tensor, wrap, views)
 
 
+def _has_rows(tensor: QuantizedTensor) -> bool:
+    return not tensor._window and parse(tensor._text).splits_by_row
+
+
 def _row_parts(tensor: QuantizedTensor) -> list[torch.Tensor]:
-    parts, per_tensor = parts_of(tensor), "per-tensor" in tensor.scheme
+    """The codes, which come first, and each grid that has a row for each row of them."""
+    parts, per_tensor = parts_of(tensor), facts_of(tensor.scheme).per_tensor
     return parts[:1] if per_tensor else [part for part in parts if part.ndim == 2]
 
 
@@ -282,10 +289,9 @@ def _new_zeros(
     tensor: QuantizedTensor, shape: Sequence[int], **options: Any
 ) -> QuantizedTensor | None:
     """FSDP2 makes room for a shard so. Anyone else gets floats, which can be written to."""
-    recipe, like = parse(tensor._text), tuple(shape[1:]) == tensor.shape[1:]
-    if not like or tensor._window or options.get("dtype") not in (None, tensor.dtype):
+    if tuple(shape[1:]) != tensor.shape[1:] or options.get("dtype") not in (None, tensor.dtype):
         return None
-    if not recipe.splits_by_row or not _is_sharding():
+    if not _has_rows(tensor) or not _is_sharding():
         return None
     return with_rows(tensor, lambda part: part.new_zeros(shape[0], part.shape[1]), shape[0])
 
@@ -305,11 +311,7 @@ def _empty_like(
 
 
 def _embedding(table: Any, indices: torch.Tensor, *options: Any) -> torch.Tensor | None:
-    if (
-        not isinstance(table, QuantizedTensor)
-        or table._window
-        or not parse(table._text).splits_by_row
-    ):
+    if not isinstance(table, QuantizedTensor) or not _has_rows(table):
         return None
     if not isinstance(indices.numel(), int) or not indices.numel():
         return None

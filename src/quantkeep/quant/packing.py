@@ -13,8 +13,8 @@ from quantkeep.tensors.memory import dtype_name
 from quantkeep.weights import schemes
 from quantkeep.weights.bits import pack_bits
 from quantkeep.weights.encodings import Encoded
-from quantkeep.weights.encodings.joined import stack_of, window_of
 from quantkeep.weights.encodings.quantkeep import ROWS, attributes_of
+from quantkeep.weights.joined import stack_of, window_of
 from quantkeep.weights.schemes import Grids, Scheme
 
 _RUN_VALUES = 1 << 18

@@ -10,35 +10,26 @@ from typing import Any
 
 import torch
 
-from quantkeep.formats.checks import is_count
 from quantkeep.tensors.memory import dtype_name
-from quantkeep.weights.description import Affine, Description, byte_codes
-from quantkeep.weights.encodings import Encoded
+from quantkeep.weights.description import FLOATS, Affine, Description, byte_codes
+from quantkeep.weights.encodings import Encoded, whole_blocks
 
-DTYPES = {
-    dtype_name(dtype): dtype
-    for dtype in (
-        *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-        *(torch.int64, torch.int32, torch.int16, torch.int8),
-    )
-}
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
+DTYPES = {dtype_name(dtype): dtype for dtype in (*FLOATS, *_INTEGERS)}
 """What the attributes ``scale_dtype`` and ``zero_point_dtype`` may name."""
 
 
 def _weight(encoded: Encoded, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
-    weight, group = encoded.parts["weight"], encoded.attributes["group_size"]
-    if weight.dim() != 2 or weight.shape != tuple(encoded.shape) or weight.dtype != dtype:
-        raise ValueError(f"weight is not a {dtype} matrix of shape {list(encoded.shape)}")
-    if not is_count(group) or weight.shape[1] % group:
-        raise ValueError(f"rows of {weight.shape[1]} do not hold whole groups of {group!r}")
-    return weight, group
+    group = encoded.count("group_size")
+    whole_blocks(encoded.shape, (1, group))
+    return encoded.part("weight", encoded.shape, dtype), group
 
 
-def _grids(encoded: Encoded, weight: torch.Tensor, group: int) -> list[torch.Tensor]:
-    grids = [encoded.parts["scale"], encoded.parts["zero_point"]]
-    if any(grid.numel() * group != weight.numel() for grid in grids):
-        raise ValueError("scale and zero_point do not have one value for each group")
-    return [grid.reshape(len(weight), -1) for grid in grids]
+def _grids(encoded: Encoded, group: int) -> list[torch.Tensor]:
+    rows, groups = whole_blocks(encoded.shape, (1, group))
+    return [
+        encoded.part(role, rows * groups).view(rows, groups) for role in ("scale", "zero_point")
+    ]
 
 
 def _choose(groups: torch.Tensor, rule: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -78,7 +69,7 @@ def _fake(encoded: Encoded) -> Description:
     """
     weight, group = _weight(encoded, encoded.dtype)
     (low, high), rule = encoded.attributes["range"], encoded.attributes.get("dynamic")
-    grids = _grids(encoded, weight, group) if rule is None else []
+    grids = _grids(encoded, group) if rule is None else []
     if rule is not None and (
         rule["bits"] not in range(1, 9)
         or not {rule["scale_dtype"], rule["zero_point_dtype"]} <= DTYPES.keys()
@@ -92,7 +83,7 @@ def _fake(encoded: Encoded) -> Description:
         codes = (groups * scale.reciprocal()[..., None]).round_() + zero[..., None]
         return _scaled(codes.clamp_(low, high), scale, zero, encoded.dtype)
 
-    return Description(len(weight), weight.shape[1], read)
+    return Description(len(weight), weight.shape[1], read, bits=int(high - low).bit_length())
 
 
 def _fake_int4(encoded: Encoded) -> Description:
@@ -109,7 +100,7 @@ def _fake_int4(encoded: Encoded) -> Description:
         codes = ((groups - least[..., None]) / scale[..., None]).round_().clamp_(0, 15).sub_(8)
         return Affine(codes.flatten(1), (1, group), scale, torch.float32, offset=least + scale * 8)
 
-    return Description(len(weight), weight.shape[1], read)
+    return Description(len(weight), weight.shape[1], read, bits=4)
 
 
 def _fake_float8(encoded: Encoded) -> Description:
@@ -118,9 +109,8 @@ def _fake_float8(encoded: Encoded) -> Description:
     The scale is ``clamp(amax, *bounds) / 448`` in the weight's dtype, where a bound may be null.
     ``amax`` is the largest magnitude of each row with ``per_row``, and else of the whole weight.
     """
-    weight, (least, most) = encoded.parts["weight"], encoded.attributes["bounds"]
-    if weight.dim() != 2 or weight.shape != tuple(encoded.shape) or weight.dtype != encoded.dtype:
-        raise ValueError(f"weight is not a {encoded.dtype} matrix of shape {list(encoded.shape)}")
+    weight = encoded.part("weight", encoded.shape, encoded.dtype)
+    least, most = encoded.attributes["bounds"]
     (rows, columns), per_row = weight.shape, encoded.attributes["per_row"]
 
     @cache
@@ -140,9 +130,9 @@ def _fake_float8(encoded: Encoded) -> Description:
 
 
 def _converted(encoded: Encoded) -> Description:
-    """``(weight - zero_point) * scale``, where ``weight`` holds one code in each int8."""
+    """``(weight - zero_point) * scale``, where ``weight`` holds one 4-bit code in each int8."""
     weight, group = _weight(encoded, torch.int8)
-    scales, zeros = _grids(encoded, weight, group)
+    scales, zeros = _grids(encoded, group)
 
     def read(start: int, stop: int) -> Affine:
         codes, scale, zero = weight[start:stop], scales[start:stop], zeros[start:stop]
@@ -150,7 +140,7 @@ def _converted(encoded: Encoded) -> Description:
             return Affine(byte_codes(codes), (1, group), scale, encoded.dtype, zero)
         return _scaled(codes.reshape(len(codes), -1, group), scale, zero, encoded.dtype)
 
-    return Description(len(weight), weight.shape[1], read)
+    return Description(len(weight), weight.shape[1], read, bits=4)
 
 
 ENCODINGS = {

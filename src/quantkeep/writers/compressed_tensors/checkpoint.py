@@ -19,23 +19,27 @@ from quantkeep.models.config import config_files
 from quantkeep.models.experts import unstacked
 from quantkeep.models.published import published
 from quantkeep.tensors.memory import CODE_BY_DTYPE, bytes_of
+from quantkeep.tensors.saver import to_blob
 from quantkeep.weights.activations import activation_of, input_of
 from quantkeep.weights.compare import difference
 from quantkeep.weights.encodings import Encoded
-from quantkeep.weights.regroup import Matrix, as_matrix, first_rows, requantized
+from quantkeep.weights.regroup import first_rows
 from quantkeep.weights.scales import bad_scale
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, blame, describe, float_runs
+from quantkeep.writers.compressed_tensors.cache import cache_of
 from quantkeep.writers.compressed_tensors.config import quantization_config, scheme_of
 from quantkeep.writers.compressed_tensors.layouts import (
     Layout,
     Part,
+    Runs,
     UnfitError,
     constant,
     decoded,
-    find_layout,
     harmonized,
     parts_of,
+    requantized,
+    with_own_codes,
 )
 from quantkeep.writers.floats import float_blob, true_ties, with_dtype
 from quantkeep.writers.plan import ConvertReport, Options, Plan
@@ -46,7 +50,7 @@ from quantkeep.writers.serving import servable
 class _Choice:
     """How one quantized weight is written. Without a matrix, it is written as floats."""
 
-    matrix: Matrix | None = None
+    matrix: Runs | None = None
     layout: Layout | None = None
     loss: str | None = None
     keeps_inputs: bool = False
@@ -68,6 +72,8 @@ def plan(source: Source, options: Options) -> Plan:
         if choice.matrix and choice.layout
     }
     served = {key for key, (_, _, inputs) in layers.items() if inputs}
+    cache = cache_of(source)
+    served |= cache.whole
     dropped = [
         *(path for path in source.calibrated if not {path, f"{path}.weight"} & served),
         *(
@@ -105,6 +111,7 @@ def plan(source: Source, options: Options) -> Plan:
         if not layout.identical:
             written = decoded(matrix, layout, weight.dtype)
             errors[key] = difference(float_runs(weight, None, source.release), written).largest
+    blobs += [to_blob(key, x, partial(bytes_of, x)) for key, x in cache.tensors.items()]
 
     usual = Counter(source.weights[key].dtype for key in layers).most_common(1)[0][0]
     if any(layout.element == "fp4" for _, layout, _ in layers.values()):
@@ -112,6 +119,7 @@ def plan(source: Source, options: Options) -> Plan:
     recorded = with_dtype(recorded, dtype or usual, everywhere=True)
     files = config_files(recorded, quantized=False)
     settings = quantization_config(schemes, architecture)
+    settings |= {"kv_cache_scheme": cache.scheme} if cache.scheme else {}
     config = (recorded.config if recorded else {}) | {"quantization_config": settings}
     files["config.json"] = json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
     state = StateRecord([blob.key for blob in blobs])
@@ -189,11 +197,9 @@ def _choose_for_codes(weight: Weight, source: Source) -> _Choice:
             raise UnfitError("it has an adapter to merge")
         if first.group_index is not None:
             raise UnfitError("its groups are not runs of neighbours, as after activation order")
-        matrix = as_matrix(weight, source.release)
-        layout = find_layout(matrix, weight.scheme, weight.dtype)
+        matrix, layout = with_own_codes(weight, source.release)
     except UnfitError as cause:
-        matrix = requantized(weight, source.release)
-        layout = find_layout(matrix, "int8", weight.dtype)
+        matrix, layout = requantized(weight, source.release)
         return _Choice(matrix, layout, f"{cause}, so it is rounded to int8", keeps_inputs)
     loss = "its zero points are not whole numbers, so they are rounded"
     return _Choice(matrix, layout, loss if layout.rounds_zeros else None, keeps_inputs)

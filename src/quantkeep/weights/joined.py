@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
-from quantkeep.weights.description import Affine, Description
+from quantkeep.weights.description import Affine, Description, unscaled
 from quantkeep.weights.encodings import Encoded, Encoding, FetchedParts
 from quantkeep.weights.weight import Weight, chunks, describe, materialize
 
@@ -80,7 +80,7 @@ def stack(encoded: Encoded) -> Description:
 
     def read(start: int, stop: int) -> Affine:
         at = bisect.bisect_right(starts, start) - 1
-        return _as_they_are(values(at)[start - starts[at] : stop - starts[at]])
+        return unscaled(values(at)[start - starts[at] : stop - starts[at]], encoded.dtype)
 
     return Description(starts[-1], columns, read, breaks=tuple(starts[1:-1]))
 
@@ -110,11 +110,9 @@ def window(encoded: Encoded) -> Description:
         )
         return torch.cat(runs).reshape(-1, columns)[first - firsts[0] * each :]
 
-    return Description(count, columns, lambda start, stop: _as_they_are(values()[start:stop]))
-
-
-def _as_they_are(values: torch.Tensor) -> Affine:
-    return Affine(values, (len(values), values.shape[1]), values.new_ones(1, 1), values.dtype)
+    return Description(
+        count, columns, lambda start, stop: unscaled(values()[start:stop], base.dtype)
+    )
 
 
 def _fields(member: Encoded) -> dict[str, Any]:
