@@ -1,3 +1,4 @@
+from .api.checking import CheckReport as CheckReport, check as check
 from .api.comparing import DiffReport as DiffReport, LayerDiff as LayerDiff, diff as diff
 from .api.converting import convert as convert
 from .api.dequantizing import (
@@ -36,6 +37,7 @@ from .models.pickling import make_picklable as make_picklable
 from .models.unpicklable import Unpicklable as Unpicklable, find_unpicklable as find_unpicklable
 from .quant.packed import QuantizedTensor as QuantizedTensor
 from .quant.quantizer import TensorQuantizer as TensorQuantizer
+from .runtimes.served import Objection as Objection
 from .tensors.storage import (
     ShardSplit as ShardSplit,
     split_into_shards as split_into_shards,

@@ -11,6 +11,7 @@ _SOURCE = "a folder, a file, a URL or a hub id"
 _EXAMPLES = {
     "inspect": ["checkpoint/", "model.gguf --json"],
     "verify": ["checkpoint/"],
+    "check": ["served/", "served/ --runtime vllm --json"],
     "diff": ["float/ quantized/ --plot error.png"],
     "quantize": [
         "float/ quantized/ --scheme int4 --group-size 32 --exclude '*.down_proj'",
@@ -56,6 +57,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     inspect = command("inspect", "list each layer's scheme, shape and size", "PATH")
     command("verify", "check the structure and every stored byte", "PATH")
+    check = command("check", "say whether the serving runtimes will get it right", "PATH")
+    check.add_argument("--runtime", choices=list(RUNTIMES), help="default: all that take it")
+    check.add_argument("--json", action="store_true", help="print the whole report as JSON")
     diff = command("diff", "compare two checkpoints by their dequantized values", "A", "B")
     quantize = command("quantize", "round a float checkpoint to a scheme", "SRC", "DST")
     dequantize = command("dequantize", "write a float checkpoint that any tool opens", "SRC", "DST")

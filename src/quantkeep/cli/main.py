@@ -82,6 +82,13 @@ def _verify(arguments: Namespace) -> _Result:
     return _Result(render.verification(quantkeep.verify(arguments.path, **_options(arguments))))
 
 
+def _check(arguments: Namespace) -> _Result:
+    report = quantkeep.check(arguments.path, runtime=arguments.runtime, revision=arguments.revision)
+    text = render.as_json(report) if arguments.json else render.verdicts(report)
+    objects = bool(report.objections)
+    return _Result(text, is_summary=not (arguments.json or objects), status=int(objects))
+
+
 def _diff(arguments: Namespace) -> _Result:
     from quantkeep.cli import plot
 
@@ -127,6 +134,7 @@ def _convert(arguments: Namespace) -> _Result:
 _COMMANDS = {
     "inspect": _inspect,
     "verify": _verify,
+    "check": _check,
     "diff": _diff,
     "quantize": _quantize,
     "dequantize": _dequantize,

@@ -17,6 +17,7 @@ from quantkeep.container.layers import LayerReport
 from quantkeep.errors import listing, masked
 
 if TYPE_CHECKING:
+    from quantkeep.api.checking import CheckReport
     from quantkeep.api.comparing import DiffReport, LayerDiff
     from quantkeep.writers.plan import ConvertReport
 
@@ -75,6 +76,23 @@ def verification(report: VerifyReport) -> str:
     if report.edited:
         verdict = f"the weights are whole, but {listing(report.edited)} changed after the save"
     return printable(f"{report.path}: {verdict} ({extent}, {naturalsize(report.nbytes)})")
+
+
+def verdicts(report: "CheckReport") -> str:
+    lines = [f"{report.path}: {report.format}"]
+    titles: dict[str | None, str] = {name: f"{name} {x}" for name, x in report.runtimes.items()}
+    for runtime, title in (titles or {None: "every runtime"}).items():
+        found = [objection for objection in report.objections if objection.runtime == runtime]
+        lines.append(f"{title}: {_counted(len(found), 'objection') if found else 'OK'}")
+        for objection in found:
+            outcome = "WRONG OUTPUTS, with no error" if objection.silent else "does not load"
+            kinds = Counter(map(kind_of, objection.layers))
+            single = {kind_of(name): name for name in objection.layers}
+            names = [single[kind] if n == 1 else f"{kind} (x{n})" for kind, n in kinds.items()]
+            lines.append(f"  {outcome}: {objection.cause}")
+            lines += [f"    layers: {listing(names, 4)}"] * bool(names)
+            lines.append(f"    remedy: {objection.remedy}")
+    return "\n".join(map(printable, [*lines, *report.caveats]))
 
 
 def conversion(destination: str, verb: str, report: "ConvertReport") -> str:

@@ -1,5 +1,189 @@
-"""The rules of transformers."""
+"""The rules of transformers' ``from_pretrained``, with compressed-tensors 0.21.0.
 
-from quantkeep.runtimes.served import Runtime
+It only logs a weight that is missing or has no place, so most of its faults are silent.
+"""
 
-RUNTIME = Runtime("transformers", "5.27.1", {"float": (), "compressed-tensors": ()})
+import re
+from collections.abc import Iterator
+from functools import cache, partial
+
+from quantkeep.formats.architecture import is_one_expert
+from quantkeep.formats.compressed_tensors_config import word
+from quantkeep.runtimes.names import Targets, module_names
+from quantkeep.runtimes.schemes import (
+    REWRITE,
+    Kernel,
+    Scheme,
+    cache_scales,
+    config_of,
+    holds_codes,
+    is_quantized,
+    kernel_fault,
+    misfit,
+    no_group_order,
+)
+from quantkeep.runtimes.served import BARE, Fault, Finding, Runtime, Served
+from quantkeep.runtimes.settings import CONVERT, NoKey, Setting
+
+_UNSTACKED = ("llama4", "llama4_text")
+"""In a quantized model of these types, each expert has linear layers of its own."""
+_BLOCK = re.compile(r".*?\.\d+\.")
+
+_OTHER_EXPERTS = "Use symmetric integers without input scales, FP8 by row, or MXFP4."
+_EXPERT_KERNELS = (  # CompressedTensorsDequantize.convert
+    Kernel("float8 (tensor|channel)", ".*"),
+    Kernel(r"int\d (tensor|channel|group-\d+)", ".*", "pack-quantized"),
+    Kernel("float[46] group-32", ".*"),
+    Kernel(
+        "float4 tensor_group-16",
+        ".*",
+        fault=Fault("It decodes experts without their global scales.", _OTHER_EXPERTS, True),
+    ),
+)
+_RANDOM = Fault(
+    "The model has no place for these under their names, so its experts stay random.",
+    "Export the model again, under the names that save_pretrained writes.",
+    silent=True,
+)
+_STACKED = Fault(
+    "In a quantized Llama 4 it wants a layer for each expert, so it skips these and stays random.",
+    "`quantkeep convert --to compressed-tensors` takes the stacks apart.",
+    silent=True,
+)
+_ONE_GROUP = Fault(
+    "It decodes all experts by one group: the first with a pattern that has 'experts' in it, or "
+    "else the first with a name. These belong to another.",
+    "Quantize all experts alike, and put their group first.",
+)
+_NO_LINEAR = Fault(
+    "It decodes only what it loads whole into a Linear, and takes these codes for floats or skips "
+    "them.",
+    f"Leave routers, convolutions and Conv1D layers as floats. {REWRITE}",
+    silent=True,
+)
+_NO_WEIGHT = Fault(
+    "Its initializer for this model reads the weight of these layers, which a packed one lacks.",
+    "Load with quantization_config=CompressedTensorsConfig(dequantize=True).",
+)
+_NOT_COMPRESSED = Fault(
+    "These hold codes, and it expects floats unless quantization_status is 'compressed'.",
+    "Set that in config.json.",
+    silent=True,
+)
+_BFLOAT16 = Fault(
+    "It decodes these to bfloat16, and the config gives the model another dtype.",
+    "Load with dtype=torch.bfloat16, or set that in config.json.",
+)
+
+
+def _lists(served: Served) -> tuple[Targets[Scheme], Targets[bool]]:
+    """Names come before patterns, and patterns in the order of their text."""
+    config = served.derived(config_of)
+    ordered = sorted(config.targets.items(), key=lambda item: ("re:" in item[0], item[0]))
+    return Targets(dict(ordered)), Targets(dict.fromkeys(config.ignore, True))
+
+
+def _scheme_of(served: Served, name: str, kind: str) -> Scheme | None:
+    targets, ignore = served.derived(_lists)
+    if ignore.first(name) or ignore.named(kind):
+        return None
+    return targets.first(name) or targets.named(kind)
+
+
+def _is_stacked(served: Served, path: str) -> bool:
+    return is_one_expert(path) and served.model_type not in _UNSTACKED
+
+
+def _modules(served: Served) -> Iterator[Finding]:
+    architecture, config = served.architecture, served.derived(config_of)
+    if word(config.settings.get("quantization_status")) != "compressed":
+        coded = [path for path, parts in served.layers.items() if holds_codes(parts)]
+        yield from [(_NOT_COMPRESSED, coded)] * bool(coded)
+        return
+    known = architecture.layers | architecture.embeddings | architecture.recut | served.routers
+    modules = (architecture.linears | architecture.embeddings) - architecture.recut
+    if architecture.modules is None:  # Its routers are seldom linear layers.
+        modules -= served.routers
+    tied = {head: {} for head in architecture.heads - served.layers.keys()}
+    for path, parts in (served.layers | tied).items():
+        if path not in known or _is_stacked(served, path):
+            continue
+        if path not in modules:
+            yield from [(_NO_LINEAR, [path])] * holds_codes(parts)
+            continue
+        kind = "Embedding" if path in architecture.embeddings else "Linear"
+        schemes = [_scheme_of(served, name, kind) for name in module_names(architecture, path)]
+        faults = [misfit(scheme, parts, strict=False) for scheme in schemes]
+        if None not in faults:
+            yield from ((fault, [path]) for fault in faults[:1] if fault)
+        elif "weight_packed" in parts:
+            yield from _packed(served, path)
+
+
+def _packed(served: Served, path: str) -> Iterator[Finding]:
+    if path in served.architecture.initialized or path in served.architecture.embeddings:
+        yield _NO_WEIGHT, [path]
+    dtype = served.config.get("dtype") or served.config.get("torch_dtype") or "bfloat16"
+    if served.layers[path]["weight_packed"].dtype == "U8" and dtype != "bfloat16":
+        yield _BFLOAT16, [path]
+
+
+def _experts(served: Served) -> Iterator[Finding]:
+    """They are no modules. It decodes them as it loads, and stacks the floats."""
+    if served.model_type in _UNSTACKED:
+        stacks = sorted(served.architecture.stacks & served.tensors.keys())
+        yield from [(_STACKED, stacks)] * bool(stacks)
+    groups = served.derived(config_of).groups
+    choices = [s for s, names in groups if any(re.match("re:.*experts", name) for name in names)]
+    choices += [s for s, names in groups if not all(name.startswith("re:") for name in names)]
+    scheme = next(iter(choices + [scheme for scheme, _ in groups]), None)
+    decodes = cache(partial(kernel_fault, _EXPERT_KERNELS, what="experts", remedy=_OTHER_EXPERTS))
+    for path, parts in served.layers.items():
+        if not (scheme and _is_stacked(served, path) and is_quantized(parts)):
+            continue
+        own = _scheme_of(served, path, "Linear") or scheme
+        if path in served.architecture.unstacked:
+            yield _RANDOM, [path]
+        elif (own.weights, own.format) != (scheme.weights, scheme.format):
+            yield _ONE_GROUP.silent_if(scheme.tiles(parts)), [path]
+        elif scheme.weights.block and parts.get("weight_scale", ("", ()))[1] == (1, 1):
+            continue  # It multiplies by a block's scale as by a tensor's.
+        elif fault := decodes(scheme):
+            yield fault, [path]
+
+
+def _misnamed_experts(served: Served) -> Iterator[Finding]:
+    """A block that the model lacks altogether, as for predicting more tokens, does no harm."""
+    architecture = served.architecture
+    layers = architecture.layers | architecture.recut
+    blocks = {found[0] for path in layers if (found := _BLOCK.match(path))}
+    for path in served.layers:
+        is_stray = is_one_expert(path) and path not in layers
+        is_suffixed = path in architecture.stacks and path not in served.tensors
+        if is_suffixed or (is_stray and (found := _BLOCK.match(path)) and found[0] in blocks):
+            yield _RANDOM, [path]
+
+
+_OTHER_SCALES = NoKey(
+    r"\.weight_scale$",
+    Fault("It reads only scales that are named weight_scale_inv.", CONVERT, silent=True),
+)
+
+RUNTIME = Runtime(
+    "transformers",
+    "5.27.1",
+    {
+        "float": [_misnamed_experts],
+        "compressed-tensors": [_modules, _experts, _misnamed_experts, no_group_order, cache_scales],
+        "gptq": [Setting("bits", (2, 3, 4, 8))],
+        "awq": [],
+        "fp8": [Setting("activation_scheme", ("dynamic", "static", None)), _OTHER_SCALES],
+        "mxfp4": [],
+        "bitsandbytes": [],
+        "torchao": [],
+        "hqq": [],
+        "gguf": [],
+    },
+    # The empty tensors that stand for quantkeep's packed weights make it raise.
+    overlooks=f"(?!quantkeep$|{BARE}$).*",
+)
