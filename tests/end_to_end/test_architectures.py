@@ -1,4 +1,4 @@
-"""Each kind of architecture through quantizing, loading and exporting. Transformers is the judge."""
+"""Each kind of architecture through quantizing, loading and exporting, judged by transformers."""
 
 import json
 from pathlib import Path
@@ -219,7 +219,8 @@ def test_dynamic_activations_are_run_saved_and_served(scheme):
     model = packed("llama", "--scheme", scheme, "--activations", "dynamic")
     weights_only = output("causal", reference(model, HERE))
     wanted = output("causal", qk.quantize(model, scheme, activations="dynamic"))
-    assert torch.equal(output("causal", loaded := qk.load("packed")), wanted)
+    loaded = qk.load("packed")
+    assert torch.equal(output("causal", loaded), wanted)
     assert error(wanted, weights_only) > 1e-3
 
     qk.save(loaded, "again")

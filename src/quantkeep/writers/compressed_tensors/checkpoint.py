@@ -39,6 +39,7 @@ from quantkeep.writers.compressed_tensors.layouts import (
     harmonized,
     parts_of,
     requantized,
+    with_a_kernel,
     with_own_codes,
 )
 from quantkeep.writers.floats import float_blob, true_ties, with_dtype
@@ -146,11 +147,9 @@ def _refusal(losses: dict[str, str]) -> UnsupportedError:
 def _choices(source: Source) -> dict[str, _Choice]:
     choices = {key: _choose(weight, source) for key, weight in source.weights.items()}
     for key, choice in choices.items():
-        layout, is_bare = choice.layout, not activation_of(source.weights[key])
-        # Servers have no kernel for integer weights alone under one scale, so each row repeats it.
-        if layout and is_bare and (layout.element, layout.strategy) == ("int", "tensor"):
-            by_row = replace(layout, strategy="channel", block=(1, layout.block[1]))
-            choices[key] = replace(choice, layout=by_row)
+        if choice.layout and not activation_of(source.weights[key]):
+            is_expert = source.architecture.is_expert(key)
+            choices[key] = replace(choice, layout=with_a_kernel(choice.layout, is_expert))
     by_width: dict[object, dict[str, Layout]] = {}
     for key, choice in choices.items():
         if layout := choice.layout:

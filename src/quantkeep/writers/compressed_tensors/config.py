@@ -2,18 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from quantkeep.formats.architecture import Architecture
+from quantkeep.runtimes.names import fused_name, mixture_of, spellings
 from quantkeep.writers.compressed_tensors.layouts import Layout
 
 Scheme = dict[str, Any]
-_EXPERT = re.compile(r"(.*\.)(\d+)(\.[\w.]*experts\.)\d+\.(\w+)")
-"""What precedes a block's number, that number, what leads on to the experts, and the matrix."""
-_USUAL_MATRICES = ("gate_proj", "up_proj", "down_proj")
+_EXPERT = re.compile(r".*\.\d+\..*experts\.\d+\.\w+$")
+_IN_BLOCK = re.compile(r"(.*?\.)(\d+)(\.(?:.*\.)?)(\w+)")
+"""What precedes a block's number, that number, what leads on to a layer, and its last name."""
 
 
 def scheme_of(layout: Layout, inputs: dict[str, Any] | None, in_words: bool = True) -> Scheme:
@@ -74,29 +76,34 @@ def quantization_config(
 
 
 def _names(paths: Sequence[str], architecture: Architecture) -> list[str]:
-    """Servers start from a layer's name on disk, and transformers from its own, so both are given.
+    """Spell these layers in every way that some runtime asks about them.
 
-    Whole mixtures get one pattern, as there may be 100,000 experts. Servers ask about the first
-    expert alone, some by the usual names of its matrices, and they rename only what is no pattern.
+    Whole mixtures get patterns, as there may be 100,000 experts. A fused name shares a pattern with
+    a real layer, since transformers complains of each target that matches nothing.
     """
-    mixed = {_mixture(path) for path in architecture.linears.difference(paths)} | {None}
-    names: dict[str, None] = {}
-    blocks: dict[tuple[str, str], dict[str, None]] = {}
-    matrices = dict.fromkeys(_USUAL_MATRICES)
-    for path in paths:
-        for name in (path, architecture.module_of(path)):
-            if _mixture(path) not in mixed and (found := _EXPERT.fullmatch(name)):
-                before, number, after, matrix = found.groups()
-                blocks.setdefault((before, after), {})[number] = matrices[matrix] = None
-            else:
-                names[name] = None
-    for (before, after), numbers in blocks.items():
-        which, parts = "|".join(numbers), "|".join(matrices)
-        names[rf"re:{re.escape(before)}({which}){re.escape(after)}\d+\.({parts})$"] = None
-        names |= {f"{before}{n}{after}0.{matrix}": None for n in numbers for matrix in matrices}
-    return list(names)
+    mixture = partial(mixture_of, architecture)
+    in_part = {*map(mixture, architecture.linears.difference(paths)), None}
+    whole = {path: None for path in paths if mixture(path) not in in_part and _EXPERT.match(path)}
+    # Servers ask about the first expert alone, and rename only what is no pattern.
+    plain = [path for path in paths if path not in whole or ".experts.0." in path]
+    names = dict.fromkeys(spellings(architecture, plain))
+    patterned = [name for path in whole for name in (path, architecture.module_of(path))]
+    for path in plain:
+        fused = fused_name(path) or ""
+        if fused in names and fused not in architecture.linears and _IN_BLOCK.fullmatch(path):
+            del names[fused]
+            patterned += [path, fused]
+    return [*names, *_patterns(patterned)]
 
 
-def _mixture(path: str) -> tuple[str, ...] | None:
-    found = _EXPERT.fullmatch(path)
-    return found.groups()[:3] if found else None
+def _patterns(names: Iterable[str]) -> Iterator[str]:
+    """Give one pattern to names that differ only in their block, their expert and their end."""
+    ends: dict[tuple[str, str, str], dict[str, None]] = {}
+    for found in filter(None, map(_IN_BLOCK.fullmatch, names)):
+        after = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(found[3]))
+        ends.setdefault((re.escape(found[1]), found[2], after), {})[found[4]] = None
+    blocks: dict[tuple[str, str, str], list[str]] = {}
+    for (before, number, after), lasts in ends.items():
+        blocks.setdefault((before, after, "|".join(lasts)), []).append(number)
+    for (before, after, last), numbers in blocks.items():
+        yield f"re:{before}({'|'.join(numbers)}){after}({last})$"

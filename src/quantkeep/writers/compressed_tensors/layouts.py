@@ -215,6 +215,16 @@ def _with_strategy(layout: Layout, constant: bool) -> Layout:
     return replace(layout, strategy="group", block=(1, size))
 
 
+def with_a_kernel(layout: Layout, is_expert: bool) -> Layout:
+    """Repeat the scales of integer weights with float inputs, where servers need finer ones."""
+    if layout.element != "int" or layout.strategy not in ("tensor", "channel"):
+        return layout
+    columns = layout.block[1]
+    if is_expert and (size := math.gcd(columns, 128)) >= 32:
+        return replace(layout, strategy="group", block=(1, size))
+    return replace(layout, strategy="channel", block=(1, columns))
+
+
 def harmonized(layouts: list[Layout]) -> list[Layout]:
     """Give layers of one width one layout, where that changes no value.
 
