@@ -92,6 +92,7 @@ def command(*words):
     with contextlib.redirect_stderr(said := io.StringIO()):
         if main(["--quiet", *map(str, words)]):
             raise qk.UnsupportedError(said.getvalue())
+    return said.getvalue()
 
 
 def reference(model, folder):
@@ -130,8 +131,9 @@ def outcomes(kind, model, folder, scheme="int8"):
         return plainly_loaded(model, folder / "export")
 
     def served():
-        flags = ["--to", "compressed-tensors"]
-        command("convert", folder / "packed", folder / "served", *flags)
+        call = ["convert", folder / "packed", folder / "served", "--to", "compressed-tensors"]
+        if "In transformers" in command(*call):  # It warned, so for that runtime it must refuse.
+            command(*call, "--runtime", "transformers")
         return plainly_loaded(model, folder / "served")
 
     found = {}
@@ -171,6 +173,7 @@ def sweep(wanted):
             finally:
                 signal.setitimer(signal.ITIMER_PROF, 0)
             counts["architectures"] += 1
+            print(kind, model_type, file=sys.stderr)
             for route, (outcome, detail) in outcomes(kind, model, Path(folder)).items():
                 counts[f"{route}: {outcome}"] += 1
                 if outcome != "right":

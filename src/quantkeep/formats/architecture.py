@@ -55,6 +55,10 @@ class Architecture:
     """The layers of a language model's vision and audio towers, and of their projectors."""
     recut: frozenset[str] = frozenset()
     """The layers that transformers cuts, joins or reorders as it loads them, experts aside."""
+    cut: frozenset[str] = frozenset()
+    """The layers from which transformers makes several."""
+    merged: frozenset[str] = frozenset()
+    """The layers of single experts that are loaded into stacks."""
     unstacked: frozenset[str] = frozenset()
     """The layers of single experts, where transformers' table knows only whole stacks."""
     initialized: frozenset[str] = frozenset()

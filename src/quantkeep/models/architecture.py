@@ -1,7 +1,7 @@
 """Filling an ``Architecture`` from a model's own classes, live or built without weights."""
 
 import importlib.util
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -96,7 +96,7 @@ def architecture_of(
             found = _on_disk(replace(live, initialized=_initialized(model, live)), moves, shapes)
             if live.stacks and library_of_model(model) == "transformers" and keeps_stacks(model):
                 apart = frozenset(filter(is_one_expert, map(path_of, shapes)))
-                found = replace(found, unstacked=apart)
+                found = replace(found, unstacked=apart, merged=frozenset())
             return found
     modules = checkpoint.manifest.modules if checkpoint else []
     classes = {place.float_path: place.record.class_name for place in places(modules)}
@@ -136,6 +136,9 @@ def _initialized(model: Any, live: Architecture) -> frozenset[str]:
 def _on_disk(live: Architecture, moves: Mapping[str, Move], shapes: Shapes) -> Architecture:
     fields: dict[str, set[str]] = defaultdict(set)
     modules = {}
+    uses = Counter(source for move in moves.values() if move.compute for source in move.sources)
+    several = (key for key, count in uses.items() if count > 1 and key.endswith(".weight"))
+    fields["cut"] = {path_of(key) for key in several if not is_one_expert(key)}
     for key, move in moves.items():
         path = path_of(key) if key not in live.stacks else key
         if path == key and key not in live.stacks:
@@ -153,6 +156,7 @@ def _on_disk(live: Architecture, moves: Mapping[str, Move], shapes: Shapes) -> A
                     continue
                 fields["linears" if by_expert and kind == "stacks" else kind].add(stored)
             if by_expert:  # Its matrix keeps its number and name, below the stack's module.
+                fields["merged"].add(stored)
                 number = next(p for p in stored.split(".")[::-1] if p.isdigit())
                 modules[stored] = (
                     f"{path.rpartition('.')[0]}.{number}.{stored.rpartition(f'.{number}.')[2]}"

@@ -55,6 +55,14 @@ _ONE_GROUP = Fault(
     "else the first with a name. These belong to another.",
     "Quantize all experts alike, and put their group first.",
 )
+_FLOAT_EXPERTS = Fault(
+    "It decodes all experts by one group, and unless that is FP8 it drops those that are floats.",
+    "Quantize all experts, or none.",
+)
+_CUT = Fault(
+    "It cuts these layers apart as it loads, which it cannot do in any model of this format.",
+    "Convert the model to float.",
+)
 _NO_LINEAR = Fault(
     "It decodes only what it loads whole into a Linear, and takes these codes for floats or skips "
     "them.",
@@ -100,6 +108,7 @@ def _modules(served: Served) -> Iterator[Finding]:
         coded = [path for path, parts in served.layers.items() if holds_codes(parts)]
         yield from [(_NOT_COMPRESSED, coded)] * bool(coded)
         return
+    yield from [(_CUT, sorted(architecture.cut))] * bool(architecture.cut)
     known = architecture.layers | architecture.embeddings | architecture.recut | served.routers
     modules = (architecture.linears | architecture.embeddings) - architecture.recut
     if architecture.modules is None:  # Its routers are seldom linear layers.
@@ -137,9 +146,14 @@ def _experts(served: Served) -> Iterator[Finding]:
     choices = [s for s, names in groups if any(re.match("re:.*experts", name) for name in names)]
     choices += [s for s, names in groups if not all(name.startswith("re:") for name in names)]
     scheme = next(iter(choices + [scheme for scheme, _ in groups]), None)
+    is_fp8 = scheme and scheme.words[0].startswith("float8")
+    merged = served.architecture.merged
     decodes = cache(partial(kernel_fault, _EXPERT_KERNELS, what="experts", remedy=_OTHER_EXPERTS))
     for path, parts in served.layers.items():
-        if not (scheme and _is_stacked(served, path) and is_quantized(parts)):
+        if not (scheme and _is_stacked(served, path)):
+            continue
+        if not is_quantized(parts):
+            yield from [(_FLOAT_EXPERTS, [path])] * (path in merged and not is_fp8)
             continue
         own = _scheme_of(served, path, "Linear") or scheme
         if path in served.architecture.unstacked:

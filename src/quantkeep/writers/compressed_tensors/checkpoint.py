@@ -176,7 +176,8 @@ def _choose_for_codes(weight: Weight, source: Source) -> _Choice:
     first, smoothing = first_rows(description), description.input_scale
     if isinstance(first.codes, torch.Tensor) and isinstance(first.scale, torch.Tensor):
         unscaled = first.zero is None and first.offset is None and first.scale.numel() == 1
-        if unscaled and first.codes.itemsize > 1 and first.scale.item() == 1:
+        is_stack = weight.key in source.architecture.stacks
+        if unscaled and not is_stack and first.codes.itemsize > 1 and first.scale.item() == 1:
             return _Choice()  # It has no codes to keep.
     module, architecture = path_of(weight.key), source.architecture
     # Transformers cannot load these packed, and floats hold the same values. It would cut the words

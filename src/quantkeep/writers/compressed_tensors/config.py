@@ -16,6 +16,14 @@ Scheme = dict[str, Any]
 _EXPERT = re.compile(r".*\.\d+\..*experts\.\d+\.\w+$")
 _IN_BLOCK = re.compile(r"(.*?\.)(\d+)(\.(?:.*\.)?)(\w+)")
 """What precedes a block's number, that number, what leads on to a layer, and its last name."""
+_FLOAT_EXPERTS = {
+    "targets": ["re:no experts are quantized"],
+    "format": "naive-quantized",
+    "weights": {"type": "float", "num_bits": 8, "symmetric": True, "strategy": "channel"},
+    "input_activations": None,
+}
+"""A group that has no layer. Transformers decodes all that it stacks or rearranges by the first
+group with a pattern for experts, and only its decoder for FP8 lets floats through."""
 
 
 def scheme_of(layout: Layout, inputs: dict[str, Any] | None, in_words: bool = True) -> Scheme:
@@ -65,6 +73,8 @@ def quantization_config(
     ]
     formats = {scheme["format"] for scheme in described}
     floats = (architecture.linears | architecture.routers | architecture.stacks) - schemes.keys()
+    if (architecture.merged or architecture.recut) and architecture.merged <= floats:
+        described.append(_FLOAT_EXPERTS)
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
