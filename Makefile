@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Each of transformers' architectures through quantizing, loading and exporting.
+sweep: $(READY)
+	$(BIN)/python -m tests.support.sweep
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks

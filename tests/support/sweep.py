@@ -154,6 +154,7 @@ def sweep(wanted):
     def give_up(*arguments):
         raise TimeoutError
 
+    output("causal", build("causal", "llama"))  # The first imports outlast the timer.
     signal.signal(signal.SIGPROF, give_up)
     counts, seen = Counter(), set()
     for kind, model_type in ((k, name) for k in KINDS for name in KINDS[k]):
