@@ -51,7 +51,12 @@ def code_of(module: nn.Module, attributes: Mapping[str, Any], mentioned: Collect
     }
     # A patch may lie over accelerate's hook as well as under it.
     forward = (vars(module) if "_old_forward" in vars(module) else attributes).get("forward")
-    if forward is not None and (patch := _patch(module, forward)) is not None:
+    # One under it that is not among the attributes is an adapter's, and comes back with it.
+    claimed = None if "forward" in attributes else vars(module).get("_old_forward")
+    if forward is not None and (patch := _patch(module, forward)) not in (
+        None,
+        _patch(module, claimed),
+    ):
         code["forward"] = [_name(patch, module)]
     for slot, table in _HOOKS.items():
         held = vars(module)[table]
