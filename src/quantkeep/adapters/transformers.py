@@ -68,7 +68,7 @@ def _capture(module: Any) -> Claim | None:
             "No adapter covers the FP8 layers that transformers makes for compressed-tensors. "
             "Load the model with use_optimized_inference=False before saving it."
         )
-    text = module.config.get_text_config(loader=True)
+    text = module.config.get_text_config(decoder=True)
     state["tied"] = getattr(text, "tie_word_embeddings", None)
     return Claim(state, pretrained.MODEL_ATTRIBUTES)
 
@@ -90,7 +90,7 @@ def _finish(state: dict[str, Any], model: Any) -> None:
             module.config._is_quantized = True  # Some models choose a dtype or a kernel by it.
     if state["tied"] is not None:
         # A quantizer may untie the head, and the next tie_weights must not undo that.
-        model.config.get_text_config(loader=True).tie_word_embeddings = state["tied"]
+        model.config.get_text_config(decoder=True).tie_word_embeddings = state["tied"]
 
 
 def _strip(model: Any) -> None:
