@@ -40,6 +40,7 @@ _OF_THE_PROCESS = re.compile(
     r"|_?(use_kernels|kernel_config|[tp]p_size|is_hooked|parallel_config|require_\w+_sync)"
     r"|(.*_)?(rank|world_size|devices?|gpus?|pid)(_(ids?|index|idx|map))?"
     r"|_?is_(main|master|local_main)(_process)?"
+    r"|is_loaded_in_[48]bit"  # An adapter claims these while they are true.
 )
 """Where a model runs, and the marks that tools leave beside hooks that are not stored."""
 _DERIVED = frozenset({"in_features", "out_features", "activation_relu_or_gelu"})
@@ -254,7 +255,7 @@ def carry_attributes(old: nn.Module, new: nn.Module, skipped: Collection[str]) -
             name in built_in
             or name in skipped
             or name in mentioned_by(type(new))
-            or name in ("_diffusers_hook", "_original_forward")
+            or name in ("_diffusers_hook", "_original_forward", "_is_hf_initialized")
             or name in _DERIVED
             or name in (settings_of(old) or ())
             or hasattr(new, name)
