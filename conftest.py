@@ -30,5 +30,4 @@ def integration():
 @pytest.fixture
 def without_repacking(monkeypatch):
     """With AVX512-BF16, a bitsandbytes layer cannot train, merge or be copied after a forward."""
-    for module in ("bitsandbytes.nn.modules", "quantkeep.adapters.bitsandbytes"):
-        monkeypatch.setattr(f"{module}.has_avx512bf16", lambda: False)
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)

@@ -11,7 +11,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.trainer_utils import validate_quantization_for_training
 
 import quantkeep as qk
-from quantkeep.adapters.pretrained import MODEL_ATTRIBUTES, torchao_types
+from quantkeep.adapters.pretrained import MODEL_ATTRIBUTES, TORCHAO_TYPES
 from tests.adapters.test_bitsandbytes import swapping
 from tests.cases import bitsandbytes
 from tests.cases.pretrained import CASES, DIT
@@ -113,7 +113,7 @@ def test_the_marks_of_another_quantizer_are_removed(path):
 
 def test_every_torchao_config_in_the_table_needs_no_trust(path):
     model = BY_NAME["torchao_int8"].build()
-    for cls in (item.cls for item in torchao_types().values()):
+    for cls in (item.cls.resolve() for item in TORCHAO_TYPES.values()):
         if issubclass(cls, AOBaseConfig):
             model.config.quantization_config.quant_type = cls()
             assert restored(model, path).config.quantization_config.quant_type == cls()

@@ -5,17 +5,27 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-import bitsandbytes as bnb
 import torch
-from bitsandbytes.functional import QuantState, dequantize_4bit, has_avx512bf16
-from bitsandbytes.nn.modules import maybe_rearrange_weight
 from torch import nn
 
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module, module_class
+from quantkeep.adapters.float_modules import EMBEDDING, LINEAR, float_module, linear_or_embedding
+from quantkeep.adapters.protocol import (
+    Adapter,
+    Claim,
+    ModuleType,
+    extended_class,
+    module_class,
+    present,
+)
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import Flat, TensorType, require_known, require_tensor
 from quantkeep.weights.encodings.bitsandbytes import BLOCK_SIZES
+
+_bnb = Upstream("bitsandbytes.nn.modules", "bitsandbytes.functional", "bitsandbytes")
+_optim = Upstream("bitsandbytes.optim")
+_transformers = Upstream("transformers.pytorch_utils")
 
 _Parts = dict[str, torch.Tensor]
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -23,13 +33,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # 4-bit weights. Two codes share a byte, the first in its high half, in the float weight's order.
 
-_SETTINGS_4BIT = (
-    "blocksize",
-    "compress_statistics",
-    "quant_type",
-    "quant_storage",
-    "bnb_quantized",
-)
+_FIELDS_4BIT = ("blocksize", "compress_statistics", "quant_type", "quant_storage", "bnb_quantized")
 _PARTS_4BIT = ("data", "absmax", "quant_map", "nested_absmax", "nested_quant_map", "nested_offset")
 
 
@@ -46,7 +50,9 @@ def _standard_codes(repacked: torch.Tensor) -> torch.Tensor:
     """Undo the repacking. The library's own inverse changes the model, and rounds its scales.
 
     For each 32 rows and each pair of columns it holds 32 bytes. Their low halves are the 16 pairs
-    of codes of the upper rows, and their high halves those of the lower rows.
+    of codes of the upper rows, and their high halves those of the lower rows. See
+    ``_convert_weight_packed_for_cpu`` in
+    https://github.com/bitsandbytes-foundation/bitsandbytes/blob/0.50.2/bitsandbytes/functional.py
     """
     rows, pairs = repacked.shape
     tiles = repacked.reshape(rows // 32, pairs, 16, 2)
@@ -56,7 +62,7 @@ def _standard_codes(repacked: torch.Tensor) -> torch.Tensor:
 
 
 def _flatten_4bit(weight: Any) -> tuple[_Parts, Any]:
-    context = {name: getattr(weight, name) for name in _SETTINGS_4BIT}
+    context = {name: getattr(weight, name) for name in _FIELDS_4BIT}
     state = weight.quant_state
     if state is None:  # It is quantized when it is first moved to a device.
         return {"data": weight.data}, context | {"state": None}
@@ -90,7 +96,7 @@ def _block_count(count: int, size: int) -> int:
 
 def _quant_state(parts: _Parts, fields: dict[str, Any]) -> Any:
     """The kernels take bare pointers, so every length is checked here."""
-    require_known([fields["quant_type"]], QuantState.valid_quant_types, "A 4-bit type")
+    require_known([fields["quant_type"]], _bnb.QuantState.valid_quant_types, "A 4-bit type")
     shape, dtype = torch.Size(fields["shape"]), fields["dtype"]
     if dtype not in _FLOATS:
         raise ValueError(f"4-bit codes cannot stand for {dtype!r}")
@@ -106,10 +112,10 @@ def _quant_state(parts: _Parts, fields: dict[str, Any]) -> Any:
         require_tensor(absmax, "nested_absmax", [_block_count(blocks, size)], torch.float32)
         require_tensor(code, "nested_quant_map", [256], torch.float32)
         require_tensor(offset, "nested_offset", [], *_FLOATS)
-        inner = QuantState(absmax, code=code, blocksize=size, dtype=fields["nested_dtype"])
+        inner = _bnb.QuantState(absmax, code=code, blocksize=size, dtype=fields["nested_dtype"])
     else:
         require_tensor(parts.get("absmax"), "absmax", [blocks], *_FLOATS)
-    return QuantState(
+    return _bnb.QuantState(
         parts["absmax"],
         shape=shape,
         code=parts["quant_map"],
@@ -123,11 +129,11 @@ def _quant_state(parts: _Parts, fields: dict[str, Any]) -> Any:
 
 def _unflatten_4bit(flat: Flat) -> torch.Tensor:
     require_known(flat.parts, _PARTS_4BIT, "A part of Params4bit")
-    require_known(flat.context, [*_SETTINGS_4BIT, "state"], "A field of Params4bit")
+    require_known(flat.context, [*_FIELDS_4BIT, "state"], "A field of Params4bit")
     fields = flat.context["state"]
     state = None if fields is None else _quant_state(flat.parts, fields)
-    settings = {name: flat.context[name] for name in _SETTINGS_4BIT}
-    return bnb.nn.Params4bit(flat.parts["data"], quant_state=state, **settings)
+    settings = {name: flat.context[name] for name in _FIELDS_4BIT}
+    return _bnb.Params4bit(flat.parts["data"], quant_state=state, **settings)
 
 
 def _describe_4bit(weight: Any) -> Layer | None:
@@ -139,7 +145,7 @@ def _describe_4bit(weight: Any) -> Layer | None:
     attributes = {"block_size": state.blocksize}
     if state.nested:
         if state.state2.dtype != torch.float32:  # The scales are then rounded twice more.
-            return replace(layer, dequantize=lambda: dequantize_4bit(weight.data, state))
+            return replace(layer, dequantize=lambda: _bnb.dequantize_4bit(weight.data, state))
         attributes["nested_block_size"] = state.state2.blocksize
     return replace(layer, encoding="bitsandbytes.4bit", attributes=attributes)
 
@@ -173,7 +179,7 @@ def _unflatten_int8(flat: Flat) -> torch.Tensor:
     require_known(flat.context, ("has_fp16_weights", "CB"), "A field of Int8Params")
     data, scales = flat.parts["data"], flat.parts.get("SCB")
     codes = _load_codes(flat.context["CB"], scales, data)
-    return bnb.nn.Int8Params(data, False, flat.context["has_fp16_weights"], codes, scales)
+    return _bnb.Int8Params(data, False, flat.context["has_fp16_weights"], codes, scales)
 
 
 def _int8_layer(
@@ -200,8 +206,6 @@ def _describe_int8(weight: Any) -> Layer | None:
 
 # Modules.
 
-_LINEAR = ("in_features", "out_features")
-_EMBEDDING = tuple(nn.Embedding.__constants__)
 _MATMUL_STATE = ("threshold", "has_fp16_weights", "use_pool", "force_no_igemmlt", "SCB")
 """What a ``MatmulLtState`` keeps between forwards, apart from CB."""
 
@@ -212,14 +216,6 @@ def _source(module: nn.Module) -> str | None:
     if cls is None:
         return None
     return "Conv1D" if any(base.__name__ == "Conv1D" for base in cls.__mro__) else "Linear"
-
-
-def _source_class(name: str) -> type:
-    if name == "Linear":
-        return nn.Linear
-    from transformers.pytorch_utils import Conv1D
-
-    return Conv1D
 
 
 def _as_replaced(layer: Layer | None, module: nn.Module) -> dict[str, Layer]:
@@ -236,45 +232,37 @@ def _as_replaced(layer: Layer | None, module: nn.Module) -> dict[str, Layer]:
 
 
 def _strip(module: Any) -> nn.Module:
-    if isinstance(module, nn.Embedding):
-        return float_module(nn.Embedding, **{name: getattr(module, name) for name in _EMBEDDING})
     if _source(module) == "Conv1D":
-        return float_module(_source_class("Conv1D"), module.out_features, module.in_features)
-    return float_module(nn.Linear, module.in_features, module.out_features, module.bias is not None)
+        return float_module(_transformers.Conv1D, module.out_features, module.in_features)
+    return linear_or_embedding(module)
+
+
+def _check_source(state: dict[str, Any]) -> None:
+    if state["source"] is not None:
+        require_known([state["source"]], ("Linear", "Conv1D"), "The class that was replaced")
+
+
+def _set_source(state: dict[str, Any], module: Any, skeleton: nn.Module | None) -> None:
+    if state["source"] is not None:
+        module.source_cls = nn.Linear if state["source"] == "Linear" else _transformers.Conv1D
 
 
 def _module(
     name: str,
-    cls: type[nn.Module],
+    cls: str,
     attributes: Collection[str],
     capture_rest: Callable[[Any], Claim],
     finish_rest: Callable[[Any, Any], None],
 ) -> ModuleType:
     """Describe a class that has plain attributes, and more state that its weight is needed for."""
-    plain: Any = module_class(f"bitsandbytes.{name}", cls, [*attributes, "_is_hf_initialized"])
 
-    def capture(module: nn.Module) -> Claim | None:
-        if (claim := plain.capture(module)) is None:
-            return None
+    def claim(module: nn.Module) -> Claim:
         rest = capture_rest(module)
-        state = {"attributes": claim.state, "source": _source(module), "rest": rest.state}
-        return Claim(state, [*claim.attributes, *rest.attributes], rest.hooks, rest.layers)
+        return replace(rest, state={"source": _source(module), "rest": rest.state})
 
-    def check(state: dict[str, Any]) -> None:
-        plain.check(state["attributes"])
-        if state["source"] is not None:
-            require_known([state["source"]], ("Linear", "Conv1D"), "The class that was replaced")
-
-    def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
-        module = plain.rebuild(state["attributes"], skeleton)
-        if state["source"] is not None:
-            module.source_cls = _source_class(state["source"])
-        return module
-
-    def finish(state: dict[str, Any], module: nn.Module) -> None:
-        finish_rest(state["rest"], module)
-
-    return ModuleType(plain.tag, capture, rebuild, finish, check, strip=_strip)
+    steps = {"finish": lambda state, module: finish_rest(state["rest"], module), "strip": _strip}
+    tag, stored = f"bitsandbytes.{name}", [*attributes, "_is_hf_initialized"]
+    return extended_class(tag, _bnb[cls], stored, claim, _set_source, _check_source, **steps)
 
 
 def _capture_4bit(module: Any) -> Claim:
@@ -290,21 +278,21 @@ def _capture_4bit(module: Any) -> Claim:
 def _finish_4bit(_: None, module: Any) -> None:
     weight = module.weight
     module.quant_state = getattr(weight, "quant_state", None)
-    if isinstance(weight, bnb.nn.Params4bit):
+    if _bnb["Params4bit"].is_base_of(weight):
         vars(weight)["module"] = module
 
 
 def _capture_linear_4bit(module: Any) -> Claim:
     claim = _capture_4bit(module)
     # The flag describes the processor, unless someone has cleared it to prevent repacking.
-    may_repack = bool(module.support_avx512bf16_for_cpu or not has_avx512bf16())
+    may_repack = bool(module.support_avx512bf16_for_cpu or not _bnb.has_avx512bf16())
     attributes = [*claim.attributes, "support_avx512bf16_for_cpu"]
     return Claim({"may_repack": may_repack}, attributes, layers=claim.layers)
 
 
 def _finish_linear_4bit(state: dict[str, bool], module: Any) -> None:
     _finish_4bit(None, module)
-    module.support_avx512bf16_for_cpu = state["may_repack"] and has_avx512bf16()
+    module.support_avx512bf16_for_cpu = state["may_repack"] and _bnb.has_avx512bf16()
     weight = module.weight
     if module.quant_state is not None and 1 not in weight.shape:
         # It was saved while repacked. Its bytes are in the standard order, but not yet a column.
@@ -313,12 +301,8 @@ def _finish_linear_4bit(state: dict[str, bool], module: Any) -> None:
 
 def _capture_linear_int8(module: Any) -> Claim:
     weight, matmul = module.weight, module.state
-    state = {name: vars(matmul)[name] for name in _MATMUL_STATE if name in vars(matmul)}
-    hooks = [
-        key
-        for key, hook in module._load_state_dict_pre_hooks.items()
-        if getattr(hook, "hook", None) is maybe_rearrange_weight
-    ]
+    state = present(matmul, _MATMUL_STATE)
+    hooks = _bnb["maybe_rearrange_weight"].keys_in(module._load_state_dict_pre_hooks)
     scales = matmul.SCB if getattr(weight, "SCB", None) is None else weight.SCB
     dtype = None if module.bias is None else module.bias.dtype
     layer = _int8_layer(weight, scales, dtype) or _fake_int8_layer(module)
@@ -328,10 +312,10 @@ def _capture_linear_int8(module: Any) -> Claim:
 
 def _finish_linear_int8(state: dict[str, Any], module: Any) -> None:
     require_known(state, [*_MATMUL_STATE, "CB"], "A field of MatmulLtState")
-    module.state = bnb.MatmulLtState()
-    vars(module.state).update({name: state[name] for name in _MATMUL_STATE if name in state})
+    module.state = _bnb.MatmulLtState()
+    vars(module.state).update(state)
     module.state.CB = _load_codes(state["CB"], module.state.SCB, module.weight.data)
-    module._register_load_state_dict_pre_hook(maybe_rearrange_weight)
+    module._register_load_state_dict_pre_hook(_bnb.maybe_rearrange_weight)
 
 
 def _embedding_int8_layers(module: Any) -> dict[str, Layer]:
@@ -339,71 +323,64 @@ def _embedding_int8_layers(module: Any) -> dict[str, Layer]:
     return _as_replaced(_int8_layer(weight, weight.SCB, module.dtype, encoding), module)
 
 
-def _float_embedding(name: str, cls: type[nn.Module]) -> ModuleType:
+def _float_embedding(name: str, cls: str) -> ModuleType:
     """These stay float, and ask the 8-bit optimizers to keep their state in 32 bits."""
 
     def finish(_: Any, module: nn.Module) -> None:
-        manager = bnb.optim.GlobalOptimManager.get_instance()
+        manager = _optim.GlobalOptimManager.get_instance()
         manager.register_module_override(module, "weight", {"optim_bits": 32})
 
-    return replace(module_class(f"bitsandbytes.{name}", cls, _EMBEDDING), finish=finish)
+    return module_class(f"bitsandbytes.{name}", _bnb[cls], EMBEDDING, finish=finish)
 
 
-def _linear_4bit(name: str, cls: type[nn.Module]) -> ModuleType:
-    attributes = (*_LINEAR, "compute_dtype", "compute_type_is_set", "quant_storage")
+def _linear_4bit(name: str, cls: str) -> ModuleType:
+    attributes = (*LINEAR, "compute_dtype", "compute_type_is_set", "quant_storage")
     return _module(name, cls, attributes, _capture_linear_4bit, _finish_linear_4bit)
 
 
-def _embedding_4bit(name: str, cls: type[nn.Module]) -> ModuleType:
-    return _module(name, cls, (*_EMBEDDING, "dtype"), _capture_4bit, _finish_4bit)
+def _embedding_4bit(name: str, cls: str) -> ModuleType:
+    return _module(name, cls, (*EMBEDDING, "dtype"), _capture_4bit, _finish_4bit)
 
+
+_LINEAR_INT8 = _module(
+    "linear_int8", "Linear8bitLt", (*LINEAR, "index"), _capture_linear_int8, _finish_linear_int8
+)
+_EMBEDDING_INT8 = module_class(
+    "bitsandbytes.embedding_int8",
+    _bnb["Embedding8bit"],
+    (*EMBEDDING, "dtype"),
+    layers=_embedding_int8_layers,
+    strip=_strip,
+)
 
 ADAPTER = Adapter(
     "bitsandbytes",
     [
         TensorType(
             "bitsandbytes.4bit",
-            bnb.nn.Params4bit,
+            _bnb["Params4bit"],
             describe=_describe_4bit,
             flatten=_flatten_4bit,
             unflatten=_unflatten_4bit,
         ),
         TensorType(
             "bitsandbytes.int8",
-            bnb.nn.Int8Params,
+            _bnb["Int8Params"],
             describe=_describe_int8,
             flatten=_flatten_int8,
             unflatten=_unflatten_int8,
         ),
-        _linear_4bit("linear_4bit", bnb.nn.Linear4bit),
-        _linear_4bit("linear_nf4", bnb.nn.LinearNF4),
-        _linear_4bit("linear_fp4", bnb.nn.LinearFP4),
+        _linear_4bit("linear_4bit", "Linear4bit"),
+        _linear_4bit("linear_nf4", "LinearNF4"),
+        _linear_4bit("linear_fp4", "LinearFP4"),
         # The int8 layers move their codes and scales about between forwards.
-        replace(
-            _module(
-                "linear_int8",
-                bnb.nn.Linear8bitLt,
-                (*_LINEAR, "index"),
-                _capture_linear_int8,
-                _finish_linear_int8,
-            ),
-            offloads=False,
-        ),
-        _embedding_4bit("embedding_4bit", bnb.nn.Embedding4bit),
-        _embedding_4bit("embedding_nf4", bnb.nn.EmbeddingNF4),
-        _embedding_4bit("embedding_fp4", bnb.nn.EmbeddingFP4),
-        replace(
-            module_class(
-                "bitsandbytes.embedding_int8",
-                bnb.nn.Embedding8bit,
-                (*_EMBEDDING, "dtype"),
-                layers=_embedding_int8_layers,
-                strip=_strip,
-            ),
-            offloads=False,
-        ),
-        replace(_float_embedding("embedding", bnb.nn.Embedding), strip=_strip),
+        replace(_LINEAR_INT8, offloads=False),
+        _embedding_4bit("embedding_4bit", "Embedding4bit"),
+        _embedding_4bit("embedding_nf4", "EmbeddingNF4"),
+        _embedding_4bit("embedding_fp4", "EmbeddingFP4"),
+        replace(_EMBEDDING_INT8, offloads=False),
+        replace(_float_embedding("embedding", "Embedding"), strip=_strip),
         # This one normalizes its output, so no class of torch can take its place.
-        _float_embedding("stable_embedding", bnb.nn.StableEmbedding),
+        _float_embedding("stable_embedding", "StableEmbedding"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from quantkeep.adapters.libraries import own_class
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, present
 from quantkeep.errors import ModelMismatchError
 from quantkeep.formats.activation import OTHER, Activation, input_attributes
 from quantkeep.quant import fake
@@ -71,7 +71,7 @@ def _cut(tensor: QuantizedTensor, shape: tuple[int, ...]) -> Cut | None:
 def _capture_quantizer(module: nn.Module) -> Claim | None:
     if type(module) is not TensorQuantizer:
         return None
-    state = {name: vars(module)[name] for name in SETTINGS + SWITCHES}
+    state = present(module, SETTINGS + SWITCHES)
     is_input = not module.name.endswith("weight_quantizer")
     calibrated = is_input and module.enabled and not module.dynamic and module.amax is not None
     return Claim(state, list(state), scaffold=True, activations=calibrated)

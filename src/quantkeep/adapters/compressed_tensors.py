@@ -7,33 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from compressed_tensors.compressors import BaseCompressor, ModelCompressor
-from compressed_tensors.compressors.format import infer_module_format
-from compressed_tensors.config import CompressionFormat
-from compressed_tensors.modeling.kvcache import QuantizedKVCache, _kv_cache_attention_hook
-from compressed_tensors.offload.module import remove_module_offload
-from compressed_tensors.quantization import (
-    ActivationOrdering,
-    DynamicType,
-    QuantizationArgs,
-    QuantizationConfig,
-    QuantizationScheme,
-    QuantizationStatus,
-    QuantizationStrategy,
-    QuantizationType,
-)
-from compressed_tensors.quantization.lifecycle.forward import (
-    forward_quantize,
-    set_forward_quantized,
-)
-from compressed_tensors.utils import get_direct_state_dict
 from torch import nn
 
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank, present
+from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.compressed_tensors_config import activation, parse_args
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
+
+_schema = Upstream("compressed_tensors.quantization", "compressed_tensors.config")
+_compressors = Upstream("compressed_tensors.compressors", "compressed_tensors.compressors.format")
+_forward = Upstream("compressed_tensors.quantization.lifecycle.forward")
+_kv_cache = Upstream("compressed_tensors.modeling.kvcache")
+_utils = Upstream("compressed_tensors.utils", "compressed_tensors.offload.module")
+_CACHE, _CACHE_HOOK = _kv_cache["QuantizedKVCache"], _kv_cache["_kv_cache_attention_hook"]
 
 _ATTRIBUTES = ("quantization_scheme", "quantization_status", "quantization_enabled")
 _QPARAMS = {
@@ -54,34 +42,39 @@ _FORMATS: dict[str, tuple[str | None, bool]] = {
 """Each format's encoding, and whether its scales are exponents."""
 
 
-def _settings(name: str, cls: Any) -> ValueType:
+def _settings(name: str, row: Name) -> ValueType:
     """Store a pydantic model field by field.
 
     Its own dump drops fields, and its validators rewrite others and look up names in ``torch``.
     """
 
     def encode(settings: Any) -> dict[str, Any]:
-        fields = {field: getattr(settings, field) for field in cls.model_fields}
+        fields = {field: getattr(settings, field) for field in type(settings).model_fields}
         return {"fields": fields, "explicit": set(settings.model_fields_set)}
 
     def decode(state: dict[str, Any]) -> Any:
-        names = [*state["fields"], *state["explicit"]]
+        cls, names = row.resolve(), [*state["fields"], *state["explicit"]]
         require_known(names, cls.model_fields, f"A field of {cls.__name__}")
         return cls.model_construct(state["explicit"], **state["fields"])
 
-    return ValueType(f"compressed_tensors.{name}", cls, encode, decode)
+    return ValueType(f"compressed_tensors.{name}", row, encode, decode)
 
 
 # Quantized modules.
 
 
+def _text(member: Any) -> str:
+    """A setting holds an enum's member or its value, depending on whether pydantic validated it."""
+    return getattr(member, "value", member)
+
+
 def _label(args: Any) -> str:
-    kind, strategy = QuantizationType(args.type), QuantizationStrategy(args.strategy)
+    kind, strategy = _text(args.type), _text(args.strategy)
     if args.block_structure:
         grouping = "block " + "x".join(map(str, args.block_structure))
     else:
-        grouping = f"g{args.group_size}" if (args.group_size or 0) > 0 else f"per-{strategy.value}"
-    return f"{kind.value}{args.num_bits} {grouping}"
+        grouping = f"g{args.group_size}" if (args.group_size or 0) > 0 else f"per-{strategy}"
+    return f"{kind}{args.num_bits} {grouping}"
 
 
 def _parameters(module: Any) -> dict[str, torch.Tensor]:
@@ -97,17 +90,17 @@ def _layers(module: Any, rounds: bool) -> dict[str, Layer]:
         return {}
     parts = {k: t for k, t in _parameters(module).items() if k.partition("_")[0] == "weight"}
     status = vars(module).get("quantization_status")
-    if status == QuantizationStatus.COMPRESSED:
+    if status == "compressed":
         return {"weight": _compressed(module, scheme, parts)}
     args, weight = scheme.weights, parts["weight"]
     layer = partial(Layer, f"fake {_label(args)}", weight.shape, weight.dtype, parts)
-    if not rounds or status == QuantizationStatus.DECOMPRESSED:
+    if not rounds or status == "decompressed":
         return {"weight": layer("compressed_tensors.dense")}
     block = _block(args, weight.shape, parts)
     # Dividing by a scale without dimensions keeps the weight's dtype, where any other widens it.
     if block is None or args.dynamic or not parts["weight_scale"].ndim:
         return {"weight": layer(dequantize=partial(_fake_quantize, module))}
-    attributes = {"type": QuantizationType(args.type).value, "bits": args.num_bits, "block": block}
+    attributes = {"type": _text(args.type), "bits": args.num_bits, "block": block}
     return {"weight": layer("compressed_tensors.fake", attributes)}
 
 
@@ -125,7 +118,7 @@ def _with_inputs(module: Any, layers: dict[str, Layer]) -> dict[str, Layer]:
 
 def _compressed(module: Any, scheme: Any, parts: dict[str, torch.Tensor]) -> Layer:
     args, shape, scale = scheme.weights, _float_shape(module), parts.get("weight_scale")
-    form = CompressionFormat(scheme.format or infer_module_format(type(module), scheme)).value
+    form = _text(scheme.format or _compressors.infer_module_format(type(module), scheme))
     if form == "dense":
         return Layer(_label(args), shape, parts["weight"].dtype, parts, "compressed_tensors.dense")
     kind, exponents = _FORMATS.get(form, (None, False))
@@ -151,21 +144,19 @@ def _compressed(module: Any, scheme: Any, parts: dict[str, torch.Tensor]) -> Lay
 
 def _block(args: Any, shape: Sequence[int], parts: dict[str, torch.Tensor]) -> list[int] | None:
     """The rows and columns that share a scale, or ``None`` if that is not the whole story."""
-    if len(shape) != 2 or args.type == QuantizationType.CODEBOOK:
+    if len(shape) != 2 or args.type == "codebook":
         return None
     if "weight_scale" not in parts or "weight_g_idx" in parts:
         return None
     group = (1, args.group_size)
     blocks = {"tensor": shape, "channel": (1, shape[1]), "group": group, "tensor_group": group}
     blocks["block"] = args.block_structure
-    block = blocks.get(QuantizationStrategy(args.strategy).value)
+    block = blocks.get(_text(args.strategy))
     if block is None or min(block) < 1:
         return None
     # The library broadcasts scales of any other shape in its own way.
-    grid, scale = (
-        [-(-n // side) for n, side in zip(shape, block, strict=True)],
-        parts["weight_scale"],
-    )
+    grid = [-(-n // side) for n, side in zip(shape, block, strict=True)]
+    scale = parts["weight_scale"]
     fits = list(scale.shape) == grid or (grid == [1, 1] and scale.numel() == 1)
     return list(block) if fits else None
 
@@ -173,15 +164,13 @@ def _block(args: Any, shape: Sequence[int], parts: dict[str, torch.Tensor]) -> l
 def _fake_quantize(module: Any) -> torch.Tensor:
     weight, args = module.weight.detach(), module.quantization_scheme.weights
     # On a GPU, rounding to FP4 may work in place.
-    rounded: torch.Tensor = forward_quantize(module, weight.clone(), "weight", args)
-    return rounded.to(weight.dtype)
+    return _forward.forward_quantize(module, weight.clone(), "weight", args).to(weight.dtype)
 
 
 def _decompress(module: Any, form: str, dtype: torch.dtype) -> torch.Tensor:
-    compressor = BaseCompressor.get_value_from_registry(form)
-    state = compressor.decompress(get_direct_state_dict(module), module.quantization_scheme)
-    weight: torch.Tensor = state["weight"]
-    return weight.to(dtype)
+    compressor = _compressors.BaseCompressor.get_value_from_registry(form)
+    state = compressor.decompress(_utils.get_direct_state_dict(module), module.quantization_scheme)
+    return state["weight"].to(dtype)
 
 
 def _float_shape(module: Any) -> tuple[int, int]:
@@ -199,7 +188,7 @@ def _has_quantized_forward(module: nn.Module) -> bool:
         return False
     # It takes the name of the method that it wraps, so only its code identifies it.
     code = getattr(function, "__code__", None)
-    if code is not None and code in set_forward_quantized.__code__.co_consts:
+    if code is not None and code in _forward.set_forward_quantized.__code__.co_consts:
         return True
     raise UnsupportedError(
         f"A {type(module).__name__} quantized by compressed-tensors has had its forward replaced, "
@@ -208,7 +197,7 @@ def _has_quantized_forward(module: nn.Module) -> bool:
 
 
 def _capture_module(module: nn.Module) -> Claim | None:
-    attributes = {name: vars(module)[name] for name in _ATTRIBUTES if name in vars(module)}
+    attributes = present(module, _ATTRIBUTES)
     # disable_quantization is applied to every module, and means nothing on those without a scheme.
     if not attributes.keys() - {"quantization_enabled"}:
         return None
@@ -235,7 +224,7 @@ def _capture_module(module: nn.Module) -> Claim | None:
 
 def _strip_module(module: nn.Module) -> None:
     # The library's offloading would go on calling the quantized forward that it wraps.
-    remove_module_offload(module, onload_tensors=True)
+    _utils.remove_module_offload(module, onload_tensors=True)
 
 
 def _check_module(state: dict[str, Any]) -> None:
@@ -248,7 +237,7 @@ def _finish_module(state: dict[str, Any], module: Any) -> None:
     vars(module).update(state["attributes"])
     if state["forward"]:
         vars(module).pop("forward", None)
-        set_forward_quantized(module)
+        _forward.set_forward_quantized(module)
     # Unpacking trusts this tensor, and would cut or pad the weight to fit it.
     shape = module._parameters.get("weight_shape")
     if shape is not None and not shape.is_meta:
@@ -279,7 +268,10 @@ def _capture_compressor(module: nn.Module) -> Claim | None:
         return None
     # The hook is a closure, and nothing else refers to the compressor that made it.
     compressor = hook.__closure__[hook.__code__.co_freevars.index("self")].cell_contents
-    if type(compressor) is not ModelCompressor or compressor.transform_config is not None:
+    if (
+        type(compressor) is not _compressors.ModelCompressor
+        or compressor.transform_config is not None
+    ):
         raise UnsupportedError(
             "This model was compressed with transforms or by a subclass of ModelCompressor, and "
             "neither can be restored. Save it with its own save_pretrained."
@@ -292,28 +284,23 @@ def _capture_compressor(module: nn.Module) -> Claim | None:
 
 
 def _finish_compressor(state: dict[str, Any], module: nn.Module) -> None:
-    compressor = ModelCompressor(state["config"], force_compression_format=state["format"])
-    compressor.add_decompress_hook(module)
+    cls = _compressors.ModelCompressor
+    cls(state["config"], force_compression_format=state["format"]).add_decompress_hook(module)
 
 
 # A quantized key-value cache is a child of its attention module, which a hook hands it to.
 
 
 def _capture_cache(module: nn.Module) -> Claim | None:
-    if type(module) is not QuantizedKVCache:
+    if not _CACHE.is_class_of(module):
         return None
     return Claim(None, ["config", "attn_module", "past_key_values"], scaffold=True)
 
 
-def _cache_hooks(module: nn.Module) -> list[int]:
-    hooks = module._forward_pre_hooks
-    return [key for key, hook in hooks.items() if hook is _kv_cache_attention_hook]
-
-
 def _capture_attention(module: nn.Module) -> Claim | None:
-    if type(module._modules.get("kv_cache")) is not QuantizedKVCache:
+    if not _CACHE.is_class_of(module._modules.get("kv_cache")):
         return None
-    hooks = _cache_hooks(module)
+    hooks = _CACHE_HOOK.keys_in(module._forward_pre_hooks)
     return Claim({"hooked": bool(hooks)}, hooks=hooks)
 
 
@@ -322,22 +309,22 @@ def _finish_attention(state: dict[str, bool], module: Any) -> None:
     vars(module.kv_cache).update(
         config=config, attn_module=weakref.ref(module), past_key_values=None
     )
-    if state["hooked"] and not _cache_hooks(module):
-        module.register_forward_pre_hook(_kv_cache_attention_hook, with_kwargs=True)
+    if state["hooked"] and not _CACHE_HOOK.keys_in(module._forward_pre_hooks):
+        module.register_forward_pre_hook(_CACHE_HOOK.resolve(), with_kwargs=True)
 
 
 ADAPTER = Adapter(
     "compressed-tensors",
     [
-        _settings("args", QuantizationArgs),
-        _settings("scheme", QuantizationScheme),
-        _settings("config", QuantizationConfig),
-        enum_type("compressed_tensors.status", QuantizationStatus),
-        enum_type("compressed_tensors.format", CompressionFormat),
-        enum_type("compressed_tensors.type", QuantizationType),
-        enum_type("compressed_tensors.strategy", QuantizationStrategy),
-        enum_type("compressed_tensors.dynamic", DynamicType),
-        enum_type("compressed_tensors.ordering", ActivationOrdering),
+        _settings("args", _schema["QuantizationArgs"]),
+        _settings("scheme", _schema["QuantizationScheme"]),
+        _settings("config", _schema["QuantizationConfig"]),
+        enum_type("compressed_tensors.status", _schema["QuantizationStatus"]),
+        enum_type("compressed_tensors.format", _schema["CompressionFormat"]),
+        enum_type("compressed_tensors.type", _schema["QuantizationType"]),
+        enum_type("compressed_tensors.strategy", _schema["QuantizationStrategy"]),
+        enum_type("compressed_tensors.dynamic", _schema["DynamicType"]),
+        enum_type("compressed_tensors.ordering", _schema["ActivationOrdering"]),
         ModuleType(
             "compressed_tensors.module",
             _capture_module,
@@ -356,7 +343,8 @@ ADAPTER = Adapter(
         ModuleType(
             "compressed_tensors.kv_cache",
             _capture_cache,
-            rebuild=lambda state, skeleton: blank(QuantizedKVCache),
+            rebuild=lambda state, skeleton: blank(_CACHE.resolve()),
+            cls=_CACHE,
         ),
         ModuleType("compressed_tensors.attention", _capture_attention, finish=_finish_attention),
     ],

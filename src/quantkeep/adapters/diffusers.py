@@ -5,55 +5,50 @@ The quantized layers themselves belong to the adapters of their libraries.
 
 from typing import Any
 
-from diffusers.configuration_utils import FrozenDict
-from diffusers.quantizers import DiffusersQuantizer, auto, quantization_config as configs
-
 from quantkeep.adapters import pretrained
-from quantkeep.adapters.pretrained import Quantizer
+from quantkeep.adapters.pretrained import BITSANDBYTES, Quantizer
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
+from quantkeep.adapters.upstream import Upstream
 
-_METHODS = configs.QuantizationMethod
-_BITSANDBYTES = (
-    configs.BitsAndBytesConfig,
-    _METHODS.BITS_AND_BYTES,
-    pretrained.BITSANDBYTES_SETTINGS,
-)
+_home = Upstream("diffusers.quantizers.auto", "diffusers.quantizers.quantization_config")
+_configuration = Upstream("diffusers.configuration_utils")
 _QUANTIZERS = (
-    Quantizer("diffusers.bitsandbytes_4bit", auto.BnB4BitDiffusersQuantizer, *_BITSANDBYTES),
+    Quantizer("diffusers.bitsandbytes_4bit", _home["BnB4BitDiffusersQuantizer"], *BITSANDBYTES),
     Quantizer(
         "diffusers.bitsandbytes_8bit",
-        auto.BnB8BitDiffusersQuantizer,
-        *_BITSANDBYTES,
+        _home["BnB8BitDiffusersQuantizer"],
+        *BITSANDBYTES,
         scratch=("_checkpoint_keys", "_pending_quantized_state"),
     ),
     Quantizer(
         "diffusers.torchao",
-        auto.TorchAoHfQuantizer,
-        configs.TorchAoConfig,
-        _METHODS.TORCHAO,
+        _home["TorchAoHfQuantizer"],
+        "TorchAoConfig",
+        "TORCHAO",
         settings=("quant_type", "modules_to_not_convert"),
         attributes=("offload",),
         scratch=("_metadata", "_pending_flattened_state_dict"),
     ),
     Quantizer(
         "diffusers.quanto",
-        auto.QuantoQuantizer,
-        configs.QuantoConfig,
-        _METHODS.QUANTO,
+        _home["QuantoQuantizer"],
+        "QuantoConfig",
+        "QUANTO",
         settings=("weights_dtype", "modules_to_not_convert"),
     ),
 )
+_BASE = Upstream("diffusers.quantizers")["DiffusersQuantizer"]
 _CONFIG = "_internal_dict"
 _FLOAT_DTYPE = "_pre_quantization_dtype"
 
 
 def _capture(module: Any) -> Claim | None:
     attributes = (*pretrained.MODEL_ATTRIBUTES, _CONFIG)
-    if isinstance(vars(module).get("hf_quantizer"), DiffusersQuantizer):
+    if _BASE.is_base_of(vars(module).get("hf_quantizer")):
         state = pretrained.capture_model(module, _QUANTIZERS)
         return Claim(state | {"dtype": module.config.get(_FLOAT_DTYPE)}, attributes)
     # dequantize removes the quantizer, and leaves the rest behind to mislead its readers.
-    stale = isinstance(vars(module).get("quantization_method"), _METHODS)
+    stale = _home["QuantizationMethod"].is_base_of(vars(module).get("quantization_method"))
     return Claim(None, attributes) if stale else None
 
 
@@ -72,7 +67,7 @@ def _finish(state: dict[str, Any] | None, model: Any) -> None:
         pretrained.finish_model(state, model)
         config["quantization_config"] = state["quantizer"].quantization_config
         config[_FLOAT_DTYPE] = state["dtype"]
-    vars(model)[_CONFIG] = FrozenDict(config)
+    vars(model)[_CONFIG] = _configuration.FrozenDict(config)
 
 
 def _strip(model: Any) -> None:

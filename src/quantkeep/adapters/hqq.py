@@ -5,14 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from hqq.core.quantize import HQQLinear, Quantizer
 from torch import nn
 
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank, float_module
+from quantkeep.adapters.float_modules import float_module
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, extended_class, present
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import ModelMismatchError, UnsupportedError
 from quantkeep.formats.hqq import CODES_PER_WORD, PACKINGS
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import require_known, require_tensor
+
+_core = Upstream("hqq.core.quantize")
+_patching = Upstream("hqq.utils.patching")
+_models = Upstream("hqq.models.hf.base")
 
 _ATTRIBUTES = (
     *("meta", "bias", "quant_config", "compute_dtype", "in_features", "out_features", "name"),
@@ -49,14 +54,12 @@ def _describe(module: Any) -> Layer:
     return replace(layer, encoding="hqq.slabs", attributes=attributes)
 
 
-def _capture_linear(module: Any) -> Claim | None:
-    if type(module) is not HQQLinear:
-        return None
+def _claim_linear(module: Any) -> Claim:
     if not module.ready:
         raise UnsupportedError(
             "An HQQLinear has not quantized its weight yet. Call its initialize() before saving."
         )
-    attributes = {name: vars(module)[name] for name in _ATTRIBUTES if name in vars(module)}
+    attributes = present(module, _ATTRIBUTES)
     floats = {}
     if attributes.get("bias") is not None:
         # HQQ clones the bias with autograd on, which ties it to a layer that is gone.
@@ -64,7 +67,7 @@ def _capture_linear(module: Any) -> Claim | None:
     patched = _runs_inference_patch(module)
     return Claim(
         {"attributes": attributes, "inference_patch": patched},
-        [*_ATTRIBUTES, "device", *(["forward"] if patched else [])],
+        ["device", "forward"] if patched else ["device"],
         layers={"weight": _describe(module)},
         internal=["linear_layer"],
         floats=floats,
@@ -77,11 +80,10 @@ def _strip_linear(module: Any) -> nn.Module:
 
 
 def _check_linear(state: dict[str, Any]) -> None:
-    require_known(state["attributes"], _ATTRIBUTES, "An attribute of HQQLinear")
     meta = state["attributes"]["meta"]
     require_known(meta, _META, "An entry of HQQLinear.meta")
     require_known([meta["packing"]], set(PACKINGS.values()), "An HQQ packing")
-    if Quantizer.bit_to_packing.get(meta["nbits"]) != meta["packing"]:
+    if _core.Quantizer.bit_to_packing.get(meta["nbits"]) != meta["packing"]:
         raise ValueError(f"codes of {meta['nbits']!r} bits are not packed as {meta['packing']}")
     rows, columns = _grouped_shape(meta)
     for name in ("scale", "zero"):
@@ -99,21 +101,18 @@ def _grouped_shape(meta: dict[str, Any]) -> tuple[int, int]:
     return (groups, size) if meta["axis"] == 1 else (size, groups)
 
 
-def _rebuild_linear(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
+def _set_up_linear(state: dict[str, Any], module: Any, skeleton: nn.Module | None) -> None:
     if skeleton is not None and not skeleton._parameters.keys() & {"weight", "W_q"}:
         raise ModelMismatchError(f"is a {type(skeleton).__name__} where an HQQLinear was saved")
-    if "forward" not in vars(HQQLinear):
+    if "forward" not in vars(type(module)):
         # The class has no forward until its first constructor call selects the process's backend.
-        HQQLinear.set_backend(HQQLinear.backend)
-    module: nn.Module = blank(HQQLinear)
-    vars(module).update(state["attributes"])
-    return module
+        module.set_backend(module.backend)
 
 
 def _finish_linear(state: dict[str, Any], module: Any) -> None:
     meta, codes = module.meta, module._parameters.get("W_q")
     rows, columns = _grouped_shape(meta)
-    word = Quantizer.unpack_view_dtype[meta["packing"]]
+    word = _core.Quantizer.unpack_view_dtype[meta["packing"]]
     require_tensor(codes, "W_q")
     require_tensor(
         codes.view(word) if meta["view_as_float"] else codes,
@@ -125,9 +124,7 @@ def _finish_linear(state: dict[str, Any], module: Any) -> None:
         require_tensor(module.bias, "bias", meta["shape"][:1])
     module.device = str(codes.device)
     if state["inference_patch"]:
-        from hqq.utils.patching import patch_hqq_inference
-
-        patch_hqq_inference(module, None)
+        _patching.patch_hqq_inference(module, None)
 
 
 # What quantize_model leaves on the model. HQQ and PEFT read it to tell that the model is quantized.
@@ -150,21 +147,20 @@ def _capture_model(module: nn.Module) -> Claim | None:
 def _finish_model(state: dict[str, Any], module: nn.Module) -> None:
     vars(module).update(hqq_quantized=True, linear_tags=state["linear_tags"])
     if state["hugging_face"]:
-        # Imported late, because this pulls in transformers and every optional backend.
-        from hqq.models.hf.base import AutoHQQHFModel
-
-        vars(module)["base_class"] = AutoHQQHFModel
+        vars(module)["base_class"] = _models.AutoHQQHFModel
 
 
 ADAPTER = Adapter(
     "hqq",
     [
-        ModuleType(
+        extended_class(
             "hqq.linear",
-            _capture_linear,
-            _rebuild_linear,
-            _finish_linear,
+            _core["HQQLinear"],
+            _ATTRIBUTES,
+            _claim_linear,
+            _set_up_linear,
             _check_linear,
+            finish=_finish_linear,
             strip=_strip_linear,
         ),
         ModuleType("hqq.model", _capture_model, finish=_finish_model),

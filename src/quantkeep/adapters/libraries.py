@@ -71,6 +71,20 @@ LIBRARIES = {
     "quark": Library("amd-quark", ("quark",)),
 }
 
+TESTED = {
+    "bitsandbytes": "0.50.2",
+    "compressed-tensors": "0.21.0",
+    "diffusers": "0.43.0",
+    "hqq": "0.2.8.post1",
+    "nvidia-modelopt": "0.49.0",
+    "optimum-quanto": "0.2.7",
+    "peft": "0.22.0",
+    "torch": "2.13.0",
+    "torchao": "0.18.0",
+    "transformers": "5.27.1",
+}
+"""The versions in constraints.txt, which a refusal names."""
+
 _BY_MODULE = {module: name for name, library in LIBRARIES.items() for module in library.modules}
 
 
@@ -98,6 +112,12 @@ def own_class(cls: type) -> type:
     """FSDP2 gives each module that it shards a subclass, which is no part of the architecture."""
     sharded = len(cls.__bases__) == 2 and cls.__bases__[0].__name__ == "FSDPModule"
     return cls.__bases__[1] if sharded else cls
+
+
+def qualified(cls: type) -> str:
+    """Name a class alike in all processes. A spawned one imports the script as ``__mp_main__``."""
+    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
+    return f"{module}.{cls.__qualname__}"
 
 
 @cache

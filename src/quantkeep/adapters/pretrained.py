@@ -3,19 +3,28 @@
 It takes no part in a forward. PEFT, the Trainer, ``dequantize`` and ``save_pretrained`` consult it.
 """
 
-import enum
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from torch import nn
 
+from quantkeep.adapters.protocol import object_class, present
+from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.tensors.types import ValueType, enum_type, record_type, require_known
+from quantkeep.tensors.types import ValueType, enum_type, is_class, record_type, require_known
 
-BITSANDBYTES_SETTINGS = (
+_torchao = Upstream(
+    "torchao.quantization",
+    "torchao.quantization.quantize_.workflows",
+    "torchao.quantization.quantize_.common.quantization_step",
+    "torchao.prototype.mx_formats.inference_workflow",
+    "torchao.prototype.quantization.int4",
+)
+_TORCHAO_CONFIG = Upstream("torchao.core.config")["AOBaseConfig"]
+
+_BITSANDBYTES_SETTINGS = (
     "_load_in_8bit",
     "_load_in_4bit",
     "llm_int8_threshold",
@@ -27,6 +36,8 @@ BITSANDBYTES_SETTINGS = (
     "bnb_4bit_compute_dtype",
     "bnb_4bit_quant_storage",
 )
+BITSANDBYTES = ("BitsAndBytesConfig", "BITS_AND_BYTES", _BITSANDBYTES_SETTINGS)
+"""The config, the method and the settings, which are the same in both libraries."""
 _FLAGS = (
     "is_quantized",
     "is_loaded_in_4bit",
@@ -42,9 +53,10 @@ class Quantizer:
     """One quantizer class and its config class, with the attributes that each may have."""
 
     tag: str
-    cls: type
-    config: type
-    method: enum.Enum
+    cls: Name
+    config: str
+    method: str
+    """Its member of ``QuantizationMethod``. That and the config are in the places of ``cls``."""
     settings: Collection[str]
     """The config's attributes."""
     attributes: Collection[str] = ()
@@ -61,7 +73,7 @@ class Quantizer:
 
     def _encode(self, quantizer: Any) -> dict[str, Any]:
         config = quantizer.quantization_config
-        if type(config) is not self.config:
+        if not Upstream(*self.cls.places)[self.config].is_class_of(config):
             raise UnsupportedError(_refusal(f"the config class {type(config).__name__}"))
         settings = _known_attributes(config, self.settings, ["quant_method"])
         attributes = _known_attributes(
@@ -75,15 +87,16 @@ class Quantizer:
         return {"config": settings, "quantizer": attributes}
 
     def _decode(self, state: dict[str, Any]) -> Any:
-        settings, attributes = dict(state["config"]), state["quantizer"]
-        require_known(settings, self.settings, f"A setting of {self.config.__name__}")
-        require_known(attributes, self._stored, f"An attribute of {self.cls.__name__}")
+        home, settings = Upstream(*self.cls.places), dict(state["config"])
+        attributes = state["quantizer"]
+        require_known(attributes, self._stored, f"An attribute of {self.cls.name}")
         if "quant_type" in settings:
             settings["quant_type"] = _decode_torchao(settings["quant_type"])
         # The constructors of configs look up strings in torch, so they are passed over.
-        config: Any = object.__new__(self.config)
-        vars(config).update(quant_method=self.method, **settings)
-        quantizer = self.cls(config)
+        config = object_class(self.config, home[self.config], self.settings).decode(settings)
+        # It comes first in a constructed config too, and the order shows when that is saved.
+        config.__dict__ = {"quant_method": home.QuantizationMethod[self.method]} | vars(config)
+        quantizer = self.cls.resolve()(config)
         vars(quantizer).update(attributes)
         return quantizer
 
@@ -91,7 +104,7 @@ class Quantizer:
 def _known_attributes(item: Any, names: Collection[str], others: Collection[str]) -> dict[str, Any]:
     if unknown := [repr(name) for name in vars(item) if name not in (*names, *others)]:
         raise UnsupportedError(_refusal(f"{listing(unknown)} of {type(item).__name__}"))
-    return {name: vars(item)[name] for name in names if name in vars(item)}
+    return present(item, names)
 
 
 def _refusal(what: str) -> str:
@@ -104,7 +117,7 @@ def _refusal(what: str) -> str:
 def capture_model(module: nn.Module, covered: Sequence[Quantizer]) -> dict[str, Any]:
     """Return the state of a model that has a quantizer."""
     quantizer = vars(module)["hf_quantizer"]
-    if not any(type(quantizer) is known.cls for known in covered):
+    if not any(known.cls.is_class_of(quantizer) for known in covered):
         raise UnsupportedError(_refusal(f"the quantizer {type(quantizer).__name__}"))
     flags = {name: bool(vars(module)[name]) for name in _FLAGS if name in vars(module)}
     return {"quantizer": quantizer, "flags": flags}
@@ -112,7 +125,7 @@ def capture_model(module: nn.Module, covered: Sequence[Quantizer]) -> dict[str, 
 
 def check_model(state: dict[str, Any], covered: Sequence[Quantizer]) -> None:
     require_known(state["flags"], _FLAGS, "A flag of a quantized model")
-    if not any(type(state["quantizer"]) is known.cls for known in covered):
+    if not any(known.cls.is_class_of(state["quantizer"]) for known in covered):
         raise ValueError(f"its quantizer is a {type(state['quantizer']).__name__}")
 
 
@@ -141,51 +154,29 @@ def unmark_layers(model: nn.Module) -> None:
 # are not value types, since those would make every quantized model depend on torchao.
 
 
-@cache
-def torchao_types() -> Mapping[str, ValueType]:
-    """The configs and their enums by stored name. The torchao adapter knows their other fields."""
-    from torchao import quantization as stable
-    from torchao.prototype.mx_formats import inference_workflow as microscaling
-    from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
-    from torchao.quantization.quantize_ import workflows
-    from torchao.quantization.quantize_.common.quantization_step import QuantizationStep
-
-    configs = (
-        stable.Float8DynamicActivationFloat8WeightConfig,
-        stable.Float8WeightOnlyConfig,
-        stable.FqnToConfig,
-        stable.Int4WeightOnlyConfig,
-        stable.Int8DynamicActivationInt8WeightConfig,
-        stable.Int8DynamicActivationIntxWeightConfig,
-        stable.Int8StaticActivationInt8WeightConfig,
-        stable.Int8WeightOnlyConfig,
-        stable.IntxWeightOnlyConfig,
-        microscaling.MXDynamicActivationMXWeightConfig,
-        microscaling.NVFP4DynamicActivationNVFP4WeightConfig,
-        microscaling.NVFP4WeightOnlyConfig,
-        PrototypeInt4WeightOnlyConfig,
-    )
-    enums = (
-        workflows.Float8PackingFormat,
-        workflows.Int4ChooseQParamsAlgorithm,
-        workflows.Int4PackingFormat,
-        workflows.IntxChooseQParamsAlgorithm,
-        workflows.IntxPackingFormat,
-        QuantizationStep,
-    )
-    types = [record_type(cls.__name__, cls) for cls in configs]
-    types += [enum_type(cls.__name__, cls) for cls in enums]
-    return {item.tag: item for item in types}
+_TORCHAO_CONFIGS = (
+    *("Float8DynamicActivationFloat8WeightConfig", "Float8WeightOnlyConfig", "FqnToConfig"),
+    *("Int4WeightOnlyConfig", "PrototypeInt4WeightOnlyConfig"),
+    *("Int8DynamicActivationInt8WeightConfig", "Int8DynamicActivationIntxWeightConfig"),
+    *("Int8StaticActivationInt8WeightConfig", "Int8WeightOnlyConfig", "IntxWeightOnlyConfig"),
+    "MXDynamicActivationMXWeightConfig",
+    *("NVFP4DynamicActivationNVFP4WeightConfig", "NVFP4WeightOnlyConfig"),
+)
+_TORCHAO_ENUMS = (
+    *("Float8PackingFormat", "Int4PackingFormat", "IntxPackingFormat"),
+    *("Int4ChooseQParamsAlgorithm", "IntxChooseQParamsAlgorithm", "QuantizationStep"),
+)
+TORCHAO_TYPES = {name: record_type(name, _torchao[name]) for name in _TORCHAO_CONFIGS}
+TORCHAO_TYPES |= {name: enum_type(name, _torchao[name]) for name in _TORCHAO_ENUMS}
+"""The configs and their enums by stored name. The torchao adapter knows their other fields."""
 
 
 def _encode_torchao(value: Any) -> tuple[str, Any]:
     """Pair a value with its name in the table, or with ``dict``, ``ordered`` or ``plain``."""
-    from torchao.core.config import AOBaseConfig
-
-    known = torchao_types().get(type(value).__name__)
-    if known is not None and known.cls is type(value):
+    known = TORCHAO_TYPES.get(type(value).__name__)
+    if known is not None and is_class(type(value), known.cls):
         return known.tag, _encode_torchao(known.encode(value))
-    if isinstance(value, AOBaseConfig):
+    if _TORCHAO_CONFIG.is_base_of(value):
         raise UnsupportedError(_refusal(f"the torchao config {type(value).__name__}"))
     if isinstance(value, dict):
         kind = "ordered" if isinstance(value, OrderedDict) else "dict"
@@ -200,5 +191,5 @@ def _decode_torchao(stored: tuple[str, Any]) -> Any:
     if name in ("dict", "ordered"):
         items = {key: _decode_torchao(item) for key, item in body.items()}
         return items if name == "dict" else OrderedDict(items)
-    require_known([name], torchao_types(), "A torchao config")
-    return torchao_types()[name].decode(_decode_torchao(body))
+    require_known([name], TORCHAO_TYPES, "A torchao config")
+    return TORCHAO_TYPES[name].decode(_decode_torchao(body))

@@ -1,14 +1,24 @@
 """What an adapter is made of."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from quantkeep.tensors.layer import Layer
-from quantkeep.tensors.types import TensorType, ValueType, require_known
+from quantkeep.tensors.types import (
+    Named,
+    TensorType,
+    ValueType,
+    field_names,
+    is_class,
+    record_type,
+    require_known,
+    resolved,
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,8 @@ class ModuleType:
     stays, claimed hooks and all that is internal are removed, and so are the claimed attributes of
     a type without ``rebuild``.
     """
+    cls: type | Named | None = None
+    """The class that ``rebuild`` makes, if it is always the same. A load looks for it first."""
 
 
 @dataclass(frozen=True)
@@ -92,43 +104,106 @@ def blank(cls: type[nn.Module]) -> Any:
     return module
 
 
-def float_module(cls: type[nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
-    """Construct a float module for ``strip``, without memory or random numbers for its weights."""
-    with torch.device("meta"):
-        return cls(*args, **kwargs)
+def present(holder: Any, names: Collection[str]) -> dict[str, Any]:
+    """Return those of the attributes that an instance has, in the order that they are stored in."""
+    return {name: vars(holder)[name] for name in names if name in vars(holder)}
 
 
 def module_class(
     tag: str,
-    cls: type[nn.Module],
-    attributes: Collection[str],
+    cls: type[nn.Module] | Named,
+    attributes: Collection[str] | re.Pattern[str],
     *,
     ignored: Collection[str] = (),
     layers: Callable[[Any], Mapping[str, Layer]] | None = None,
     transparent: Collection[str] = (),
     more: Callable[[Any], Mapping[str, Any]] | None = None,
     strip: Callable[[Any], nn.Module | None] | None = None,
+    check: Callable[[Any], None] | None = None,
+    setup: Callable[[Any, Any, Any], None] | None = None,
+    finish: Callable[[Any, Any], None] | None = None,
 ) -> ModuleType:
     """Describe a class whose whole state is its tensors, its children and these attributes.
 
-    ``ignored`` attributes, such as caches, are dropped. ``more`` returns further fields of the
-    ``Claim``. Subclasses are not claimed.
+    ``attributes`` are names, or a pattern for them. ``ignored`` ones, such as caches, are dropped.
+    ``more`` returns further fields of the ``Claim``. ``check`` adds to the check of the names, and
+    ``setup`` receives the state, the new module and the skeleton's. Subclasses are not claimed.
     """
 
-    def capture(module: nn.Module) -> Claim | None:
-        if type(module) is not cls:
-            return None
-        state = {name: vars(module)[name] for name in attributes if name in vars(module)}
-        found = layers(module) if layers else {}
-        rest = more(module) if more else {}
-        return Claim(state, [*attributes, *ignored], layers=found, transparent=transparent, **rest)
+    def among(held: Collection[str]) -> Collection[str]:
+        if isinstance(attributes, re.Pattern):
+            return sorted(filter(attributes.fullmatch, map(str, held)))
+        return attributes
 
-    def check(state: dict[str, Any]) -> None:
-        require_known(state, attributes, f"An attribute of {tag}")
+    def capture(module: nn.Module) -> Claim | None:
+        if not is_class(type(module), cls):
+            return None
+        names, found = among(vars(module)), layers(module) if layers else {}
+        claim = Claim(present(module, names), [*names, *ignored], (), found, transparent)
+        return replace(claim, **more(module)) if more else claim
+
+    def check_all(state: dict[str, Any]) -> None:
+        require_known(state, among(state), f"An attribute of {tag}")
+        if check:
+            check(state)
 
     def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
-        module: nn.Module = blank(cls)
-        vars(module).update({name: state[name] for name in attributes if name in state})
+        module: nn.Module = blank(resolved(cls))
+        vars(module).update({name: state[name] for name in among(state) if name in state})
+        if setup:
+            setup(state, module, skeleton)
         return module
 
-    return ModuleType(tag, capture, rebuild, check=check, strip=strip)
+    return ModuleType(tag, capture, rebuild, finish, check_all, strip=strip, cls=cls)
+
+
+def extended_class(
+    tag: str,
+    cls: Named,
+    attributes: Collection[str],
+    claim_rest: Callable[[Any], Claim],
+    setup: Callable[[Any, Any, Any], None] = lambda state, module, skeleton: None,
+    check: Callable[[Any], None] = lambda state: None,
+    **steps: Any,
+) -> ModuleType:
+    """A ``module_class`` that stores more: ``{"attributes": ..., **claim_rest(module).state}``.
+
+    ``steps`` are further fields of the ``ModuleType``.
+    """
+    plain: Any = module_class(tag, cls, attributes)
+
+    def capture(module: nn.Module) -> Claim | None:
+        if (claim := plain.capture(module)) is None:
+            return None
+        rest = claim_rest(module)
+        state = {"attributes": claim.state} | (rest.state or {})
+        return replace(rest, state=state, attributes=[*attributes, *rest.attributes])
+
+    def check_all(state: dict[str, Any]) -> None:
+        plain.check(state["attributes"])
+        check(state)
+
+    def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
+        setup(state, module := plain.rebuild(state["attributes"], skeleton), skeleton)
+        return module
+
+    return ModuleType(tag, capture, rebuild, check=check_all, cls=cls, **steps)
+
+
+def object_class(tag: str, cls: Named, attributes: Collection[str] | None = None) -> ValueType:
+    """The twin of ``module_class`` for other objects, which also passes the constructor over.
+
+    Without ``attributes``, the class is a dataclass and each of its fields must be stored.
+    """
+
+    def decode(state: dict[str, Any]) -> Any:
+        make = cls.resolve()
+        names = field_names(make) if attributes is None else attributes
+        require_known(state, names, f"An attribute of {make.__name__}")
+        item = object.__new__(make)
+        vars(item).update({k: state[k] for k in names if k in state or attributes is None})
+        return item
+
+    if attributes is None:
+        return replace(record_type(tag, cls), decode=decode)
+    return ValueType(tag, cls, lambda item: present(item, attributes), decode)

@@ -6,15 +6,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from optimum import quanto
-from optimum.quanto.tensor.packed import PackedTensor
-from optimum.quanto.tensor.weights.qbits import WeightQBitsTensor
-from optimum.quanto.tensor.weights.qbytes import WeightQBytesTensor
-from optimum.quanto.tensor.weights.tinygemm.packed import TinyGemmPackedTensor
-from optimum.quanto.tensor.weights.tinygemm.qbits import TinyGemmWeightQBitsTensor
 from torch import nn
 
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, float_module, module_class
+from quantkeep.adapters.float_modules import LINEAR, float_module, linear_or_embedding
+from quantkeep.adapters.protocol import (
+    Adapter,
+    Claim,
+    ModuleType,
+    module_class,
+    object_class,
+    present,
+)
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors import int4_layout
 from quantkeep.tensors.layer import Layer
@@ -22,7 +25,16 @@ from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.storage import inner_tensors
 from quantkeep.tensors.types import Flat, TensorType, ValueType, require_known, require_tensor
 
+_quanto = Upstream("optimum.quanto", "optimum.quanto.tensor.packed")
+_weights = Upstream("optimum.quanto.tensor.weights.qbits", "optimum.quanto.tensor.weights.qbytes")
+_gemm = Upstream(
+    "optimum.quanto.tensor.weights.tinygemm.packed", "optimum.quanto.tensor.weights.tinygemm.qbits"
+)
+
 _Flattened = tuple[dict[str, torch.Tensor], Any]
+_HQQ_OPTIMIZER = ("lp_norm", "beta", "kappa", "iters", "verbose")
+_LAYER_NORM = ("normalized_shape", "eps", "elementwise_affine")
+_CONV2D = (*nn.Conv2d.__constants__, "transposed", "_reversed_padding_repeated_twice")
 
 
 def _scheme(qtype: Any, group_size: int | None) -> str:
@@ -68,7 +80,9 @@ def _bytes(flat: Flat) -> torch.Tensor:
     if scale.numel() != (1 if axis is None else flat.shape[axis]):
         raise ValueError(f"_scale has shape {list(scale.shape)}, which does not fit axis {axis}")
     activations = flat.context["activation_qtype"]
-    return WeightQBytesTensor(qtype, axis, flat.shape, flat.strides, data, scale, activations)
+    return _weights.WeightQBytesTensor(
+        qtype, axis, flat.shape, flat.strides, data, scale, activations
+    )
 
 
 def _bits(flat: Flat) -> torch.Tensor:
@@ -81,13 +95,15 @@ def _bits(flat: Flat) -> torch.Tensor:
         groups = data.shape[-1]
     if not scale.numel() == shift.numel() == groups:
         raise ValueError(f"_scale and _shift must each have {groups} values")
-    return WeightQBitsTensor(qtype, axis, group_size, flat.shape, flat.strides, data, scale, shift)
+    return _weights.WeightQBitsTensor(
+        qtype, axis, group_size, flat.shape, flat.strides, data, scale, shift
+    )
 
 
 def _packed(flat: Flat) -> torch.Tensor:
     bits, (rows, *rest) = flat.context["bits"], flat.shape
     require_tensor(flat.parts["_data"], "_data", [math.ceil(rows * bits / 8), *rest], torch.uint8)
-    return PackedTensor(flat.parts["_data"], bits, flat.shape, flat.strides)
+    return _quanto.PackedTensor(flat.parts["_data"], bits, flat.shape, flat.strides)
 
 
 def _flatten_tinygemm(tensor: Any) -> _Flattened:
@@ -110,23 +126,15 @@ def _tinygemm(flat: Flat) -> torch.Tensor:
         )
     if flat.context["layout"] is not None:
         codes = int4_layout.to_native(codes.view(rows, columns // 2), flat.context["layout"])
-    data = TinyGemmPackedTensor(codes, flat.shape, flat.strides)
-    return TinyGemmWeightQBitsTensor(
-        quanto.qint4, 0, group_size, flat.shape, flat.strides, data, scale_shift
+    data = _gemm.TinyGemmPackedTensor(codes, flat.shape, flat.strides)
+    return _gemm.TinyGemmWeightQBitsTensor(
+        _quanto.qint4, 0, group_size, flat.shape, flat.strides, data, scale_shift
     )
 
 
 def _qtype(name: str) -> Any:
-    require_known([name], quanto.qtypes, "A quanto type")
-    return quanto.qtypes[name]
-
-
-def _optimizer(name: str, cls: type, settings: tuple[str, ...] = ()) -> ValueType:
-    def decode(state: dict[str, Any]) -> Any:
-        require_known(state, settings, f"A setting of {cls.__name__}")
-        return cls(**state)
-
-    return ValueType(f"quanto.{name}", cls, lambda it: {k: vars(it)[k] for k in settings}, decode)
+    require_known([name], _quanto.qtypes, "A quanto type")
+    return _quanto.qtypes[name]
 
 
 # Modules.
@@ -136,7 +144,7 @@ def _uses_tinygemm(module: Any) -> bool:
     """Whether quanto repacks this weight for torch's int4 kernel, which rounds its shifts."""
     weight = module.weight
     kind = (module.weight_qtype, module.weight_group_size, weight.dtype, weight.ndim)
-    if kind != (quanto.qint4, 128, torch.bfloat16, 2):
+    if kind != (_quanto.qint4, 128, torch.bfloat16, 2):
         return False
     if weight.is_cuda:
         return bool(torch.version.cuda) and torch.cuda.get_device_capability(weight.device)[0] >= 8
@@ -149,9 +157,9 @@ def _unfrozen_layers(module: Any) -> dict[str, Layer]:
     weight, qtype, group_size = module.weight, module.weight_qtype, module.weight_group_size
     scheme = "fake " + _scheme(qtype, group_size)
     layer = partial(Layer, scheme, weight.shape, weight.dtype, {"weight": weight})
-    if type(module.optimizer) is quanto.AbsmaxOptimizer and qtype.bits == 8:
+    if _quanto["AbsmaxOptimizer"].is_class_of(module.optimizer) and qtype.bits == 8:
         return {"weight": layer("quanto.fake_absmax", {"code_type": dtype_name(qtype.dtype)})}
-    if type(module.optimizer) is quanto.MaxOptimizer and qtype.bits < 8:
+    if _quanto["MaxOptimizer"].is_class_of(module.optimizer) and qtype.bits < 8:
         settings = {"bits": qtype.bits, "group_size": group_size}
         midpoint = {"midpoint": _uses_tinygemm(module)}
         return {"weight": layer("quanto.fake_minmax", settings | midpoint)}
@@ -159,28 +167,21 @@ def _unfrozen_layers(module: Any) -> dict[str, Layer]:
     return {"weight": layer(dequantize=lambda: module.qweight.dequantize())}
 
 
-def _float_linear(module: Any) -> nn.Module:
-    return float_module(nn.Linear, module.in_features, module.out_features, module.bias is not None)
-
-
 def _float_layer_norm(module: Any) -> nn.Module:
-    settings = (module.normalized_shape, module.eps, module.elementwise_affine)
-    return float_module(nn.LayerNorm, *settings, bias=module.bias is not None)
+    return float_module(nn.LayerNorm, **present(module, _LAYER_NORM), bias=module.bias is not None)
 
 
 def _float_conv2d(module: Any) -> nn.Module:
-    settings = {name: vars(module)[name] for name in nn.Conv2d.__constants__}
+    settings = present(module, nn.Conv2d.__constants__)
     del settings["output_padding"]
     return float_module(nn.Conv2d, **settings, bias=module.bias is not None)
 
 
-def _module(
-    name: str, cls: type[nn.Module], strip: Callable[[Any], nn.Module], *settings: str
-) -> ModuleType:
+def _module(name: str, cls: str, strip: Callable[[Any], nn.Module], *settings: str) -> ModuleType:
     quantization = ("weight_qtype", "weight_group_size", "activation_qtype", "optimizer", "name")
     return module_class(
         f"quanto.{name}",
-        cls,
+        _quanto[cls],
         settings + quantization,
         layers=_unfrozen_layers,
         more=lambda module: {"internal": ("input_scale", "output_scale")},
@@ -190,7 +191,7 @@ def _module(
 
 def _capture_hooks(module: Any) -> Claim | None:
     """Calibration removes some output hooks, and only their absence tells which."""
-    if not isinstance(module, quanto.QModuleMixin):
+    if not _quanto["QModuleMixin"].is_base_of(module):
         return None
     live = module._forward_pre_hooks.keys() | module._forward_hooks.keys()
     handles = module._quantize_hooks
@@ -216,47 +217,35 @@ ADAPTER = Adapter(
     [
         TensorType(
             "quanto.bytes",
-            WeightQBytesTensor,
+            _weights["WeightQBytesTensor"],
             describe=partial(_layer, encoding="quanto.bytes"),
             flatten=_flattener("qtype", "axis", "activation_qtype"),
             unflatten=_bytes,
         ),
         TensorType(
             "quanto.bits",
-            WeightQBitsTensor,
+            _weights["WeightQBitsTensor"],
             describe=_describe_bits,
             flatten=_flattener("qtype", "axis", "_group_size"),
             unflatten=_bits,
         ),
         TensorType(
             "quanto.tinygemm",
-            TinyGemmWeightQBitsTensor,
+            _gemm["TinyGemmWeightQBitsTensor"],
             describe=_describe_tinygemm,
             flatten=_flatten_tinygemm,
             unflatten=_tinygemm,
         ),
-        TensorType("quanto.packed", PackedTensor, flatten=_flattener("bits"), unflatten=_packed),
-        ValueType("quanto.qtype", quanto.qtype, lambda qtype: qtype.name, _qtype),
-        _optimizer("absmax", quanto.AbsmaxOptimizer),
-        _optimizer("max", quanto.MaxOptimizer),
-        _optimizer("hqq", quanto.HqqOptimizer, ("lp_norm", "beta", "kappa", "iters", "verbose")),
-        _module("linear", quanto.QLinear, _float_linear, "in_features", "out_features"),
-        _module(
-            "layer_norm",
-            quanto.QLayerNorm,
-            _float_layer_norm,
-            "normalized_shape",
-            "eps",
-            "elementwise_affine",
+        TensorType(
+            "quanto.packed", _quanto["PackedTensor"], flatten=_flattener("bits"), unflatten=_packed
         ),
-        _module(
-            "conv2d",
-            quanto.QConv2d,
-            _float_conv2d,
-            *nn.Conv2d.__constants__,
-            "transposed",
-            "_reversed_padding_repeated_twice",
-        ),
+        ValueType("quanto.qtype", _quanto["qtype"], lambda qtype: qtype.name, _qtype),
+        object_class("quanto.absmax", _quanto["AbsmaxOptimizer"], ()),
+        object_class("quanto.max", _quanto["MaxOptimizer"], ()),
+        object_class("quanto.hqq", _quanto["HqqOptimizer"], _HQQ_OPTIMIZER),
+        _module("linear", "QLinear", linear_or_embedding, *LINEAR),
+        _module("layer_norm", "QLayerNorm", _float_layer_norm, *_LAYER_NORM),
+        _module("conv2d", "QConv2d", _float_conv2d, *_CONV2D),
         ModuleType(
             "quanto.hooks",
             _capture_hooks,

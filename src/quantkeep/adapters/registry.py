@@ -4,11 +4,12 @@ import importlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
-from quantkeep.adapters.libraries import LIBRARIES, class_libraries, installed_version
+from quantkeep.adapters.libraries import LIBRARIES, class_libraries, installed_version, qualified
 from quantkeep.adapters.protocol import Adapter, ModuleType
-from quantkeep.errors import LibraryError, UnsupportedError, UntrustedError, UsageError, listing
+from quantkeep.adapters.upstream import Name, unavailable
+from quantkeep.errors import UnsupportedError, UntrustedError, UsageError, listing
 from quantkeep.tensors.native import QUANTIZED
-from quantkeep.tensors.types import TensorType, ValueType, natural_value_type
+from quantkeep.tensors.types import TensorType, ValueType, is_class, natural_value_type
 
 _Type = TypeVar("_Type", TensorType, ValueType, ModuleType)
 _BY_NAME = "class:"
@@ -50,6 +51,7 @@ class Registry:
         self._packages: dict[str, str] = {}
         self._by_tag: dict[str, Any] = {QUANTIZED.tag: QUANTIZED}
         self._by_class: dict[type, Any] = {}
+        self._class_types: list[TensorType | ValueType] = []
         self.module_types: list[ModuleType] = []
         self._used = {"torch"}
         for name, adapter in _registered.items():
@@ -61,10 +63,10 @@ class Registry:
         if name in self._packages or library is None or library.adapter is None:
             return
         try:
-            module = importlib.import_module(f"quantkeep.adapters.{library.adapter}")
+            importlib.import_module(library.modules[0])
         except (ImportError, AttributeError) as error:
-            raise LibraryError(self._cannot_import(library.package, error)) from error
-        self._add(name, module.ADAPTER)
+            raise unavailable(library.modules[0], library.package, error, self._saved) from error
+        self._add(name, importlib.import_module(f"quantkeep.adapters.{library.adapter}").ADAPTER)
 
     def _add(self, name: str, adapter: Adapter) -> None:
         self._packages[name] = adapter.package
@@ -73,16 +75,7 @@ class Registry:
             if isinstance(item, ModuleType):
                 self.module_types.append(item)
             else:
-                self._by_class.setdefault(item.cls, item)
-
-    def _cannot_import(self, package: str, error: Exception) -> str:
-        saved, installed = self._saved.get(package), installed_version(package)
-        wanted = f"{package}=={saved.partition('+')[0]}" if saved else package
-        found = f"{installed} is installed" if installed else "it is not installed"
-        needs = (
-            f"The checkpoint was saved with {package} {saved}" if saved else f"This needs {package}"
-        )
-        return f"{needs}, but {found} ({error}). Run `pip install {wanted}`."
+                self._class_types.append(item)
 
     # Saving
 
@@ -96,7 +89,9 @@ class Registry:
     def _known(self, cls: type, kind: type[_Type]) -> _Type | None:
         for name in sorted(class_libraries(cls)):
             self.activate(name)
-        found = self._by_class.get(cls)
+        # Only hits are remembered, as an adapter that is activated later may know the class.
+        rows = (item for item in self._class_types if is_class(cls, item.cls))
+        found = self._by_class[cls] = self._by_class.get(cls) or next(rows, None)
         if not isinstance(found, kind):
             return None
         self.note(found.tag)
@@ -125,6 +120,8 @@ class Registry:
     def _find(self, tag: str, kind: type[_Type]) -> _Type | None:
         self.activate(tag.partition(".")[0])
         found = self._by_tag.get(tag)
+        if isinstance(row := getattr(found, "cls", None), Name):
+            row.resolve(self._saved)  # So the audit refuses a missing class before any change.
         if cls := self._trusted.get(tag.replace(":__mp_main__.", ":__main__.")):
             flattens = hasattr(cls, "__tensor_unflatten__")
             found = TensorType(tag, cls) if flattens else natural_value_type(tag, cls)
@@ -176,6 +173,4 @@ class Registry:
 
 
 def _class_tag(cls: type) -> str:
-    # A spawned process imports the main script under another name.
-    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
-    return f"{_BY_NAME}{module}.{cls.__qualname__}"
+    return _BY_NAME + qualified(cls)

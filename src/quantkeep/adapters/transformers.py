@@ -7,29 +7,23 @@ import copy
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.quantizers import HfQuantizer, auto
-from transformers.utils import quantization_config as configs
 
 from quantkeep.adapters import pretrained
-from quantkeep.adapters.pretrained import Quantizer
+from quantkeep.adapters.pretrained import BITSANDBYTES, Quantizer
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 
-_METHODS = configs.QuantizationMethod
-_BITSANDBYTES = (
-    configs.BitsAndBytesConfig,
-    _METHODS.BITS_AND_BYTES,
-    pretrained.BITSANDBYTES_SETTINGS,
-)
+_home = Upstream("transformers.quantizers.auto", "transformers.utils.quantization_config")
+_models = Upstream("transformers")
 _QUANTIZERS = (
-    Quantizer("transformers.bitsandbytes_4bit", auto.Bnb4BitHfQuantizer, *_BITSANDBYTES),
-    Quantizer("transformers.bitsandbytes_8bit", auto.Bnb8BitHfQuantizer, *_BITSANDBYTES),
+    Quantizer("transformers.bitsandbytes_4bit", _home["Bnb4BitHfQuantizer"], *BITSANDBYTES),
+    Quantizer("transformers.bitsandbytes_8bit", _home["Bnb8BitHfQuantizer"], *BITSANDBYTES),
     Quantizer(
         "transformers.torchao",
-        auto.TorchAoHfQuantizer,
-        configs.TorchAoConfig,
-        _METHODS.TORCHAO,
+        _home["TorchAoHfQuantizer"],
+        "TorchAoConfig",
+        "TORCHAO",
         settings=(
             "quant_type",
             "modules_to_not_convert",
@@ -41,16 +35,16 @@ _QUANTIZERS = (
     ),
     Quantizer(
         "transformers.quanto",
-        auto.QuantoHfQuantizer,
-        configs.QuantoConfig,
-        _METHODS.QUANTO,
+        _home["QuantoHfQuantizer"],
+        "QuantoConfig",
+        "QUANTO",
         settings=("weights", "activations", "modules_to_not_convert"),
     ),
     Quantizer(
         "transformers.compressed_tensors",
-        auto.CompressedTensorsHfQuantizer,
-        configs.CompressedTensorsConfig,
-        _METHODS.COMPRESSED_TENSORS,
+        _home["CompressedTensorsHfQuantizer"],
+        "CompressedTensorsConfig",
+        "COMPRESSED_TENSORS",
         settings=("quantization_config", "dequantize", "use_optimized_inference"),
         attributes=("use_fp8_kernel",),
         scratch=("compressor",),
@@ -60,7 +54,7 @@ _QUANTIZERS = (
 
 def _capture(module: Any) -> Claim | None:
     quantizer = vars(module).get("hf_quantizer")
-    if not isinstance(quantizer, HfQuantizer):
+    if not _home["HfQuantizer"].is_base_of(quantizer):
         return None
     state = pretrained.capture_model(module, _QUANTIZERS)
     if getattr(quantizer, "use_fp8_kernel", False):
@@ -77,7 +71,7 @@ def _own_configs(model: nn.Module) -> None:
     """A model holds the very config that it was built from, and so may other, float models."""
     copies: dict[int, Any] = {}
     for module in model.modules():
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+        if isinstance(config := vars(module).get("config"), _models.PreTrainedConfig):
             vars(module)["config"] = copy.deepcopy(config, copies)
 
 
@@ -86,7 +80,7 @@ def _finish(state: dict[str, Any], model: Any) -> None:
     _own_configs(model)
     model.config.quantization_config = state["quantizer"].quantization_config
     for module in model.modules():
-        if isinstance(module, PreTrainedModel):
+        if isinstance(module, _models.PreTrainedModel):
             module.config._is_quantized = True  # Some models choose a dtype or a kernel by it.
     if state["tied"] is not None:
         # A quantizer may untie the head, and the next tie_weights must not undo that.
@@ -97,7 +91,7 @@ def _strip(model: Any) -> None:
     pretrained.unmark_layers(model)
     _own_configs(model)
     for module in model.modules():
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+        if isinstance(config := vars(module).get("config"), _models.PreTrainedConfig):
             for name in ("quantization_config", "_is_quantized", "_pre_quantization_dtype"):
                 vars(config).pop(name, None)
     # These undo the quantizer's own loading steps, and save_pretrained would run them on floats.

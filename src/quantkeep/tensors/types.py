@@ -14,6 +14,21 @@ from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.storage import inner_tensors
 
 
+class Named(Protocol):
+    """A library's class by its name, which is imported only when it is needed."""
+
+    def resolve(self) -> Any: ...
+    def matches(self, live: Any) -> bool: ...
+
+
+def resolved(cls: type | Named) -> Any:
+    return cls if isinstance(cls, type) else cls.resolve()
+
+
+def is_class(live: type, cls: type | Named) -> bool:
+    return live is cls if isinstance(cls, type) else cls.matches(live)
+
+
 class Flat(NamedTuple):
     """A tensor subclass in pieces, with the outer tensor's geometry."""
 
@@ -30,7 +45,7 @@ class TensorType:
 
     tag: str
     """The name in checkpoints. It must never change."""
-    cls: type
+    cls: type | Named
     check: Callable[[Flat], None] | None = None
     """Raises ``ValueError`` if the parts do not fit each other. Runs before ``unflatten``."""
     describe: Callable[[Any], Layer | None] | None = None
@@ -50,7 +65,7 @@ class TensorType:
             self.check(flat)
         if self.unflatten:
             return self.unflatten(flat)
-        cls: Any = self.cls
+        cls = resolved(self.cls)
         return cls.__tensor_unflatten__(flat.parts, flat.context, flat.shape, flat.strides)
 
 
@@ -60,7 +75,7 @@ class ValueType:
 
     tag: str
     """The name in checkpoints. It must never change."""
-    cls: type
+    cls: type | Named
     encode: Callable[[Any], Any]
     """Returns plain data, which may hold tensors and instances of other value types."""
     decode: Callable[[Any], Any]
@@ -93,30 +108,39 @@ def require_tensor(
         raise ValueError(f"{what} has dtype {tensor.dtype}, not {listing(dtypes)}")
 
 
-def enum_type(tag: str, cls: type[enum.Enum]) -> ValueType:
+def enum_type(tag: str, cls: type[enum.Enum] | Named) -> ValueType:
     """Store an enum's members by name."""
 
     def decode(name: str) -> enum.Enum:
-        require_known([name], cls.__members__, f"A member of {tag}")
-        return cls[name]
+        require_known([name], resolved(cls).__members__, f"A member of {tag}")
+        return resolved(cls)[name]
 
     return ValueType(tag, cls, lambda member: member.name, decode)
 
 
+def field_names(cls: Any) -> Collection[str]:
+    return (
+        [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else cls._fields
+    )
+
+
 def record_type(tag: str, cls: Any) -> ValueType:
     """Store a dataclass or a named tuple by its fields, and rebuild it by its constructor."""
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    names = [field.name for field in fields] if dataclasses.is_dataclass(cls) else cls._fields
-    derived = [field.name for field in fields if not field.init]
+
+    def encode(record: Any) -> dict[str, Any]:
+        return {name: getattr(record, name) for name in field_names(type(record))}
 
     def decode(values: dict[str, Any]) -> Any:
-        require_known(values, names, f"A field of {tag}")
-        record = cls(**{name: value for name, value in values.items() if name not in derived})
+        make: Any = resolved(cls)
+        require_known(values, field_names(make), f"A field of {tag}")
+        fields = dataclasses.fields(make) if dataclasses.is_dataclass(make) else ()
+        derived = [field.name for field in fields if not field.init]
+        record = make(**{name: value for name, value in values.items() if name not in derived})
         for name in derived:
             object.__setattr__(record, name, values[name])
         return record
 
-    return ValueType(tag, cls, lambda item: {name: getattr(item, name) for name in names}, decode)
+    return ValueType(tag, cls, encode, decode)
 
 
 def natural_value_type(tag: str, cls: type) -> ValueType | None:

@@ -14,18 +14,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.export._unlift import GuardsFn
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from quantkeep.adapters.fx.names import require
 from quantkeep.adapters.protocol import Claim, ModuleType
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import require_known
 
 Guard = tuple[str, Any]
 """A message and a condition: a literal, ``["input", position]`` or ``[function, *conditions]``."""
 
+_HOLDER = Upstream("torch.export._unlift")["GuardsFn"]
 _FAILED = "Guard failed: "
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
@@ -80,13 +81,14 @@ def _evaluate(condition: Any, inputs: Sequence[Any]) -> Any:
 
 
 def encode_guards(module: GraphModule) -> list[Guard] | None:
-    child = module._modules.get("_guards_fn")
-    if type(child) is not GuardsFn:
+    child: Any = module._modules.get("_guards_fn")
+    if not _HOLDER.is_class_of(child):
         return None
     forward = vars(child).get("_old_forward", child.forward)
     if isinstance(forward, _Interpreter):
         return forward.guards
     # Export keeps no source, but each message in the compiled function spells out its condition.
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/export/_unlift.py
     cells = [cell.cell_contents for cell in getattr(forward, "__closure__", None) or ()]
     compiled = [f for f in [forward, *cells] if isinstance(f, types.FunctionType)]
     texts = [text for f in compiled for text in f.__code__.co_consts if isinstance(text, str)]
@@ -155,22 +157,22 @@ def check_guards(guards: list[Guard]) -> None:
 
 
 def install_guards(module: nn.Module, guards: list[Guard]) -> None:
-    child = module._modules.get("_guards_fn")
-    require(type(child) is GuardsFn, "The holder of guards", type(child).__name__)
+    child: Any = module._modules.get("_guards_fn")
+    require(_HOLDER.is_class_of(child), "The holder of guards", type(child).__name__)
     vars(child)["forward"] = _Interpreter(guards)
 
 
 def _capture(module: nn.Module) -> Claim | None:
     """The conditions speak of the parent's arguments, so they are part of the parent's state."""
-    if type(module) is not GuardsFn:
+    if not _HOLDER.is_class_of(module):
         return None
     return Claim(attributes=["forward", "_is_impure"], scaffold=True)
 
 
 def _rebuild(state: None, skeleton: nn.Module | None) -> nn.Module:
-    module = GuardsFn()
+    module = _HOLDER.resolve()()
     vars(module)["_is_impure"] = True  # Nothing uses its result, yet it is not dead code.
     return module
 
 
-GUARDS = ModuleType("fx.guards", _capture, _rebuild)
+GUARDS = ModuleType("fx.guards", _capture, _rebuild, cls=_HOLDER)

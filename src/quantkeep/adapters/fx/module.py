@@ -5,20 +5,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.ao.quantization.fx._lower_to_native_backend import (
-    ORIGINAL_WEIGHTS_LOOKUP,
-    _load_packed_weight,
-    _save_packed_weight,
-)
 from torch.fx import Graph, GraphModule
 
 from quantkeep.adapters.fx import graph, guards, layers, observed, packed, paths
 from quantkeep.adapters.fx.names import require, require_path
 from quantkeep.adapters.protocol import Claim, ModuleType
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError, UntrustedError
 
 State = dict[str, Any]
 
+_lowering = Upstream("torch.ao.quantization.fx._lower_to_native_backend")
 _PRESERVED = "_user_preserved_attributes"
 _PLAIN = (type(None), bool, int, float, str, torch.Tensor)
 
@@ -69,6 +66,7 @@ def _state(module: GraphModule) -> State:
         raise UnsupportedError("it was edited after its code was generated. Call recompile()")
     preserved = module.meta.get(_PRESERVED)
     own = {name: value for name, value in vars(module).items() if name not in _reserved()}
+    kept = {*(preserved or ()), _lowering["ORIGINAL_WEIGHTS_LOOKUP"].find()}
     attrs = module.meta.get(observed.KEY)
     return {
         "class_name": type(module).__name__,
@@ -76,11 +74,7 @@ def _state(module: GraphModule) -> State:
         "guards": guards.encode_guards(module),
         "observed": attrs and observed.encode_observed(attrs),
         "preserved": preserved and list(preserved),
-        "attributes": {
-            name: value
-            for name, value in own.items()
-            if isinstance(value, _PLAIN) or name in {*(preserved or ()), ORIGINAL_WEIGHTS_LOOKUP}
-        },
+        "attributes": {k: v for k, v in own.items() if isinstance(v, _PLAIN) or k in kept},
         "packed": {
             name: packed.unpack(value)
             for name, value in own.items()
@@ -93,9 +87,8 @@ def _state(module: GraphModule) -> State:
 
 def _packing_hooks(module: nn.Module) -> list[int]:
     """``convert_fx`` adds a pair of hooks that put packed weights into the state dict."""
-    hooks = [*module._state_dict_hooks.items(), *module._load_state_dict_pre_hooks.items()]
-    ours = (_save_packed_weight, _load_packed_weight)
-    return [key for key, hook in hooks if getattr(hook, "hook", hook) in ours]
+    saving = _lowering["_save_packed_weight"].keys_in(module._state_dict_hooks)
+    return saving + _lowering["_load_packed_weight"].keys_in(module._load_state_dict_pre_hooks)
 
 
 def _constants(module: GraphModule) -> dict[str, torch.Tensor]:
@@ -145,8 +138,8 @@ def _rebuild(state: State, skeleton: nn.Module | None) -> nn.Module:
     if state["observed"] is not None:
         module.meta[observed.KEY] = observed.decode_observed(state["observed"], skeleton)
     if state["packing_hooks"]:
-        module._register_state_dict_hook(_save_packed_weight)
-        module.register_load_state_dict_pre_hook(_load_packed_weight)
+        module._register_state_dict_hook(_lowering._save_packed_weight)
+        module.register_load_state_dict_pre_hook(_lowering._load_packed_weight)
     return module
 
 

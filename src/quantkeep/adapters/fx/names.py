@@ -1,4 +1,8 @@
-"""The names and literals that a stored graph may put into generated source."""
+"""The names and literals that a stored graph may put into generated source.
+
+``CodeGen._gen_python_code`` writes them into a string that is then run:
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/fx/graph.py
+"""
 
 import keyword
 import re

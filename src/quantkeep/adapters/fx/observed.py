@@ -5,18 +5,22 @@ name and found again among torch's own or the skeleton's. A name found in neithe
 which matches nothing, as no module of that class is left to match.
 """
 
+import importlib
 from collections import OrderedDict
 from functools import cache
 from typing import Any
 
 from torch import nn
-from torch.ao import quantization
-from torch.ao.nn import intrinsic, qat
-from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
-from torch.ao.quantization.fx.utils import ObservedGraphModuleAttrs
 
 from quantkeep.adapters.fx import targets
-from quantkeep.adapters.fx.signature import qualified
+from quantkeep.adapters.libraries import qualified
+from quantkeep.adapters.upstream import Upstream
+
+_ao = Upstream(
+    "torch.ao.quantization",
+    "torch.ao.quantization.fx.custom_config",
+    "torch.ao.quantization.fx.utils",
+)
 
 KEY = "_observed_graph_module_attrs"
 
@@ -40,7 +44,8 @@ _CUSTOM = (
 
 @cache
 def _torch_classes() -> dict[str, Any]:
-    packages = (nn, intrinsic, intrinsic.qat, qat, qat.dynamic, quantization)
+    places = ("nn.intrinsic", "nn.intrinsic.qat", "nn.qat", "nn.qat.dynamic", "quantization")
+    packages = [nn, *(importlib.import_module(f"torch.ao.{place}") for place in places)]
     found = [value for package in packages for value in vars(package).values()]
     return {qualified(cls): cls for cls in [*found, type(None)] if isinstance(cls, type)}
 
@@ -51,7 +56,7 @@ def _name(key: Any) -> str | None:
     return targets.name_of(key) or qualified(key if hasattr(key, "__qualname__") else type(key))
 
 
-def encode_observed(attrs: ObservedGraphModuleAttrs) -> dict[str, Any]:
+def encode_observed(attrs: Any) -> dict[str, Any]:
     mapping = attrs.qconfig_mapping
     by_order = mapping.module_name_object_type_order_qconfigs
     return {
@@ -70,23 +75,23 @@ def encode_observed(attrs: ObservedGraphModuleAttrs) -> dict[str, Any]:
     }
 
 
-def decode_observed(stored: dict[str, Any], skeleton: nn.Module | None) -> ObservedGraphModuleAttrs:
+def decode_observed(stored: dict[str, Any], skeleton: nn.Module | None) -> Any:
+    mapping = _ao.QConfigMapping().set_global(stored["global"])
     classes = {type(module) for module in skeleton.modules()} if skeleton is not None else ()
     known = {qualified(cls): cls for cls in classes} | _torch_classes() | targets.functions()
 
     def find(name: str) -> Any:
         return known.get(name, name)
 
-    mapping = quantization.QConfigMapping().set_global(stored["global"])
     mapping.module_name_regex_qconfigs = OrderedDict(stored["by_regex"])
     mapping.module_name_qconfigs = OrderedDict(stored["by_name"])
     for name, qconfig in stored["by_type"]:
         mapping.set_object_type(find(name), qconfig)
     for path, name, at, qconfig in stored["by_order"]:
         mapping.set_module_name_object_type_order(path, find(name), at, qconfig)
-    custom = PrepareCustomConfig()
+    custom = _ao.PrepareCustomConfig()
     vars(custom).update({name: stored["custom"][name] for name in _CUSTOM})
-    return ObservedGraphModuleAttrs(
+    return _ao.ObservedGraphModuleAttrs(
         node_name_to_scope={k: (path, find(name)) for k, (path, name) in stored["scopes"].items()},
         prepare_custom_config=custom,
         qconfig_mapping=mapping,

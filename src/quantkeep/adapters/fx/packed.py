@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from quantkeep.adapters.torch_ao.packed import pack_convolution, pack_linear
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import require_known, require_tensor
 
@@ -41,22 +42,13 @@ def check_packed(stored: dict[str, Any]) -> None:
     require_tensor(weight, "A packed weight", None, torch.qint8, *halves)
     if weight.ndim != _RANKS[kind]:
         raise ValueError(f"a packed {kind} weight has shape {list(weight.shape)}")
-    outputs = weight.shape[1] * stored["groups"] if stored.get("transposed") else weight.shape[0]
     if stored["bias"] is not None:
-        require_tensor(stored["bias"], "A packed bias", [outputs], torch.float32)
-    if kind != "linear" and (stored["groups"] < 1 or weight.shape[0] % stored["groups"]):
-        raise ValueError(f"a packed {kind} weight cannot have {stored['groups']} groups")
+        require_tensor(stored["bias"], "A packed bias", None, torch.float32)
 
 
 def pack(stored: dict[str, Any]) -> Any:
-    ops, kind, weight, bias = torch.ops.quantized, stored["kind"], stored["weight"], stored["bias"]
-    if kind == "linear":
-        return (ops.linear_prepack if weight.is_quantized else ops.linear_prepack_fp16)(
-            weight, bias
-        )
-    stride, padding, output_padding, dilation = (stored[name] for name in _GEOMETRY)
-    if stored["transposed"]:
-        prepack = ops.conv_transpose2d_prepack if kind == "conv2d" else ops.conv_transpose3d_prepack
-        return prepack(weight, bias, stride, padding, output_padding, dilation, stored["groups"])
-    prepack = ops.conv2d_prepack if kind == "conv2d" else ops.conv3d_prepack
-    return prepack(weight, bias, stride, padding, dilation, stored["groups"])
+    """Eager mode's routines check the sizes. Its stored form differs in these two details."""
+    if stored["kind"] != "linear":
+        return pack_convolution(stored | {"transpose": stored["transposed"]})
+    weight = stored["weight"]
+    return pack_linear(stored | {"weight": weight if weight.is_quantized else weight.half()})

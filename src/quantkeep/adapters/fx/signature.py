@@ -7,23 +7,22 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch.fx.graph import CodeGen, _PyTreeCodeGen, _PyTreeInfo
+from torch.fx.graph import CodeGen
 from torch.utils import _pytree as pytree
 
 from quantkeep.adapters.fx.names import require, require_identifier, require_variable
+from quantkeep.adapters.libraries import qualified
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import require_known
+
+_graph = Upstream("torch.fx.graph")
 
 _TYPES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (torch.Tensor, bool, int, float, str, type(None), list, tuple, dict)
 }
 _CONTAINERS = (tuple, list, dict, OrderedDict)
-
-
-def qualified(cls: type) -> str:
-    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
-    return f"{module}.{cls.__qualname__}"
 
 
 def encode_annotation(annotation: Any) -> list[Any] | None:
@@ -43,10 +42,12 @@ def decode_annotation(stored: list[Any]) -> Any:
     return generic[tuple(map(decode_annotation, rest))] if rest else generic
 
 
-def encode_codegen(codegen: CodeGen) -> dict[str, Any] | None:
-    if type(codegen) not in (CodeGen, _PyTreeCodeGen) or codegen._body_transformer:
+def encode_codegen(codegen: Any) -> dict[str, Any] | None:
+    """An exported graph works on flat tensors, and its generator adds the code that nests them."""
+    nested = _graph["_PyTreeCodeGen"].is_class_of(codegen)
+    if not (nested or type(codegen) is CodeGen) or codegen._body_transformer:
         raise UnsupportedError("it has a code generator of its own. Set torch.fx.CodeGen()")
-    if not isinstance(codegen, _PyTreeCodeGen):
+    if not nested:
         return None
     names, inputs, outputs = codegen.pytree_info
     return {
@@ -68,7 +69,7 @@ def decode_codegen(stored: dict[str, Any] | None) -> CodeGen:
         for key in inputs.child(1).context:
             require_identifier(key, "A keyword argument")
     outputs = stored["outputs"] and _decode_tree(stored["outputs"])
-    return _PyTreeCodeGen(_PyTreeInfo(names, inputs, outputs))
+    return _graph._PyTreeCodeGen(_graph._PyTreeInfo(names, inputs, outputs))
 
 
 def _encode_tree(spec: pytree.TreeSpec) -> list[Any] | str:

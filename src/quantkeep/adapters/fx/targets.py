@@ -1,6 +1,5 @@
 """The tables of what a stored graph may call: computations on tensors and numbers, nothing else."""
 
-import importlib
 import math
 import operator
 import re
@@ -9,11 +8,14 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the quantized_decomposed operators.
-from torch._higher_order_ops import wrap
-from torch.fx._symbolic_trace import _assert_is_none
 
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.tensors.types import require_known
+
+# Importing either of these two registers its operators with torch.
+_DECOMPOSED = Upstream("torch.ao.quantization.fx._decomposed")["quantized_decomposed_lib"]
+_TORCHAO_OPERATORS = Upstream("torchao.quantization.quant_primitives")["quantize_affine"]
+_private = Upstream("torch._higher_order_ops.wrap", "torch.fx._symbolic_trace")
 
 
 def _words(text: str) -> frozenset[str]:
@@ -74,6 +76,7 @@ _BUILTINS = (abs, bool, divmod, float, getattr, int, len, max, min, pow, round, 
 @cache
 def _operators() -> dict[str, tuple[str, ...]]:
     """Map ``torch.ops.aten.add.Tensor`` and ``torch.ops.aten.add`` to their paths in torch.ops."""
+    _DECOMPOSED.find()
     found: dict[str, list[str]] = {f"torchao::{name}": ["default"] for name in _TORCHAO}
     refused = set()
     for full_name in torch._C._dispatch_get_all_op_names():
@@ -121,11 +124,11 @@ def _python_functions() -> Iterator[tuple[str, Any]]:
     yield from ((f"operator.{name}", vars(operator)[name]) for name in sorted(_OPERATORS))
     yield from ((f"math.{name}", value) for name, value in vars(math).items() if name[0] != "_")
     yield from ((f"builtins.{function.__name__}", function) for function in _BUILTINS)
-    yield "torch.fx.assert_is_none", _assert_is_none
+    yield "torch.fx.assert_is_none", _private["_assert_is_none"].find()
     # These call a subgraph, which is a child module and is checked as one.
-    higher = torch.ops.higher_order
-    for control in (wrap.wrap_with_set_grad_enabled, wrap.wrap_with_autocast, higher.cond):
-        yield f"torch.ops.higher_order.{control.name()}", control
+    for name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+        yield f"torch.ops.higher_order.{name}", _private[name].find()
+    yield "torch.ops.higher_order.cond", torch.ops.higher_order.cond
 
 
 @cache
@@ -162,5 +165,5 @@ def function(name: str) -> Any:
         return functions()[name]
     path = _operators()[name]
     if path[0] == "torchao":
-        importlib.import_module("torchao.quantization.quant_primitives")
+        _TORCHAO_OPERATORS.resolve()
     return operator.attrgetter(".".join(path))(torch.ops)

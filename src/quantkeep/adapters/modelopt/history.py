@@ -1,15 +1,18 @@
 """The modes that were applied to a model, which ``mtq.compress`` and ``mto.save`` go on from."""
 
+from collections.abc import Callable
 from typing import Any
 
-from modelopt.torch.quantization.mode import CalibrateModeRegistry
 from torch import nn
 
 from quantkeep.adapters.modelopt import quantizers, weights
 from quantkeep.adapters.protocol import Claim, ModuleType
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.container.local_paths import without_local_paths
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import require_known
+
+_mode = Upstream("modelopt.torch.quantization.mode")
 
 _MODES, _VERSION = "_modelopt_state", "_modelopt_state_version"
 _QUANTIZING = ("quantize", "auto_quantize", "real_quantize")
@@ -20,7 +23,7 @@ _STRUCTURE = ("_pytorch_state_metadata", "num_quantizers", "is_sequential_quanti
 
 
 def _known_modes() -> list[str]:
-    return [*_QUANTIZING, *CalibrateModeRegistry._name2descriptor]
+    return [*_QUANTIZING, *_mode.CalibrateModeRegistry._name2descriptor]
 
 
 class _Pool:
@@ -41,30 +44,18 @@ class _Pool:
         return self._positions[key]
 
 
-def _encode_metadata(metadata: dict[str, Any], pool: _Pool) -> dict[str, Any]:
-    encoded = dict(metadata)
+def _recoded(metadata: Any, snapshot: Callable[[Any], Any], packing: Callable[[Any], Any]) -> Any:
+    """Copy a mode's metadata, with each snapshot and each weight's packing encoded or decoded."""
+    result = dict(metadata)
     for key in _SNAPSHOTS:
         if key in metadata:
-            encoded[key] = {path: pool.add(snapshot) for path, snapshot in metadata[key].items()}
+            result[key] = {path: snapshot(item) for path, item in metadata[key].items()}
     if _PACKED in metadata:
-        encoded[_PACKED] = {
-            path: packed | {"metadata": weights.encode_packing(packed["metadata"])}
+        result[_PACKED] = {
+            path: packed | {"metadata": packing(packed["metadata"])}
             for path, packed in metadata[_PACKED].items()
         }
-    return encoded
-
-
-def _decode_metadata(encoded: dict[str, Any], snapshots: list[dict[str, Any]]) -> dict[str, Any]:
-    metadata = dict(encoded)
-    for key in _SNAPSHOTS:
-        if key in encoded:
-            metadata[key] = {path: dict(snapshots[at]) for path, at in encoded[key].items()}
-    if _PACKED in encoded:
-        metadata[_PACKED] = {
-            path: packed | {"metadata": weights.decode_packing(packed["metadata"])}
-            for path, packed in encoded[_PACKED].items()
-        }
-    return metadata
+    return result
 
 
 def _capture(model: nn.Module) -> Claim | None:
@@ -79,7 +70,7 @@ def _capture(model: nn.Module) -> Claim | None:
                 "restored. Export that mode and call ModeloptStateManager.remove_state before "
                 "quantizing, or use mto.save."
             )
-        metadata = _encode_metadata(state["metadata"], pool)
+        metadata = _recoded(state["metadata"], pool.add, weights.encode_packing)
         config = without_local_paths(state["config"])
         modes.append({"mode": mode, "config": config, "metadata": metadata})
     history = {"version": attributes[_VERSION][0], "modes": modes, "snapshots": pool.entries}
@@ -96,10 +87,12 @@ def _check(history: dict[str, Any]) -> None:
 def _finish(history: dict[str, Any], model: nn.Module) -> None:
     snapshots = [entry | quantizers.decode_settings(entry) for entry in history["snapshots"]]
     vars(model)[_VERSION] = [history["version"]]
-    vars(model)[_MODES] = [
-        (m["mode"], {"config": m["config"], "metadata": _decode_metadata(m["metadata"], snapshots)})
-        for m in history["modes"]
-    ]
+    vars(model)[_MODES] = modes = []
+    for mode in history["modes"]:
+        metadata = _recoded(
+            mode["metadata"], lambda at: dict(snapshots[at]), weights.decode_packing
+        )
+        modes.append((mode["mode"], {"config": mode["config"], "metadata": metadata}))
 
 
 TYPES = [ModuleType("modelopt.history", _capture, finish=_finish, check=_check)]

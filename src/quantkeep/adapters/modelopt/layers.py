@@ -12,14 +12,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from modelopt.torch.quantization.nn import SequentialQuantizer, TensorQuantizer
-from modelopt.torch.quantization.nn.modules.quant_linear import SVDQuantLinear
-from modelopt.torch.quantization.qtensor import QTensorWrapper
 from torch import nn
 
 from quantkeep.adapters.modelopt import activations, weights
+from quantkeep.adapters.modelopt.quantizers import QUANTIZER, SEQUENCE
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.layer import Layer
+
+SVD_LINEAR = Upstream("modelopt.torch.quantization.nn.modules.quant_linear")["SVDQuantLinear"]
 
 _Parts = dict[str, torch.Tensor]
 _Encoded = tuple[str, _Parts, dict[str, Any]]
@@ -38,7 +39,7 @@ def quantizer_names(module: nn.Module) -> list[str]:
     return [
         name
         for name, child in module._modules.items()
-        if name.endswith(("_quantizer", "_quantizers")) or isinstance(child, TensorQuantizer)
+        if name.endswith(("_quantizer", "_quantizers")) or QUANTIZER.is_base_of(child)
     ]
 
 
@@ -48,11 +49,8 @@ def _holder(module: nn.Module, name: str) -> Any:
 
 
 def _slabs(holder: Any) -> _Slabs:
-    members = holder if isinstance(holder, nn.ModuleList) else [holder]
-    return [
-        [q for q in (m if isinstance(m, SequentialQuantizer) else [m]) if _matters(q)]
-        for m in members
-    ]
+    members: Any = holder if isinstance(holder, nn.ModuleList) else [holder]
+    return [[q for q in (m if SEQUENCE.is_base_of(m) else [m]) if _matters(q)] for m in members]
 
 
 def _quantizes(quantizer: Any) -> bool:
@@ -65,7 +63,7 @@ def _rotates(quantizer: Any) -> bool:
 
 def _matters(quantizer: Any) -> bool:
     """Even a disabled quantizer smooths and rotates."""
-    return isinstance(quantizer, TensorQuantizer) and bool(
+    return QUANTIZER.is_base_of(quantizer) and bool(
         _quantizes(quantizer)
         or quantizer.pre_quant_scale is not None
         or quantizer.rotate_is_enabled
@@ -76,7 +74,7 @@ def _activation_quantizers(module: Any) -> Iterator[Any]:
     of_weights = [_holder(module, name) for name in module._parameters]
     for name in quantizer_names(module):
         if (holder := module._modules[name]) is not None and holder not in of_weights:
-            yield from (q for q in holder.modules() if isinstance(q, TensorQuantizer))
+            yield from (q for q in holder.modules() if QUANTIZER.is_base_of(q))
 
 
 def is_calibrated(module: nn.Module) -> bool:
@@ -130,6 +128,7 @@ def _block(quantizer: Any, shape: Sequence[int], grid: torch.Tensor | None) -> l
 
 
 def _stage(quantizer: Any, shape: Sequence[int]) -> dict[str, Any] | None:
+    """Describe one quantizer for ``modelopt.fake``, unless it does more than scale and round."""
     settings, bits = quantizer._block_sizes or {}, quantizer._num_bits
     if (
         quantizer.pre_quant_scale is not None
@@ -206,7 +205,7 @@ def _through(quantizers: list[Any], weight: torch.Tensor) -> torch.Tensor:
 
 
 def _ask_modelopt(
-    weight: torch.Tensor,
+    weight: Any,
     slabs: _Slabs,
     *,
     stacked: bool,
@@ -232,7 +231,7 @@ def _ask_modelopt(
             f"Cannot dequantize a weight on {weight.device}, because ModelOpt cannot compute it "
             f"there: {error} Its dynamic block formats need CUDA, or mtq.compress."
         ) from error
-    dtype = weight.metadata["dtype"] if isinstance(weight, QTensorWrapper) else weight.dtype
+    dtype = weight.metadata["dtype"] if weights.WRAPPER.is_base_of(weight) else weight.dtype
     if residual:
         values = values + residual[1] @ residual[0]
     if smoothing is not None:
@@ -245,18 +244,23 @@ def _ask_modelopt(
 
 def _residual(module: Any) -> list[torch.Tensor]:
     """Return the two factors that SVDQuant took out of a weight before it quantized the rest."""
-    if not isinstance(module, SVDQuantLinear) or not module._not_sequential_quantizers():
+    if not SVD_LINEAR.is_base_of(module) or not module._not_sequential_quantizers():
         return []
     factors = [module.weight_quantizer.svdquant_lora_a, module.weight_quantizer.svdquant_lora_b]
     return [] if any(factor is None for factor in factors) else factors
 
 
 def _layer(module: Any, name: str, weight: Any, transposed: bool) -> Layer | None:
+    """Return ``None`` for a weight that is the float model's as it stands.
+
+    Smoothing multiplies the input's columns, so the float weight takes that factor on. A rotation
+    of the input has no such place, and its layer gets neither an encoding nor a function.
+    """
     holder = _holder(module, name)
     if holder is None:
         return None
     slabs, stacked = _slabs(holder), isinstance(holder, nn.ModuleList)
-    shape, dtype, packed = weight.shape, weight.dtype, isinstance(weight, QTensorWrapper)
+    shape, dtype, packed = weight.shape, weight.dtype, weights.WRAPPER.is_base_of(weight)
     active = [q for slab in slabs for q in slab]
     labels = dict.fromkeys(f"{_element(q)} {_granularity(q)}" for q in active if _quantizes(q))
     scheme = "fake " + ", ".join(labels) if labels else "float"

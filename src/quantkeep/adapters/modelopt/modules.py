@@ -4,27 +4,29 @@ import contextlib
 import io
 from typing import Any
 
-from modelopt.torch.opt.dynamic import DynamicModule
-from modelopt.torch.quantization.compress import RealQuantModuleRegistry
-from modelopt.torch.quantization.conversion import SVDQuantModuleRegistry, register
-from modelopt.torch.quantization.nn import QuantModule, QuantModuleRegistry
-from modelopt.torch.quantization.nn.modules.quant_linear import RealQuantLinear, SVDQuantLinear
-from modelopt.torch.quantization.plugins.attention import register_attention_for_kv_quant
-from modelopt.torch.quantization.plugins.custom import register_custom_model_plugins_on_the_fly
 from torch import nn
 
 from quantkeep.adapters.libraries import class_libraries, library_of
 from quantkeep.adapters.modelopt import layers, weights
-from quantkeep.adapters.protocol import Claim, ModuleType
+from quantkeep.adapters.protocol import Claim, ModuleType, present
+from quantkeep.adapters.upstream import Upstream, key_of
 from quantkeep.errors import ModelMismatchError, UnsupportedError
 from quantkeep.tensors.types import require_known
 
-# The conversions that may follow the first, each with the registry that derives its classes.
-_STAGES: dict[str, tuple[type, Any]] = {
-    "svdquant": (SVDQuantLinear, SVDQuantModuleRegistry),
-    "compress": (RealQuantLinear, RealQuantModuleRegistry),
+_MTQ = "modelopt.torch.quantization"
+_nn = Upstream(f"{_MTQ}.nn", f"{_MTQ}.nn.modules.quant_linear")
+_conversion = Upstream(f"{_MTQ}.conversion", f"{_MTQ}.compress")
+_plugins = Upstream(
+    f"{_MTQ}.plugins.custom", f"{_MTQ}.plugins.attention", f"{_MTQ}.plugins.huggingface"
+)
+_DYNAMIC = Upstream("modelopt.torch.opt.dynamic")["DynamicModule"]
+
+# The conversions that may follow the first, and the registries that derive their classes.
+_STAGES = {"svdquant": layers.SVD_LINEAR, "compress": _nn["RealQuantLinear"]}
+_REGISTRIES = {
+    "svdquant": _conversion["SVDQuantModuleRegistry"],
+    "compress": _conversion["RealQuantModuleRegistry"],
 }
-_STAGE_NAMES = {mixin: name for name, (mixin, _) in _STAGES.items()}
 
 _FLAGS = ("_use_real_quant_gemm", "_if_calib", "_moe_calib_experts_ratio", "_model_dtype")
 _FROM_SETUP = (
@@ -42,8 +44,12 @@ _TRAINING_CHOICES = ("inplace", "momentum", "sparse", "scale_grad_by_freq")
 
 
 def _lineage(module: Any) -> tuple[type, list[type]]:
-    """Return the float class, and the class that each conversion mixed into it."""
-    if not isinstance(module, DynamicModule):
+    """Return the float class, and the class that each conversion mixed into it.
+
+    Each conversion derives a class whose first base is its mixin, and notes the class before.
+    See ``DynamicModule.convert`` in ModelOpt's ``modelopt/torch/opt/dynamic.py``.
+    """
+    if not _DYNAMIC.is_base_of(module):
         return type(module), []
     classes: list[type] = [*module._dm_attribute_manager._og_cls_all, type(module)]
     return classes[0], [cls.__bases__[0] for cls in classes[1:]]
@@ -84,7 +90,7 @@ def _is_patched(module: nn.Module) -> bool:
 
 
 def _capture(module: Any) -> Claim | None:
-    if not isinstance(module, QuantModule):
+    if not _nn["QuantModule"].is_base_of(module):
         return None
     origin, (wrapper, *later) = _lineage(module)
     what = f"Cannot save a {type(module).__name__}:"
@@ -93,7 +99,8 @@ def _capture(module: Any) -> Claim | None:
             f"{what} ModelOpt converted a {origin.__module__}.{origin.__name__}, which a float "
             "model cannot supply. Quantize first and add adapters afterwards, or merge them."
         )
-    if wrapper is not _wrapper_of(origin) or any(mixin not in _STAGE_NAMES for mixin in later):
+    stages = [key_of(mixin, _STAGES) for mixin in later]
+    if wrapper is not _wrapper_of(origin) or None in stages:
         raise UnsupportedError(
             f"{what} ModelOpt changed it for more than quantization, as sparsity and tensor "
             "parallelism do. Export that change first, then quantize."
@@ -106,9 +113,9 @@ def _capture(module: Any) -> Claim | None:
     state = {
         "class": origin.__name__,
         "wrapper": wrapper.__name__,
-        "stages": [_STAGE_NAMES[mixin] for mixin in later],
+        "stages": stages,
         "settings": _settings(module),
-        "flags": {name: vars(module)[name] for name in _FLAGS if name in vars(module)},
+        "flags": present(module, _FLAGS),
     }
     attributes = {*_FLAGS, *_made_by_modelopt(module)}
     return Claim(
@@ -123,7 +130,7 @@ def _capture(module: Any) -> Claim | None:
 
 def _made_by_modelopt(module: Any) -> list[str]:
     """Name the attributes that converting makes again, and the caches that a forward fills."""
-    caches = _GEMM_CACHES if isinstance(module, RealQuantLinear) else ()
+    caches = _GEMM_CACHES if _STAGES["compress"].is_base_of(module) else ()
     return [*_FROM_SETUP, *_FORWARDS, *caches, *module._dm_attribute_manager.attr_keys()]
 
 
@@ -135,33 +142,32 @@ def _check(state: dict[str, Any]) -> None:
 
 
 def _derived_class(origin: type) -> Any:
-    cls = QuantModuleRegistry[origin]
+    cls = _nn.QuantModuleRegistry[origin]
     # ModelOpt turns a Conv1D into a Linear, by a transposing copy that the saved weight has had.
     is_conv1d = cls.__bases__[0].__name__ == "_QuantConv1D"
-    return QuantModuleRegistry[nn.Linear] if is_conv1d else cls
+    return _nn.QuantModuleRegistry[nn.Linear] if is_conv1d else cls
 
 
 def _wrapper_of(origin: type) -> type | None:
-    return _derived_class(origin).__bases__[0] if origin in QuantModuleRegistry else None
+    return _derived_class(origin).__bases__[0] if origin in _nn.QuantModuleRegistry else None
 
 
 def _discover(module: nn.Module) -> None:
     """Let ModelOpt recognize attention and expert classes, as ``mtq.quantize`` does first."""
     cls = type(module)
-    if cls in QuantModuleRegistry and not hasattr(module, "num_experts"):
+    if cls in _nn.QuantModuleRegistry and not hasattr(module, "num_experts"):
         return
     with contextlib.redirect_stdout(io.StringIO()):  # It announces each class.
         # For experts, this also moves the config to an implementation that ModelOpt intercepts.
-        register_custom_model_plugins_on_the_fly(module)
-        if cls not in QuantModuleRegistry and cls.__name__.endswith("Attention"):
-            # This plugin needs transformers, and by itself acts only on a whole model.
-            from modelopt.torch.quantization.plugins.huggingface import _QUANT_ATTENTION_WRAPPERS
-
-            fitting = (w for w in _QUANT_ATTENTION_WRAPPERS if w.is_compatible_attention(cls))
+        _plugins.register_custom_model_plugins_on_the_fly(module)
+        if cls not in _nn.QuantModuleRegistry and cls.__name__.endswith("Attention"):
+            # By itself, the plugin for transformers acts only on a whole model.
+            wrappers = _plugins._QUANT_ATTENTION_WRAPPERS
+            fitting = (w for w in wrappers if w.is_compatible_attention(cls))
             if wrapper := next(fitting, None):
-                register(cls, wrapper)
+                _conversion.register(cls, wrapper)
             else:
-                register_attention_for_kv_quant(cls)
+                _plugins.register_attention_for_kv_quant(cls)
 
 
 def _revert(module: Any) -> None:
@@ -201,7 +207,7 @@ def _convert(module: Any, state: dict[str, Any]) -> None:
         vars(module).update(in_features=module.nx, out_features=module.nf)
     cls.convert(module)
     for stage in state["stages"]:
-        mixin, registry = _STAGES[stage]
+        mixin, registry = _STAGES[stage].resolve(), _REGISTRIES[stage].resolve()
         if type(module) not in registry:
             registry.register({type(module): type(module).__name__})(mixin)
         registry.convert(module)
@@ -216,14 +222,14 @@ def _rebuild(state: dict[str, Any], module: Any) -> nn.Module:
     for name, value in _settings(module).items():
         if (saved := state["settings"].get(name, value)) != value:
             raise ModelMismatchError(f"has {name}={value!r} where {saved!r} was saved")
-    wanted = [state["wrapper"], *(_STAGES[stage][0].__name__ for stage in state["stages"])]
+    wanted = [state["wrapper"], *(_STAGES[stage].name for stage in state["stages"])]
     if [mixin.__name__ for mixin in mixins] != wanted:
         if mixins:
             _revert(module)
         _convert(module, state)
     # Whatever an earlier state of this module left must not outlive it.
     attributes = vars(module)
-    for name in (*_FLAGS, *(_GEMM_CACHES if isinstance(module, RealQuantLinear) else ())):
+    for name in (*_FLAGS, *(_GEMM_CACHES if _STAGES["compress"].is_base_of(module) else ())):
         attributes.pop(name, None)
     attributes.update({name: state["flags"][name] for name in _FLAGS if name in state["flags"]})
     return module

@@ -4,24 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from modelopt.torch.quantization import calib
-from modelopt.torch.quantization.config import RotateConfig
-from modelopt.torch.quantization.nn.modules import tensor_quantizer
-from modelopt.torch.quantization.nn.modules.quant_linear import SVDQuantTensorQuantizer
-from modelopt.torch.quantization.utils import shared_input
 from torch import nn
 
-from quantkeep.adapters.protocol import Claim, ModuleType, blank, module_class
+from quantkeep.adapters.protocol import Claim, ModuleType, blank, module_class, object_class
+from quantkeep.adapters.upstream import Upstream, key_of
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import ValueType, require_known
 
-_CLASSES: dict[str, type[nn.Module]] = {
-    "plain": tensor_quantizer.TensorQuantizer,
-    "hard_disabled": tensor_quantizer.HardDisabledTensorQuantizer,
-    "static_block": tensor_quantizer.StaticBlockScaleQuantizer,
-    "svd": SVDQuantTensorQuantizer,
+_MTQ = "modelopt.torch.quantization"
+_nn = Upstream(f"{_MTQ}.nn.modules.tensor_quantizer", f"{_MTQ}.nn.modules.quant_linear")
+_calib = Upstream(f"{_MTQ}.calib")
+_shared = Upstream(f"{_MTQ}.utils.shared_input")
+_ROTATION = Upstream(f"{_MTQ}.config")["RotateConfig"]
+QUANTIZER, SEQUENCE = _nn["TensorQuantizer"], _nn["SequentialQuantizer"]
+
+_CLASSES = {
+    "plain": QUANTIZER,
+    "hard_disabled": _nn["HardDisabledTensorQuantizer"],
+    "static_block": _nn["StaticBlockScaleQuantizer"],
+    "svd": _nn["SVDQuantTensorQuantizer"],
 }
-_CLASS_NAMES = {cls: name for name, cls in _CLASSES.items()}
 
 SETTINGS = (
     # From the config.
@@ -43,7 +45,7 @@ SETTINGS = (
 """The only attributes that a checkpoint may set on a quantizer, besides its calibrators."""
 
 _RUNTIME = ("_calibrator", "_bias_calibrator", "_quantizer_cache")
-_TIE_HOOK = shared_input._clone_tied_buffers_for_serialization
+_TIE_HOOK = _shared["_clone_tied_buffers_for_serialization"]
 
 
 def encode_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,48 +70,33 @@ def decode_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 # Calibrators. They keep their statistics, and a later calibration continues from them.
 
 
-def _calibrator_type(name: str, cls: type, *own: str) -> ValueType:
-    fields = ("_num_bits", "_axis", "_unsigned", *own)
-
-    def encode(calibrator: Any) -> dict[str, Any]:
-        return {field: vars(calibrator)[field] for field in fields if field in vars(calibrator)}
-
-    def decode(state: dict[str, Any]) -> Any:
-        require_known(state, fields, f"An attribute of {cls.__name__}")
-        calibrator: Any = object.__new__(cls)
-        vars(calibrator).update(state)
-        return calibrator
-
-    return ValueType(f"modelopt.{name}_calibrator", cls, encode, decode)
+_STATISTICS = {
+    "max": ("_track_amax", "_amaxs", "_calib_amax"),
+    "histogram": ("_num_bins", "_skip_zeros", "_calib_bin_edges", "_calib_hist", "_torch_hist"),
+    "bias": ("_calib_bias", "_calib_max", "_calib_min", "_cnt", "_method"),
+}
+_CALIBRATORS = {name: _calib[f"{name.title()}Calibrator"] for name in _STATISTICS}
 
 
-_CALIBRATORS = [
-    _calibrator_type("max", calib.MaxCalibrator, "_track_amax", "_amaxs", "_calib_amax"),
-    _calibrator_type(
-        "histogram",
-        calib.HistogramCalibrator,
-        *("_num_bins", "_skip_zeros", "_calib_bin_edges", "_calib_hist", "_torch_hist"),
-    ),
-    _calibrator_type(
-        "bias", calib.BiasCalibrator, "_calib_bias", "_calib_max", "_calib_min", "_cnt", "_method"
-    ),
-]
-_CALIBRATOR_CLASSES = {item.cls for item in _CALIBRATORS}
+def _calibrator_type(name: str) -> ValueType:
+    fields = ("_num_bits", "_axis", "_unsigned", *_STATISTICS[name])
+    return object_class(f"modelopt.{name}_calibrator", _CALIBRATORS[name], fields)
 
 
 def _calibrator(quantizer: Any) -> tuple[Any, bool]:
     """Return the calibrator to store, and whether its running maximum is the quantizer's amax."""
     calibrator = quantizer._calibrator
     cls = type(calibrator)
-    only_maximum = cls is calib.MaxCalibrator and not calibrator._track_amax
+    only_maximum = _CALIBRATORS["max"].matches(cls) and not calibrator._track_amax
     # It usually is, and with one amax for each block a second copy would be sizable.
     if only_maximum and _same(calibrator._calib_amax, quantizer._buffers.get("_amax")):
         return cls(calibrator._num_bits, calibrator._axis, calibrator._unsigned), True
-    if calibrator is None or cls in _CALIBRATOR_CLASSES:
+    if calibrator is None or key_of(cls, _CALIBRATORS):
         return calibrator, False
-    if isinstance(calibrator, calib.MseCalibrator) and not quantizer._if_calib:
+    if _calib["MseCalibrator"].is_base_of(calibrator) and not quantizer._if_calib:
         # A finished search leaves its closures behind. The next search installs new ones.
-        return calib.MaxCalibrator(quantizer._num_bits, quantizer._axis, quantizer._unsigned), False
+        settings = quantizer._num_bits, quantizer._axis, quantizer._unsigned
+        return _calib.MaxCalibrator(*settings), False
     raise UnsupportedError(
         f"A ModelOpt quantizer has a {cls.__name__}, which cannot be stored without pickle. Finish "
         "calibrating, then call set_from_attribute_config({'calibrator': 'max'}) on it."
@@ -123,43 +110,40 @@ def _same(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
 
 
 def _rotation(state: dict[str, Any]) -> Any:
-    require_known(state, RotateConfig.model_fields, "A field of RotateConfig")
-    return RotateConfig(**state)
+    require_known(state, _ROTATION.resolve().model_fields, "A field of RotateConfig")
+    return _ROTATION.resolve()(**state)
 
 
 # Quantizers.
 
 
-def _tie_hooks(quantizer: nn.Module) -> list[int]:
-    return [key for key, hook in quantizer._state_dict_hooks.items() if hook is _TIE_HOOK]
-
-
 def _capture(quantizer: Any) -> Claim | None:
-    if type(quantizer) not in _CLASS_NAMES:
+    if (name := key_of(type(quantizer), _CLASSES)) is None:
         return None
     calibrator, holds_amax = _calibrator(quantizer)
     state = {
-        "class": _CLASS_NAMES[type(quantizer)],
+        "class": name,
         "settings": encode_settings(vars(quantizer)),
         "calibrator": calibrator,
         "calibrator_holds_amax": holds_amax,
         "bias_calibrator": quantizer._bias_calibrator,
     }
-    return Claim(state, SETTINGS + _RUNTIME, _tie_hooks(quantizer))
+    return Claim(state, SETTINGS + _RUNTIME, _TIE_HOOK.keys_in(quantizer._state_dict_hooks))
 
 
 def _check(state: dict[str, Any]) -> None:
     require_known([state["class"]], _CLASSES, "A ModelOpt quantizer class")
+    _CLASSES[state["class"]].resolve()  # One tag covers four classes, so the audit cannot tell.
     check_settings(state["settings"])
     for name in ("calibrator", "bias_calibrator"):
-        if state[name] is not None and type(state[name]) not in _CALIBRATOR_CLASSES:
+        if state[name] is not None and not key_of(type(state[name]), _CALIBRATORS):
             raise ValueError(f"its {name} is a {type(state[name]).__name__}")
 
 
 def _rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
-    cls = _CLASSES[state["class"]]
+    cls = _CLASSES[state["class"]].resolve()
     # A converted module's closures and lists refer to the quantizers that its setup made.
-    quantizer: Any = skeleton if type(skeleton) in _CLASS_NAMES else blank(cls)
+    quantizer: Any = skeleton if key_of(type(skeleton), _CLASSES) else blank(cls)
     quantizer.__class__ = cls
     attributes = vars(quantizer)
     for name in SETTINGS:
@@ -170,10 +154,10 @@ def _rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
         _bias_calibrator=state["bias_calibrator"],
         _quantizer_cache=None,
     )
-    for key in _tie_hooks(quantizer):
+    for key in _TIE_HOOK.keys_in(quantizer._state_dict_hooks):
         del quantizer._state_dict_hooks[key]
     if attributes.get("_shared_quant_tied_attrs"):
-        quantizer._register_state_dict_hook(_TIE_HOOK)
+        quantizer._register_state_dict_hook(_TIE_HOOK.resolve())
     return quantizer
 
 
@@ -189,13 +173,8 @@ _SHARED = "_shared_quant_states"
 
 def _capture_list(groups: nn.Module) -> Claim | None:
     """The list is an ordinary ModuleList, but no float model has it."""
-    if (
-        type(groups) is nn.ModuleList
-        and groups
-        and isinstance(groups[0], shared_input.SharedQuantState)
-    ):
-        return Claim(scaffold=True)
-    return None
+    first = groups[0] if type(groups) is nn.ModuleList and groups else None
+    return Claim(scaffold=True) if _shared["SharedQuantState"].is_base_of(first) else None
 
 
 def _capture_groups(parent: nn.Module) -> Claim | None:
@@ -218,14 +197,14 @@ def _finish_groups(state: list[list[str]], parent: nn.Module) -> None:
 
 
 TYPES: list[ValueType | ModuleType] = [
-    *_CALIBRATORS,
-    ValueType("modelopt.rotation", RotateConfig, lambda config: config.model_dump(), _rotation),
+    *map(_calibrator_type, _CALIBRATORS),
+    ValueType("modelopt.rotation", _ROTATION, lambda config: config.model_dump(), _rotation),
     ModuleType("modelopt.quantizer", _capture, _rebuild, _finish, _check),
-    module_class("modelopt.sequential", tensor_quantizer.SequentialQuantizer, ()),
-    module_class("modelopt.grouped", tensor_quantizer.GroupedQuantizer, ()),
+    module_class("modelopt.sequential", SEQUENCE, ()),
+    module_class("modelopt.grouped", _nn["GroupedQuantizer"], ()),
     module_class(
         "modelopt.shared_amax",
-        shared_input.SharedWeightGlobalAmaxState,
+        _shared["SharedWeightGlobalAmaxState"],
         ["patterns"],
         ignored=("_parent", "_members", "_hook_handles"),
     ),

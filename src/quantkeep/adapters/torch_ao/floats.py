@@ -7,33 +7,39 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.ao.nn import intrinsic, quantized
-from torch.ao.quantization import DeQuantStub, QuantStub
 
-from quantkeep.adapters.protocol import float_module
+from quantkeep.adapters.float_modules import float_module
 from quantkeep.adapters.torch_ao import layers
 from quantkeep.adapters.torch_ao.classes import Entry
 from quantkeep.adapters.torch_ao.fake import applies_scales
 from quantkeep.adapters.torch_ao.packed import packed_bias
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.tensors.layer import Layer
+
+_ao = Upstream("torch.ao.quantization.stubs", "torch.ao.nn.quantized")
+_fused = Upstream("torch.ao.nn.intrinsic")
 
 _INTERNAL = ("scale", "zero_point", "weight_fake_quant", "_packed_params", "_all_weight_values")
 _ROUNDING = re.compile(r"weight\w*_(scale|zero_point|axis)")
 # torch.ao's attention inherits these, and leaves them at random values that it never uses.
 _UNUSED = ("in_proj_weight", "in_proj_bias", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _WITHOUT_SCALES = (
-    *(quantized.Embedding, quantized.Dropout, quantized.ReLU6, quantized.DeQuantize),
-    *(quantized.FloatFunctional, quantized.FXFloatFunctional),
+    *("Embedding", "EmbeddingBag", "Dropout", "ReLU6", "DeQuantize"),
+    *("FloatFunctional", "FXFloatFunctional"),
 )
-_STAND_INS: dict[type[nn.Module], type[nn.Module]] = {
-    QuantStub: QuantStub,
-    DeQuantStub: DeQuantStub,
-    quantized.Quantize: QuantStub,
-    quantized.DeQuantize: DeQuantStub,
-    quantized.QFunctional: quantized.FloatFunctional,
-    quantized.FloatFunctional: quantized.FloatFunctional,
-    quantized.FXFloatFunctional: quantized.FXFloatFunctional,
+_STAND_INS = {
+    "Quantize": "QuantStub",
+    "DeQuantize": "DeQuantStub",
+    "QFunctional": "FloatFunctional",
 }
+_STAND_INS |= {name: name for name in (*_STAND_INS.values(), "FXFloatFunctional")}
+"""What a model that is ready for torch.ao has in these places before it is converted."""
+# These trees of small modules compute in another order, and have other keys.
+_TREES = (
+    "torch_ao.quantizable.",
+    "torch_ao.quantized.LSTM",
+    "torch_ao.quantized.MultiheadAttention",
+)
 
 
 def _biases(entry: Entry, module: Any) -> dict[str, torch.Tensor]:
@@ -45,6 +51,7 @@ def _biases(entry: Entry, module: Any) -> dict[str, torch.Tensor]:
 
 
 def _folding(module: Any) -> dict[str, Any]:
+    """The folded bias is the norm's own, plus ``gain * (bias - mean) / sqrt(variance + eps)``."""
     norm, bias = module.bn, module.bias
     parts = {"gain": norm.weight, "mean": norm.running_mean, "variance": norm.running_var}
     parts |= {} if bias is None else {"bias": bias}
@@ -62,7 +69,7 @@ def float_fields(entry: Entry, module: Any) -> dict[str, Any]:
     fields = {
         "internal": internal,
         "floats": _biases(entry, module),
-        "activations": (static and not isinstance(module, _WITHOUT_SCALES))
+        "activations": (static and entry.cls.name not in _WITHOUT_SCALES)
         or applies_scales(module._modules.get("activation_post_process")),
     }
     if "bn" in module._modules:
@@ -98,17 +105,14 @@ def _with_tail(name: str, first: nn.Module, module: Any) -> nn.Module:
         tail.append(nn.Tanh())
     elif "ReLU" in name:
         tail.append(nn.ReLU())
-    fused: nn.Module = getattr(intrinsic, name)(first, *tail) if tail else first
-    return fused
+    return _fused[name].resolve()(first, *tail) if tail else first
 
 
 def stripper(entry: Entry) -> Callable[[Any], nn.Module] | None:
-    if stand_in := _STAND_INS.get(entry.cls):
-        return lambda module: stand_in()
-    origin = entry.origin
-    # These trees of small modules compute in another order, and have other keys.
-    if origin is None or any("quantizable" in cls.__module__ for cls in entry.cls.__mro__):
+    if stand_in := _STAND_INS.get(entry.cls.name):
+        return lambda module: _ao[stand_in].resolve()()
+    if (origin := entry.origin) is None or entry.tag.startswith(_TREES):
         return None
-    if entry.cls.__name__ == origin.__name__:
+    if entry.cls.name == origin.__name__:
         return lambda module: _plain(entry, origin, module)
-    return lambda module: _with_tail(entry.cls.__name__, _plain(entry, origin, module), module)
+    return lambda module: _with_tail(entry.cls.name, _plain(entry, origin, module), module)

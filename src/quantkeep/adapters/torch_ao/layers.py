@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.ao.nn.quantized.reference.modules.rnn import _get_quantize_and_dequantized_weight
 
 from quantkeep.adapters.torch_ao.fake import PER_TENSOR, Norm, fake_layer, is_fake_quantizer
 from quantkeep.adapters.torch_ao.packed import packed_layer
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.native import native_layer
@@ -17,6 +17,7 @@ Layers = dict[str, Layer]
 Places = dict[str, tuple[torch.ScriptObject, str | None]]
 """Each weight's packed object, and its side if that holds two."""
 
+_rnn = Upstream("torch.ao.nn.quantized.reference.modules.rnn")
 _SIDES = ("ih", "hh")
 
 
@@ -87,9 +88,10 @@ def _reference_layer(module: Any, name: str, weight: torch.Tensor) -> Layer:
     if native and not decomposed:
         axis = None if per_tensor else settings[f"{name}_axis_int"]
         return layer("torch_ao.rounded", {"codes": dtype_name(codes), "axis": axis})
-    ask: Any = _get_quantize_and_dequantized_weight
-    ask = module.get_weight if name == "weight" else partial(ask, module, name)
-    return layer(dequantize=lambda: ask().to(weight.dtype))
+    if name == "weight":
+        return layer(dequantize=lambda: module.get_weight().to(weight.dtype))
+    ask = _rnn["_get_quantize_and_dequantized_weight"]
+    return layer(dequantize=lambda: ask.resolve()(module, name).to(weight.dtype))
 
 
 def reference(module: Any) -> Layers:

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.ao.nn.intrinsic.modules.fused import _FusedModule
-from torch.ao.quantization import QuantWrapper
 
 from quantkeep.adapters.libraries import library_of
 from quantkeep.adapters.protocol import Claim, ModuleType, blank, module_class
-from quantkeep.adapters.torch_ao.classes import FUSED, SINGLE, Entry
+from quantkeep.adapters.torch_ao.classes import FUSED, RECURRENT_TENSOR, SINGLE, Entry
 from quantkeep.adapters.torch_ao.floats import float_fields, stripper
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import ModelMismatchError, UnsupportedError, UntrustedError, listing
 from quantkeep.tensors.types import require_known
+
+_SEQUENCE = Upstream("torch.ao.nn.intrinsic.modules.fused")["_FusedModule"]
 
 _GEOMETRY = (
     *("in_features", "out_features", "num_embeddings", "embedding_dim", "embed_dim", "num_heads"),
@@ -25,8 +26,7 @@ _GEOMETRY = (
 )
 """Settings that quantizing carries over unchanged, and that a skeleton must therefore share."""
 
-_RECURRENT_TENSOR = r"(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?"
-_RECURRENT_SETTING = re.compile(rf"{_RECURRENT_TENSOR}_(qscheme|dtype|axis_int)")
+# An RNN gathers these from its parameters again when it next runs.
 _RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 _ADDITIONS = {"operator.add": operator.add, "torch.add": torch.add}
@@ -38,8 +38,9 @@ def _geometry(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_fit(entry: Entry, saved: Mapping[str, Any], skeleton: nn.Module | None) -> None:
-    if isinstance(skeleton, _FusedModule) and "0" in skeleton._modules:
-        skeleton = skeleton[0]
+    """These modules are rebuilt whole, so nothing else would notice a skeleton of another kind."""
+    if skeleton is not None and _SEQUENCE.is_base_of(skeleton):
+        skeleton = skeleton._modules.get("0", skeleton)
     if skeleton is None or entry.origin is None:
         return
     if isinstance(skeleton, nn.modules.lazy.LazyModuleMixin):
@@ -57,35 +58,23 @@ def _require_fit(entry: Entry, saved: Mapping[str, Any], skeleton: nn.Module | N
 
 
 def _single(entry: Entry) -> ModuleType:
-    # Reference RNNs have settings for each of their weights, however many layers there are.
-    recurrent = issubclass(entry.cls, nn.RNNBase | nn.RNNCellBase)
-
-    def known(name: str) -> bool:
-        return name in entry.attributes or (recurrent and bool(_RECURRENT_SETTING.fullmatch(name)))
-
-    def capture(module: nn.Module) -> Claim | None:
-        if type(module) is not entry.cls:
-            return None
-        state = {name: value for name, value in sorted(vars(module).items()) if known(name)}
-        layers = entry.layers(module) if entry.layers else {}
-        return Claim(
-            state, [*state, *_RECURRENT_CACHES], layers=layers, **float_fields(entry, module)
-        )
-
     def check(state: dict[str, Any]) -> None:
-        require_known(state, list(filter(known, state)), f"An attribute of {entry.tag}")
         # torch passes these to getattr.
         for names in [state.get("_flat_weights_names", ()), *state.get("_all_weights", ())]:
-            if wrong := [repr(name) for name in names if not re.fullmatch(_RECURRENT_TENSOR, name)]:
+            if wrong := [repr(name) for name in names if not re.fullmatch(RECURRENT_TENSOR, name)]:
                 raise UntrustedError(f"A weight of {entry.tag} cannot be {listing(wrong)}")
 
-    def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
-        _require_fit(entry, state, skeleton)
-        module: nn.Module = blank(entry.cls)
-        vars(module).update(state)
-        return module
-
-    return ModuleType(entry.tag, capture, rebuild, check=check, strip=stripper(entry))
+    return module_class(
+        entry.tag,
+        entry.cls,
+        entry.attributes,
+        ignored=_RECURRENT_CACHES,
+        layers=entry.layers,
+        more=lambda module: float_fields(entry, module),
+        strip=stripper(entry),
+        check=check,
+        setup=lambda state, module, skeleton: _require_fit(entry, state, skeleton),
+    )
 
 
 def _addition_name(function: Any) -> str:
@@ -100,13 +89,13 @@ def _addition_name(function: Any) -> str:
 
 def _fused(entry: Entry) -> ModuleType:
     def capture(module: Any) -> Claim | None:
-        if type(module) is not entry.cls:
+        if not entry.cls.is_class_of(module):
             return None
         state: dict[str, Any] = {"first": _geometry(vars(module._modules["0"]))}
         if "add" in vars(module):
             state["add"] = _addition_name(module.add)
         # Its first child has the keys that it had before fusing, unless a norm has keys beside it.
-        alone = "Bn" not in entry.cls.__name__
+        alone = "Bn" not in entry.cls.name
         return Claim(state, ["add"], transparent=["0"] if alone else [])
 
     def check(state: dict[str, Any]) -> None:
@@ -116,12 +105,14 @@ def _fused(entry: Entry) -> ModuleType:
 
     def rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
         _require_fit(entry, state["first"], skeleton)
-        module = blank(entry.cls)
+        module = blank(entry.cls.resolve())
         if "add" in state:
             module.add = _ADDITIONS[state["add"]]
         return module
 
-    return ModuleType(entry.tag, capture, rebuild, check=check, strip=lambda module: None)
+    return ModuleType(
+        entry.tag, capture, rebuild, check=check, strip=lambda module: None, cls=entry.cls
+    )
 
 
 TYPES = [
@@ -129,7 +120,7 @@ TYPES = [
     *map(_fused, FUSED),
     module_class(
         "torch_ao.stub.QuantWrapper",
-        QuantWrapper,
+        Upstream("torch.ao.quantization.stubs")["QuantWrapper"],
         (),
         transparent=["module"],
         more=lambda wrapper: {"internal": ["quant", "dequant"]},

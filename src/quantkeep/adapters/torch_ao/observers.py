@@ -3,48 +3,45 @@
 from typing import Any
 
 from torch import nn
-from torch.ao.quantization import fake_quantize, observer
-from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
-from torch.ao.quantization.quantize import _observer_forward_hook, _observer_forward_pre_hook
 
 from quantkeep.adapters.protocol import Claim, ModuleType, module_class
 from quantkeep.adapters.torch_ao.fake import applies_scales
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.tensors.types import require_known
+
+_AO = "torch.ao.quantization"
+_observers = Upstream(f"{_AO}.observer", f"{_AO}.fake_quantize", f"{_AO}._learnable_fake_quantize")
+_hooks = Upstream(f"{_AO}.quantize")
 
 _BASE = ("dtype", "is_dynamic")
 _RANGE = (*_BASE, "qscheme", "quant_min", "quant_max")
 _UNIFORM = (*_RANGE, "reduce_range", "has_customized_qrange")
 _FAKE = (*_RANGE, "ch_axis", "is_per_channel")
 
-OBSERVERS: dict[type[nn.Module], tuple[str, ...]] = {
-    observer.MinMaxObserver: _UNIFORM,
-    observer.MovingAverageMinMaxObserver: (*_UNIFORM, "averaging_constant"),
-    observer.PerChannelMinMaxObserver: (*_UNIFORM, "ch_axis"),
-    observer.MovingAveragePerChannelMinMaxObserver: (*_UNIFORM, "ch_axis", "averaging_constant"),
-    observer.HistogramObserver: (*_UNIFORM, "bins", "dst_nbins", "upsample_rate"),
-    observer.FixedQParamsObserver: _RANGE,
-    observer.PlaceholderObserver: (*_RANGE, "eps", "custom_op"),
-    observer.RecordingObserver: (*_BASE, "tensor_val"),
-    observer.NoopObserver: (*_BASE, "custom_op"),
-    observer.ReuseInputObserver: _BASE,
-    fake_quantize.FakeQuantize: _FAKE,
-    fake_quantize.FixedQParamsFakeQuantize: (*_FAKE, "_observer_ctr"),
-    fake_quantize.FusedMovingAvgObsFakeQuantize: (*_FAKE, "is_symmetric_quant"),
-    _LearnableFakeQuantize: (*_RANGE, "ch_axis", "use_grad_scaling", "bitwidth"),
+_ATTRIBUTES = {
+    "MinMaxObserver": _UNIFORM,
+    "MovingAverageMinMaxObserver": (*_UNIFORM, "averaging_constant"),
+    "PerChannelMinMaxObserver": (*_UNIFORM, "ch_axis"),
+    "MovingAveragePerChannelMinMaxObserver": (*_UNIFORM, "ch_axis", "averaging_constant"),
+    "HistogramObserver": (*_UNIFORM, "bins", "dst_nbins", "upsample_rate"),
+    "FixedQParamsObserver": _RANGE,
+    "PlaceholderObserver": (*_RANGE, "eps", "custom_op"),
+    "RecordingObserver": (*_BASE, "tensor_val"),
+    "NoopObserver": (*_BASE, "custom_op"),
+    "ReuseInputObserver": _BASE,
+    "FakeQuantize": _FAKE,
+    "FixedQParamsFakeQuantize": (*_FAKE, "_observer_ctr"),
+    "FusedMovingAvgObsFakeQuantize": (*_FAKE, "is_symmetric_quant"),
+    "_LearnableFakeQuantize": (*_RANGE, "ch_axis", "use_grad_scaling", "bitwidth"),
 }
-"""Each class with its attributes."""
+OBSERVERS = {name: _observers[name] for name in _ATTRIBUTES}
 
-_HOOKS = {"input": _observer_forward_pre_hook, "output": _observer_forward_hook}
+_HOOKS = {"input": _hooks["_observer_forward_pre_hook"], "output": _hooks["_observer_forward_hook"]}
 
 
 def _observer_hooks(module: nn.Module) -> dict[int, str]:
     tables = {"input": module._forward_pre_hooks, "output": module._forward_hooks}
-    return {
-        key: side
-        for side, table in tables.items()
-        for key, hook in table.items()
-        if hook is _HOOKS[side]
-    }
+    return {key: side for side, table in tables.items() for key in _HOOKS[side].keys_in(table)}
 
 
 def _capture_hooks(module: nn.Module) -> Claim | None:
@@ -65,17 +62,17 @@ def _finish_hooks(sides: list[str], module: Any) -> None:
         del (module._forward_pre_hooks if side == "input" else module._forward_hooks)[key]
     if sides and "activation_post_process" not in module._modules:
         raise ValueError("it has an observer's hook, but no observer")
-    for side in sides:
+    for side in sides:  # prepare puts them before any of the user's hooks too.
         if side == "input":
-            module.register_forward_pre_hook(_HOOKS[side], prepend=True)
+            module.register_forward_pre_hook(_HOOKS[side].resolve(), prepend=True)
         else:
-            module.register_forward_hook(_HOOKS[side], prepend=True)
+            module.register_forward_hook(_HOOKS[side].resolve(), prepend=True)
 
 
 TYPES = [
     *(
-        module_class(f"torch_ao.{cls.__name__}", cls, names, more=lambda _: {"scaffold": True})
-        for cls, names in OBSERVERS.items()
+        module_class(f"torch_ao.{name}", cls, _ATTRIBUTES[name], more=lambda _: {"scaffold": True})
+        for name, cls in OBSERVERS.items()
     ),
     ModuleType(
         "torch_ao.hooks",

@@ -53,6 +53,7 @@ def _weight_state(weight: torch.Tensor, bias: torch.Tensor | None) -> dict[str, 
 
 
 def _state(packed: Any) -> dict[str, Any]:
+    """All have one Python class, so only the name of the C++ class tells what this holds."""
     match name := packed._type().name():
         case "LinearPackedParamsBase" if ".quantized." in packed._type().qualified_name():
             return {"kind": "linear", **_linear_state(packed)}
@@ -117,14 +118,14 @@ def _checked(
     return weight
 
 
-def _pack_linear(state: dict[str, Any]) -> Any:
+def pack_linear(state: dict[str, Any]) -> Any:
     weight = _checked(state, (2,), torch.qint8, torch.float16)
     if weight.is_quantized:
         return _OPS.linear_prepack(weight, state["bias"])
     return _OPS.linear_prepack_fp16(weight.float(), state["bias"])
 
 
-def _pack_convolution(state: dict[str, Any]) -> Any:
+def pack_convolution(state: dict[str, Any]) -> Any:
     stride, padding, output_padding, dilation, groups, transpose = (state[k] for k in _CONVOLUTION)
     weight = _checked(state, (4, 5), torch.qint8, axis=1 if transpose else 0)
     if groups < 1 or weight.shape[0] % groups:
@@ -144,7 +145,7 @@ def _pack_embedding(state: dict[str, Any]) -> Any:
 
 def _pack_cell(state: dict[str, Any]) -> Any:
     ih, hh = state["ih"], state["hh"]
-    linears = _pack_linear(ih), _pack_linear(hh)
+    linears = pack_linear(ih), pack_linear(hh)
     if not ih["weight"].is_quantized:
         return _OPS.make_quantized_cell_params_fp16(*linears)
     return _OPS.make_quantized_cell_params_dynamic(
@@ -153,8 +154,8 @@ def _pack_cell(state: dict[str, Any]) -> Any:
 
 
 _PACKERS = {
-    "linear": _pack_linear,
-    "convolution": _pack_convolution,
+    "linear": pack_linear,
+    "convolution": pack_convolution,
     "embedding": _pack_embedding,
     "cell": _pack_cell,
 }

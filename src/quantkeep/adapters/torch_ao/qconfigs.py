@@ -2,26 +2,26 @@
 
 A qconfig is a pair of observer constructors: classes, or partials of constructors. ``prepare`` adds
 a closure to each partial, which looks up the device of the module that the qconfig belongs to.
+See ``_add_module_to_qconfig_obs_ctr`` in
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/ao/quantization/qconfig.py
 """
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.ao.quantization.observer import _PartialWrapper
-from torch.ao.quantization.qconfig import QConfig, QConfigDynamic, _add_module_to_qconfig_obs_ctr
 
 from quantkeep.adapters.protocol import Claim, ModuleType
 from quantkeep.adapters.torch_ao.observers import OBSERVERS
+from quantkeep.adapters.upstream import Name, Upstream, key_of
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import ValueType, require_known
 
-_CLASSES: dict[str, type] = {cls.__name__: cls for cls in (*OBSERVERS, nn.Identity)}
-_KEYWORDS = frozenset(
-    name for cls in OBSERVERS for name in inspect.signature(cls.__init__).parameters
-) - {"self"}
+_ao = Upstream("torch.ao.quantization.qconfig", "torch.ao.quantization.observer")
+_WRAPPER = _ao["_PartialWrapper"]
+_QCONFIGS = {name: _ao[name] for name in ("QConfig", "QConfigDynamic")}
 _DEVICE = "factory_kwargs"
 
 
@@ -37,12 +37,20 @@ class _Partial(NamedTuple):
     call: partial[Any]
 
 
+@cache
+def _keywords() -> set[str]:
+    classes = filter(None, (row.find() for row in OBSERVERS.values()))
+    return {name for cls in classes for name in inspect.signature(cls.__init__).parameters} - {
+        "self"
+    }
+
+
 def _storable(value: Any) -> Any:
-    if not callable(value) or type(value) is _PartialWrapper:
+    if not callable(value) or _WRAPPER.is_class_of(value):
         return value
     if type(value) is partial:
         return _Partial(value)
-    if isinstance(value, type) and _CLASSES.get(value.__name__) is value:
+    if value is nn.Identity or key_of(value, OBSERVERS):
         return _Class(value.__name__)
     raise UnsupportedError(
         f"A qconfig makes its observers with {getattr(value, '__qualname__', value)!r}, which is "
@@ -52,8 +60,8 @@ def _storable(value: Any) -> Any:
 
 
 def _class(name: str) -> type:
-    require_known([name], _CLASSES, "An observer class")
-    return _CLASSES[name]
+    require_known([name], [*OBSERVERS, "Identity"], "An observer class")
+    return nn.Identity if name == "Identity" else OBSERVERS[name].resolve()
 
 
 def _encode_partial(call: partial[Any]) -> dict[str, Any]:
@@ -62,7 +70,7 @@ def _encode_partial(call: partial[Any]) -> dict[str, Any]:
         "arguments": [_storable(value) for value in call.args],
         "keywords": {name: _storable(value) for name, value in call.keywords.items()},
     }
-    if unknown := sorted(call.keywords.keys() - _KEYWORDS):
+    if unknown := sorted(call.keywords.keys() - _keywords()):
         raise UnsupportedError(
             f"A qconfig passes {unknown[0]!r} to an observer, and none of torch.ao's takes that. "
             "Remove the argument."
@@ -71,19 +79,21 @@ def _encode_partial(call: partial[Any]) -> dict[str, Any]:
 
 
 def _decode_partial(state: dict[str, Any]) -> partial[Any]:
-    require_known(state["keywords"], _KEYWORDS, "An observer's argument")
+    require_known(state["keywords"], _keywords(), "An observer's argument")
     return partial(state["target"], *state["arguments"], **state["keywords"])
 
 
 def _device_lookup(module: nn.Module) -> Callable[[], Any]:
     """Have torch make its closure for a module. It tries the constructor, so pass a cheap one."""
-    probe = _PartialWrapper(partial(dict))
-    bound = _add_module_to_qconfig_obs_ctr(QConfig(probe, None), module)
+    probe = _ao._PartialWrapper(partial(dict))
+    bound = _ao._add_module_to_qconfig_obs_ctr(_ao.QConfig(probe, None), module)
     return bound.activation.callable_args[_DEVICE]
 
 
-_UNBOUND = _device_lookup(nn.Module())
-"""Finds no device, and so leaves new observers on the default one."""
+@cache
+def _unbound() -> Callable[[], Any]:
+    """Finds no device, and so leaves new observers on the default one."""
+    return _device_lookup(nn.Module())
 
 
 class _DeviceOf(NamedTuple):
@@ -96,12 +106,12 @@ class _DeviceOf(NamedTuple):
 
 
 def _is_device_lookup(function: Any) -> bool:
-    return type(function) is _DeviceOf or getattr(function, "__code__", None) is _UNBOUND.__code__
+    return type(function) is _DeviceOf or getattr(function, "__code__", None) is _unbound().__code__
 
 
 def replace_closure(value: Any, owner: nn.Module) -> None:
     """If this is an observer constructor with torch's closure, make it one that pickles."""
-    if type(value) is _PartialWrapper and _is_device_lookup(value.callable_args.get(_DEVICE)):
+    if _WRAPPER.is_class_of(value) and _is_device_lookup(value.callable_args.get(_DEVICE)):
         lookup = _DeviceOf(next(owner.parameters(), None))
         value.callable_args = value.callable_args | {_DEVICE: lookup}
 
@@ -117,25 +127,30 @@ def _encode_wrapper(wrapper: Any) -> dict[str, Any]:
 
 
 def _decode_wrapper(state: dict[str, Any]) -> Any:
-    wrapper = _PartialWrapper(_decode_partial(state))
-    return wrapper.with_callable_args(**{_DEVICE: _UNBOUND}) if state["follows_device"] else wrapper
+    wrapper = _ao._PartialWrapper(_decode_partial(state))
+    return (
+        wrapper.with_callable_args(**{_DEVICE: _unbound()}) if state["follows_device"] else wrapper
+    )
 
 
-def _pair(tag: str, cls: Any) -> ValueType:
+def _pair(name: str, cls: Name) -> ValueType:
     return ValueType(
-        tag, cls, lambda qconfig: [_storable(side) for side in qconfig], lambda sides: cls(*sides)
+        f"torch_ao.{name}",
+        cls,
+        lambda qconfig: [_storable(side) for side in qconfig],
+        lambda sides: cls.resolve()(*sides),
     )
 
 
 def _bound(constructor: Any, module: nn.Module) -> Any:
-    if type(constructor) is _PartialWrapper and constructor.callable_args:
+    if _WRAPPER.is_class_of(constructor) and constructor.callable_args:
         return constructor.with_callable_args(**{_DEVICE: _device_lookup(module)})
     return constructor
 
 
 def _is_qconfig(value: Any) -> bool:
     """``None`` counts: it is how a module opts out of its parent's qconfig."""
-    return value is None or type(value) in (QConfig, QConfigDynamic)
+    return value is None or key_of(type(value), _QCONFIGS) is not None
 
 
 def _capture(module: nn.Module) -> Claim | None:
@@ -155,8 +170,7 @@ def _finish(qconfig: Any, module: nn.Module) -> None:
 TYPES: list[ValueType | ModuleType] = [
     ValueType("torch_ao.observer_class", _Class, lambda it: it.name, _class),
     ValueType("torch_ao.partial", _Partial, lambda it: _encode_partial(it.call), _decode_partial),
-    ValueType("torch_ao.with_args", _PartialWrapper, _encode_wrapper, _decode_wrapper),
-    _pair("torch_ao.QConfig", QConfig),
-    _pair("torch_ao.QConfigDynamic", QConfigDynamic),
+    ValueType("torch_ao.with_args", _WRAPPER, _encode_wrapper, _decode_wrapper),
+    *(_pair(name, cls) for name, cls in _QCONFIGS.items()),
     ModuleType("torch_ao.qconfig", _capture, finish=_finish, check=_check),
 ]

@@ -4,12 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torchao.prototype.mx_formats.mx_tensor import QuantizeTensorToMXKwargs
-from torchao.prototype.mx_formats.nvfp4_tensor import QuantizeTensorToNVFP4Kwargs
-from torchao.quantization.granularity import PerBlock, PerGroup, PerRow, PerTensor, PerToken
-from torchao.quantization.quant_primitives import MappingType
-from torchao.quantization.quantize_ import workflows
 
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.formats.activation import (
     INT8_TOKENS,
     OTHER,
@@ -19,6 +15,12 @@ from quantkeep.formats.activation import (
     input_attributes,
 )
 from quantkeep.tensors.layer import Layer
+
+_ao = Upstream("torchao.quantization", "torchao.quantization.quantize_.workflows")
+_grain = Upstream("torchao.quantization.granularity")
+_mx = Upstream(
+    "torchao.prototype.mx_formats.mx_tensor", "torchao.prototype.mx_formats.nvfp4_tensor"
+)
 
 _FLOAT_BITS = {torch.float8_e4m3fn: 8, torch.float4_e2m1fn_x2: 4}
 
@@ -30,13 +32,13 @@ def with_activation(layer: Layer, activation: InputKind, **parts: torch.Tensor) 
 
 def dynamic(kind: str, bits: int, symmetric: bool, granularity: Any) -> InputKind:
     found = Activation(kind, bits, symmetric)
-    if isinstance(granularity, PerTensor):
+    if _grain["PerTensor"].is_base_of(granularity):
         return found
-    if isinstance(granularity, PerToken) or granularity == PerRow():
+    if _grain["PerToken"].is_base_of(granularity) or granularity == _grain.PerRow():
         return replace(found, strategy="token")
-    if isinstance(granularity, PerGroup):
+    if _grain["PerGroup"].is_base_of(granularity):
         return replace(found, strategy="group", group_size=granularity.group_size)
-    if isinstance(granularity, PerBlock) and set(granularity.block_size[:-1]) <= {1}:
+    if _grain["PerBlock"].is_base_of(granularity) and set(granularity.block_size[:-1]) <= {1}:
         return replace(found, strategy="group", group_size=granularity.block_size[-1])
     return OTHER
 
@@ -66,19 +68,19 @@ def of_tensor(layer: Layer, tensor: Any) -> Layer:
     """Add what a weight of ``quantize_`` does to its input."""
     if (named := getattr(tensor, "activation_quantization", None)) is not None:
         return with_activation(layer, INT8_TOKENS if named == "int8_asym_per_token" else OTHER)
-    settings = getattr(tensor, "act_quant_kwargs", None)
-    if isinstance(settings, workflows.QuantizeTensorToInt8Kwargs):
+    settings: Any = getattr(tensor, "act_quant_kwargs", None)
+    if _ao["QuantizeTensorToInt8Kwargs"].is_base_of(settings):
         bits = 7 if settings.reduce_range else 8
         if tensor.act_quant_scale is not None:
             return with_static(layer, bits, tensor.act_quant_scale, tensor.act_quant_zero_point)
-        symmetric = settings.mapping_type is not MappingType.ASYMMETRIC
+        symmetric = settings.mapping_type is not _ao.MappingType.ASYMMETRIC
         return with_activation(layer, dynamic("int", bits, symmetric, settings.granularity))
-    if isinstance(settings, workflows.QuantizeTensorToFloat8Kwargs):
+    if _ao["QuantizeTensorToFloat8Kwargs"].is_base_of(settings):
         return with_activation(layer, float8(settings.float8_dtype, settings))
-    if isinstance(settings, QuantizeTensorToMXKwargs):
+    if _mx["QuantizeTensorToMXKwargs"].is_base_of(settings):
         found = microscaled(settings.elem_dtype, settings.block_size, exponents=True)
         return with_activation(layer, found)
-    if isinstance(settings, QuantizeTensorToNVFP4Kwargs):
+    if _mx["QuantizeTensorToNVFP4Kwargs"].is_base_of(settings):
         outer = None if settings.use_dynamic_per_tensor_scale else tensor.act_per_tensor_scale
         if outer is not None and outer.numel() == 1:
             return with_activation(layer, in_groups(4, settings.block_size), activation_scale=outer)

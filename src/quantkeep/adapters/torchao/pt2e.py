@@ -4,27 +4,32 @@ from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule
-from torchao.quantization.pt2e import (
-    allow_exported_model_train_eval,
-    fake_quantize,
-    learnable_fake_quantize,
-    observer,
-)
-from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY, QuantizationAnnotation
-from torchao.quantization.pt2e.quantizer.utils import is_valid_annotation
-from torchao.quantization.pt2e.utils import _disallow_eval_train
 
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, module_class
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.tensors.types import require_known
 
+_PT2E = "torchao.quantization.pt2e"
+_modes = Upstream(_PT2E, f"{_PT2E}.utils")
+_marks = Upstream(f"{_PT2E}.quantizer.quantizer", f"{_PT2E}.quantizer.utils")
+_observers = Upstream(
+    f"{_PT2E}.observer", f"{_PT2E}.fake_quantize", f"{_PT2E}.learnable_fake_quantize"
+)
+
 # An exported graph has its mode built in, so torchao binds a `train` and an `eval` of its own.
-_MODE_SWITCHES = {"refuse": _disallow_eval_train, "rewrite": allow_exported_model_train_eval}
+# https://github.com/pytorch/ao/blob/v0.18.0/torchao/quantization/pt2e/utils.py
+_MODE_SWITCHES = {
+    "refuse": _modes["_disallow_eval_train"],
+    "rewrite": _modes["allow_exported_model_train_eval"],
+}
 
 
 def _mode_switch(module: nn.Module) -> str | None:
+    """The bound functions are closures, so their code is a constant of whatever installed them."""
     bound = [getattr(vars(module).get(name), "__func__", None) for name in ("train", "eval")]
-    for name, install in _MODE_SWITCHES.items():
-        if all(getattr(f, "__code__", name) in install.__code__.co_consts for f in bound):
+    for name, row in _MODE_SWITCHES.items():
+        inside = install.__code__.co_consts if (install := row.find()) else ()
+        if all(getattr(f, "__code__", name) in inside for f in bound):
             return name
     return None
 
@@ -36,7 +41,7 @@ def _capture_graph(module: nn.Module) -> Claim | None:
     annotated = [
         node.name
         for node in module.graph.nodes
-        if is_valid_annotation(node.meta.get(Q_ANNOTATION_KEY))
+        if _marks.is_valid_annotation(node.meta.get(_marks.Q_ANNOTATION_KEY))
     ]
     if not switch and not annotated:
         return None
@@ -50,40 +55,39 @@ def _check_graph(state: dict[str, Any]) -> None:
 
 def _finish_graph(state: dict[str, Any], module: GraphModule) -> None:
     if state["switch"] is not None:
-        _MODE_SWITCHES[state["switch"]](module)
+        _MODE_SWITCHES[state["switch"]].resolve()(module)
     # The specs have become observers by now. Converting only asks which nodes had one, to give
     # each of those a dequantize node of its own.
     annotated = set(state["annotated"])
     for node in module.graph.nodes:
         if node.name in annotated:
             inputs = dict.fromkeys(node.all_input_nodes)
-            node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(inputs, _annotated=True)
+            node.meta[_marks.Q_ANNOTATION_KEY] = _marks.QuantizationAnnotation(
+                inputs, _annotated=True
+            )
 
 
 _RANGE = ("dtype", "qscheme", "quant_min", "quant_max", "is_dynamic")
 _UNIFORM = (*_RANGE, "reduce_range", "has_customized_qrange")
 _FAKE = (*_RANGE, "ch_axis", "is_per_channel")
 _CLASSES = {
-    "min_max": (observer.MinMaxObserver, _UNIFORM),
-    "moving_average": (observer.MovingAverageMinMaxObserver, (*_UNIFORM, "averaging_constant")),
-    "per_channel": (observer.PerChannelMinMaxObserver, (*_UNIFORM, "ch_axis")),
+    "min_max": ("MinMaxObserver", _UNIFORM),
+    "moving_average": ("MovingAverageMinMaxObserver", (*_UNIFORM, "averaging_constant")),
+    "per_channel": ("PerChannelMinMaxObserver", (*_UNIFORM, "ch_axis")),
     "moving_average_per_channel": (
-        observer.MovingAveragePerChannelMinMaxObserver,
+        "MovingAveragePerChannelMinMaxObserver",
         (*_UNIFORM, "ch_axis", "averaging_constant"),
     ),
-    "histogram": (observer.HistogramObserver, (*_UNIFORM, "bins", "dst_nbins", "upsample_rate")),
-    "fixed": (observer.FixedQParamsObserver, _RANGE),
-    "placeholder": (observer.PlaceholderObserver, (*_RANGE, "eps", "custom_op")),
-    "noop": (observer.NoopObserver, (*_RANGE, "custom_op")),
-    "reuse_input": (observer.ReuseInputObserver, _RANGE),
-    "fake_quantize": (fake_quantize.FakeQuantize, _FAKE),
-    "fixed_fake_quantize": (fake_quantize.FixedQParamsFakeQuantize, _FAKE),
-    "fused_fake_quantize": (
-        fake_quantize.FusedMovingAvgObsFakeQuantize,
-        (*_FAKE, "is_symmetric_quant"),
-    ),
+    "histogram": ("HistogramObserver", (*_UNIFORM, "bins", "dst_nbins", "upsample_rate")),
+    "fixed": ("FixedQParamsObserver", _RANGE),
+    "placeholder": ("PlaceholderObserver", (*_RANGE, "eps", "custom_op")),
+    "noop": ("NoopObserver", (*_RANGE, "custom_op")),
+    "reuse_input": ("ReuseInputObserver", _RANGE),
+    "fake_quantize": ("FakeQuantize", _FAKE),
+    "fixed_fake_quantize": ("FixedQParamsFakeQuantize", _FAKE),
+    "fused_fake_quantize": ("FusedMovingAvgObsFakeQuantize", (*_FAKE, "is_symmetric_quant")),
     "learnable_fake_quantize": (
-        learnable_fake_quantize.LearnableFakeQuantize,
+        "LearnableFakeQuantize",
         (*_FAKE, "use_grad_scaling", "_initialized", "scale", "zero_point"),
     ),
 }
@@ -96,7 +100,7 @@ ADAPTER = Adapter(
             # Only preparing reads the constructor that an observer was made by.
             module_class(
                 f"torchao_pt2e.{name}",
-                cls,
+                _observers[cls],
                 attributes,
                 ignored=["_observer_ctr"],
                 more=lambda _: {"scaffold": True},

@@ -8,28 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchao.float8.inference import Float8MMConfig
-from torchao.optim.subclass_4bit import OptimState4bit
-from torchao.optim.subclass_8bit import OptimState8bit
-from torchao.optim.subclass_fp8 import OptimStateFp8
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.constants import DTYPE_FP6_E2M3, DTYPE_FP6_E3M2
-from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, QuantizeTensorToNVFP4Kwargs
-from torchao.prototype.quantization.int4.int4_opaque_tensor import Int4OpaqueTensor
-from torchao.quantization import granularity
-from torchao.quantization.quant_primitives import MappingType, TorchAODType
-from torchao.quantization.quantize_ import workflows
-from torchao.quantization.quantize_.common import KernelPreference
-from torchao.quantization.quantize_.workflows.intx.intx_unpacked_to_int8_tensor import (
-    IntxUnpackedToInt8TensorActivationQuantization,
-)
-from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor, SubclassTensorArgs
-from torchao.quantization.utils import _module_extra_repr
 
 from quantkeep.adapters.libraries import library_of
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
 from quantkeep.adapters.torchao import activations as torchao_activations
+from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.torchao import block_label
 from quantkeep.tensors import int4_layout
@@ -47,10 +30,24 @@ from quantkeep.tensors.types import (
 )
 from quantkeep.weights.encodings.torchao import FLOAT8, FLOATS
 
+_stable = Upstream("torchao.quantization.quantize_.workflows", "torchao.quantization")
+_primitives = Upstream("torchao.quantization.quant_primitives")
+_granularity = Upstream("torchao.quantization.granularity")
+_common = Upstream("torchao.quantization.quantize_.common", "torchao.quantization.utils")
+_intx = Upstream("torchao.quantization.quantize_.workflows.intx.intx_unpacked_to_int8_tensor")
+_int4 = Upstream("torchao.prototype.quantization.int4.int4_opaque_tensor", "torchao.quantization")
+_nf4 = Upstream(
+    "torchao.quantization.quantize_.workflows.nf4.nf4_tensor", "torchao.dtypes.nf4tensor"
+)
+_mx = Upstream("torchao.prototype.mx_formats.mx_tensor", "torchao.prototype.mx_formats.config")
+_float8 = Upstream("torchao.float8.inference")
+_nvfp4 = Upstream("torchao.prototype.mx_formats.nvfp4_tensor")
+
+# torch has no 6-bit dtypes, so torchao stands strings in for them.
 _MX_ELEMENTS = {
     torch.float4_e2m1fn_x2: "e2m1",
-    DTYPE_FP6_E2M3: "e2m3",
-    DTYPE_FP6_E3M2: "e3m2",
+    "fp6_e2m3": "e2m3",
+    "fp6_e3m2": "e3m2",
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
 }
@@ -127,6 +124,7 @@ def _check_optimizer_state(flat: Flat, per_byte: int) -> None:
 
 
 def _flatten_int4_cpu(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """The order of the codes depends on the processor's vector width, so that is stored too."""
     if tensor.act_mapping_type is not None:
         raise UnsupportedError(
             "torchao packs CPU int4 weights with int8 activations for one processor, in a layout "
@@ -140,7 +138,9 @@ def _unflatten_int4_cpu(flat: Flat) -> torch.Tensor:
     parts = flat.parts | {
         "qdata": int4_layout.to_native(flat.parts["qdata"], flat.context["layout"])
     }
-    return Int4OpaqueTensor.__tensor_unflatten__(parts, flat.context, flat.shape, flat.strides)
+    return _int4.Int4OpaqueTensor.__tensor_unflatten__(
+        parts, flat.context, flat.shape, flat.strides
+    )
 
 
 def _flatten_nf4(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
@@ -152,9 +152,9 @@ def _flatten_nf4(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
 
 def _unflatten_nf4(flat: Flat) -> torch.Tensor:
     device = flat.parts["quantized_data"].device
-    meta = SubclassTensorArgs(flat.shape, flat.strides, 0, flat.dtype, device, False)
+    meta = _nf4.SubclassTensorArgs(flat.shape, flat.strides, 0, flat.dtype, device, False)
     context = flat.context | {"tensor_meta": meta}
-    return NF4Tensor.__tensor_unflatten__(flat.parts, context, flat.shape, flat.strides)
+    return _nf4.NF4Tensor.__tensor_unflatten__(flat.parts, context, flat.shape, flat.strides)
 
 
 # One rank's shard of a tensor.
@@ -176,6 +176,7 @@ def _cut_affine(tensor: Any, shape: tuple[int, ...], grouped: bool = False) -> C
 
 
 def _cut_nf4(tensor: Any, shape: tuple[int, ...]) -> Cut:
+    """Its parts are flat. Each number says how many weights one value of that part stands for."""
     block, run = tensor.block_size, tensor.block_size * tensor.scaler_block_size
     blocks = {"quantized_data": 2, "quantized_scalers": block, "quantization_factor": run}
     return Cut(blocks, _flatten_nf4(tensor)[1] | {"n_blocks": math.prod(shape) // block})
@@ -195,6 +196,10 @@ def _cut_optimizer_state(tensor: Any, shape: tuple[int, ...]) -> Cut:
 
 def _blocks(tensor: Any) -> str:
     return block_label(list(tensor.block_size or tensor.shape), tuple(tensor.shape))
+
+
+def _int4_scheme(tensor: Any) -> str:
+    return f"int4 {_blocks(tensor)}"
 
 
 def _mx_scheme(tensor: Any) -> str:
@@ -261,9 +266,13 @@ def _is_calibrated(tensor: Any) -> bool:
     return any(getattr(tensor, name, None) is not None for name in scales)
 
 
+def _declared(cls: Any, kind: str) -> list[str]:
+    return getattr(cls, f"tensor_{kind}_names") + getattr(cls, f"optional_tensor_{kind}_names", [])
+
+
 def _weight(
     name: str,
-    cls: Any,
+    row: Name,
     check: Callable[[Flat], None],
     scheme: Callable[[Any], str],
     encoding: Callable[[Any], dict[str, Any]] | None = None,
@@ -279,21 +288,20 @@ def _weight(
         return torchao_activations.of_tensor(layer, tensor)
 
     def checked(flat: Flat) -> None:
-        if hasattr(cls, "tensor_data_names"):
-            parts = cls.tensor_data_names + getattr(cls, "optional_tensor_data_names", [])
-            fields = cls.tensor_attribute_names + getattr(
-                cls, "optional_tensor_attribute_names", []
-            )
-            require_known(flat.parts, parts, f"A part of {cls.__name__}")
-            require_known(flat.context, [*fields, "layout"], f"A field of {cls.__name__}")
+        # The shared __tensor_unflatten__ passes over names that the class does not declare.
+        if hasattr(cls := row.resolve(), "tensor_data_names"):
+            parts, fields = _declared(cls, "data"), _declared(cls, "attribute")
+            require_known(flat.parts, parts, f"A part of {row.name}")
+            require_known(flat.context, [*fields, "layout"], f"A field of {row.name}")
         check(flat)
 
-    return TensorType(f"torchao.{name}", cls, checked, describe, **conversions)
+    return TensorType(f"torchao.{name}", row, checked, describe, **conversions)
 
 
-def _optimizer_state(name: str, cls: type, per_byte: int) -> TensorType:
+def _optimizer_state(name: str, cls: str, per_byte: int) -> TensorType:
+    row = Upstream(f"torchao.optim.subclass_{name}")[cls]
     check = partial(_check_optimizer_state, per_byte=per_byte)
-    return TensorType(f"torchao.optim_{name}", cls, check, cut=_cut_optimizer_state)
+    return TensorType(f"torchao.optim_{name}", row, check, cut=_cut_optimizer_state)
 
 
 # quantize_ binds an extra_repr that shows the weight's type. It has no other effect.
@@ -310,7 +318,9 @@ def _capture_repr(module: nn.Module) -> Claim | None:
 def _finish_repr(name: str, module: nn.Module) -> None:
     require_known([name], module._parameters, "The quantized parameter")
     original = types.MethodType(type(module).extra_repr, module)
-    function = partial(_module_extra_repr, original_extra_repr=original, parameter_name=name)
+    function = partial(
+        _common._module_extra_repr, original_extra_repr=original, parameter_name=name
+    )
     vars(module)["extra_repr"] = types.MethodType(function, module)
 
 
@@ -321,7 +331,7 @@ ADAPTER = Adapter(
     [
         _weight(
             "int8",
-            workflows.Int8Tensor,
+            _stable["Int8Tensor"],
             lambda flat: _check_affine(flat, torch.int8),
             lambda t: f"int8 {_blocks(t)}",
             _int8_encoding,
@@ -329,7 +339,7 @@ ADAPTER = Adapter(
         ),
         _weight(
             "float8",
-            workflows.Float8Tensor,
+            _stable["Float8Tensor"],
             lambda flat: _check_affine(flat, *FLOAT8),
             lambda t: f"{dtype_name(t.qdata.dtype)} {_blocks(t)}",
             _float8_encoding,
@@ -337,32 +347,27 @@ ADAPTER = Adapter(
         ),
         _weight(
             "intx",
-            workflows.IntxUnpackedToInt8Tensor,
+            _stable["IntxUnpackedToInt8Tensor"],
             lambda flat: _check_affine(flat, torch.int8),
             lambda t: f"{dtype_name(t.target_dtype)} {_blocks(t)}",
             _int8_encoding,
             cut=partial(_cut_affine, grouped=True),
         ),
         # torchao cannot dequantize these two GPU layouts, so nothing could check a decoder.
-        _weight("int4", workflows.Int4Tensor, _check_int4, lambda t: f"int4 {_blocks(t)}"),
-        _weight(
-            "int4_tiled",
-            workflows.Int4TilePackedTo4dTensor,
-            _check_int4_tiled,
-            lambda t: f"int4 {_blocks(t)}",
-        ),
+        _weight("int4", _stable["Int4Tensor"], _check_int4, _int4_scheme),
+        _weight("int4_tiled", _stable["Int4TilePackedTo4dTensor"], _check_int4_tiled, _int4_scheme),
         _weight(
             "int4_cpu",
-            Int4OpaqueTensor,
+            _int4["Int4OpaqueTensor"],
             _check_int4_cpu,
-            lambda t: f"int4 {_blocks(t)}",
+            _int4_scheme,
             _int4_cpu_encoding,
             flatten=_flatten_int4_cpu,
             unflatten=_unflatten_int4_cpu,
         ),
         _weight(
             "nf4",
-            NF4Tensor,
+            _nf4["NF4Tensor"],
             _check_nf4,
             lambda t: f"nf4 g{t.block_size}",
             _nf4_encoding,
@@ -370,22 +375,30 @@ ADAPTER = Adapter(
             unflatten=_unflatten_nf4,
             cut=_cut_nf4,
         ),
-        _weight("mx", MXTensor, _check_microscaled, _mx_scheme, _mx_encoding),
-        _weight("nvfp4", NVFP4Tensor, _check_microscaled, lambda t: "nvfp4", _microscaled_encoding),
-        _optimizer_state("8bit", OptimState8bit, 1),
-        _optimizer_state("4bit", OptimState4bit, 2),
-        _optimizer_state("fp8", OptimStateFp8, 1),
-        record_type("torchao.int8_activations", workflows.QuantizeTensorToInt8Kwargs),
-        record_type("torchao.float8_activations", workflows.QuantizeTensorToFloat8Kwargs),
-        record_type("torchao.mx_activations", QuantizeTensorToMXKwargs),
-        record_type("torchao.nvfp4_activations", QuantizeTensorToNVFP4Kwargs),
-        record_type("torchao.float8_matmul", Float8MMConfig),
-        *(record_type(f"torchao.{name}", vars(granularity)[name]) for name in _GRANULARITIES),
-        enum_type("torchao.intx_activations", IntxUnpackedToInt8TensorActivationQuantization),
-        enum_type("torchao.kernel", KernelPreference),
-        enum_type("torchao.mapping", MappingType),
-        enum_type("torchao.scale_mode", ScaleCalculationMode),
-        enum_type("torchao.dtype", TorchAODType),
+        _weight("mx", _mx["MXTensor"], _check_microscaled, _mx_scheme, _mx_encoding),
+        _weight(
+            "nvfp4",
+            _nvfp4["NVFP4Tensor"],
+            _check_microscaled,
+            lambda t: "nvfp4",
+            _microscaled_encoding,
+        ),
+        _optimizer_state("8bit", "OptimState8bit", 1),
+        _optimizer_state("4bit", "OptimState4bit", 2),
+        _optimizer_state("fp8", "OptimStateFp8", 1),
+        record_type("torchao.int8_activations", _stable["QuantizeTensorToInt8Kwargs"]),
+        record_type("torchao.float8_activations", _stable["QuantizeTensorToFloat8Kwargs"]),
+        record_type("torchao.mx_activations", _mx["QuantizeTensorToMXKwargs"]),
+        record_type("torchao.nvfp4_activations", _nvfp4["QuantizeTensorToNVFP4Kwargs"]),
+        record_type("torchao.float8_matmul", _float8["Float8MMConfig"]),
+        *(record_type(f"torchao.{name}", _granularity[name]) for name in _GRANULARITIES),
+        enum_type(
+            "torchao.intx_activations", _intx["IntxUnpackedToInt8TensorActivationQuantization"]
+        ),
+        enum_type("torchao.kernel", _common["KernelPreference"]),
+        enum_type("torchao.mapping", _primitives["MappingType"]),
+        enum_type("torchao.scale_mode", _mx["ScaleCalculationMode"]),
+        enum_type("torchao.dtype", _primitives["TorchAODType"]),
         ModuleType("torchao.repr", _capture_repr, finish=_finish_repr),
     ],
 )
