@@ -8,6 +8,11 @@ from dataclasses import dataclass
 
 from tests.support.architectures import LLAMA, Architecture
 
+COMMON_ROUTES = (
+    *("float_skeleton", "meta_skeleton", "into_quantized", "saved_again"),
+    *("saved_with_hooks", "with_hooks", "through_disk"),
+)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -24,6 +29,21 @@ class Case:
     """``"file"`` if it dequantizes only while live, ``"place"`` if not in place, or ``"all"``."""
     turned: tuple = ()
     """How the keys end where a Linear stands in the place of a Conv1D."""
+    quantized: bool = True
+    """False where ``save_pretrained`` has only floats to write, and is left to its library."""
+
+    @property
+    def routes(self):
+        """Its routes in ``support/roundtrip.py``, where ``save_case`` holds it to them."""
+        if self.architecture.library is None:
+            return COMMON_ROUTES
+        return (*COMMON_ROUTES, "from_config", *(["pretrained"] if self.quantized else []))
+
+    @property
+    def runs_in_transformers(self):
+        """Whether plain transformers must load its float export, and find every key."""
+        exports = self.float_keys and self.float_limit not in ("file", "all")
+        return exports and self.architecture.library == "transformers"
 
     def build(self):
         model = self.architecture.build(seed=0)

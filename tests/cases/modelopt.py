@@ -51,7 +51,7 @@ class Recurrent(nn.Module):
         return self.lstm(x[:, None])[0]
 
 
-MOE = Architecture(mixtral, LLAMA.run)
+MOE = Architecture(mixtral, LLAMA.run, library="transformers")
 LSTM = Architecture(Recurrent, lambda model: model(features()))
 
 
@@ -136,7 +136,11 @@ CASES = [
     Case("int4_awq_gpt2_compressed", quantized(mtq.INT4_AWQ_CFG, True), GPT2),
     Case("fp8_t5", quantized(mtq.FP8_DEFAULT_CFG), T5),
     Case("fp8_kv_cache", quantized(KV_CACHE), LLAMA_BF16),
-    Case("fp8_kv_cache_gptj", quantized(KV_CACHE), Architecture(gptj, LLAMA.run)),
+    Case(
+        "fp8_kv_cache_gptj",
+        quantized(KV_CACHE),
+        Architecture(gptj, LLAMA.run, library="transformers"),
+    ),
     Case("int4_padded", quantized(PADDED), MLP),
     Case("w4a8_sequential", quantized(mtq.W4A8_AWQ_BETA_CFG), MLP),
     Case("int8_mse", quantized(recipe(mtq.INT8_DEFAULT_CFG, algorithm="mse")), MLP),

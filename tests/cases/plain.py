@@ -19,8 +19,8 @@ def float_weights(model):
 
 
 CASES = [
-    Case("float", lambda model, run: model),
-    Case("float_gpt2", lambda model, run: model, GPT2),
+    Case("float", lambda model, run: model, quantized=False),
+    Case("float_gpt2", lambda model, run: model, GPT2, quantized=False),
     Case("channels_last", lambda model, run: model.to(memory_format=torch.channels_last), CONVNET),
     Case("two_tensor", two_tensor, trusted=(TwoTensor,), float_limit="all"),
 ]

@@ -26,7 +26,7 @@ def denoise(model):
     return model(latents, torch.tensor([1, 2]), torch.tensor([3, 4])).sample
 
 
-DIT = Architecture(dit, denoise)
+DIT = Architecture(dit, denoise, library="diffusers")
 
 
 def loaded(config_class, *arguments, **settings):

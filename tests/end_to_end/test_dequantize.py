@@ -14,7 +14,6 @@ from torch import nn
 from torch.ao import quantization as tq
 from torch.ao.nn.intrinsic import _FusedModule
 from torch.ao.nn.quantized import FloatFunctional, FXFloatFunctional
-from transformers import PreTrainedModel
 
 import quantkeep as qk
 from quantkeep.adapters.protocol import blank
@@ -104,7 +103,7 @@ def survey(name, case, folder):
                     assert torch.equal(output, case.architecture.run(plain))
                 qk.save(restored, folder / "float", durable=False)
                 assert qk.inspect(folder / "float").libraries.keys() == {"torch"}
-        if (folder / "saved" / "config.json").exists() and isinstance(skeleton, PreTrainedModel):
+        if case.architecture.library == "transformers":
             for module in model.modules():  # That kernel of bitsandbytes computes in bfloat16.
                 if hasattr(module, "support_avx512bf16_for_cpu"):
                     module.support_avx512bf16_for_cpu = False
@@ -144,7 +143,7 @@ def test_the_export_needs_no_library(results, name):
     assert digests(qk.load_state_dict(root / name / "export")) == live["live"]
     (file,) = (root / name / "export").glob("*.safetensors")
     assert safetensors.torch.load_file(file).keys() <= live["live"].keys()
-    if "problems" in exported and CASES[name].float_keys:
+    if CASES[name].runs_in_transformers:
         assert exported["problems"] == []
         # Quantizing activations, calibrated or not, is another function than the float model.
         if CASES[name].weight_only and not live["calibrated"]:

@@ -14,6 +14,8 @@ class Architecture:
     run: Callable[[nn.Module], torch.Tensor]
     """Runs the fixed inputs through a model and returns its output."""
     dtype: torch.dtype = torch.float32
+    library: str | None = None
+    """``"transformers"`` or ``"diffusers"``, if that can build the model from a saved config."""
 
     def build(self, seed=0, device="cpu"):
         torch.manual_seed(seed)
@@ -88,9 +90,9 @@ def features():
     return torch.randn(4, 128, generator=torch.Generator().manual_seed(0))
 
 
-LLAMA = Architecture(llama, lambda model: model(tokens()).logits)
+LLAMA = Architecture(llama, lambda model: model(tokens()).logits, library="transformers")
 LLAMA_BF16 = LLAMA.to(torch.bfloat16)
-GPT2 = Architecture(gpt2, LLAMA.run)
-T5 = Architecture(t5, lambda model: model(tokens(), decoder_input_ids=tokens()).logits)
+GPT2 = replace(LLAMA, make=gpt2)
+T5 = replace(LLAMA, make=t5, run=lambda model: model(tokens(), decoder_input_ids=tokens()).logits)
 CONVNET = Architecture(ConvNet, lambda model: model(images()))
 MLP = Architecture(mlp, lambda model: model(features()))

@@ -12,6 +12,7 @@ import quantkeep as qk
 from quantkeep.integrations.call import is_quantized
 from tests.cases import all_cases
 from tests.support import digest, fingerprint
+from tests.support.attributes import differences, plain_attributes
 
 
 def observe(case, model):
@@ -29,9 +30,15 @@ def hooked(model):
 
 def save_case(case, folder):
     model = case.build()
-    before = fingerprint(model)
+    before, attributes = fingerprint(model), plain_attributes(model)
     qk.save(model, folder / "plain", max_shard_size="200KB", durable=False)
-    if hasattr(model, "save_pretrained") and is_quantized(model):
+    assert differences(attributes, plain_attributes(model)) == {}, "saving changed the model"
+    (folder / "attributes.json").write_text(json.dumps(attributes))
+    # A case may neither declare a route that it cannot take, nor leave out one that it can.
+    assert ("from_config" in case.routes) == (folder / "plain" / "config.json").exists()
+    intercepted = hasattr(model, "save_pretrained") and is_quantized(model)
+    assert ("pretrained" in case.routes) == intercepted
+    if intercepted:
         qk.enable_huggingface_checkpointing()
         try:
             model.save_pretrained(folder / "pretrained", max_shard_size="300KB")
@@ -65,12 +72,6 @@ def _into_quantized(case, folder):
     return qk.load(folder / "plain", _load(case, folder / "plain"), trusted=case.trusted)
 
 
-def _from_config(case, folder):
-    if not (folder / "plain" / "config.json").exists():
-        return _load(case, folder / "hooked", "meta")
-    return qk.load(folder / "plain", trusted=case.trusted)
-
-
 def _through_disk(case, folder):
     """Run from disk, then save the offloaded model."""
     skeleton = case.architecture.build(seed=1, device="meta")
@@ -86,8 +87,6 @@ def _through_disk(case, folder):
 
 def _pretrained(case, folder):
     """Through from_pretrained, a second save_pretrained, and from_pretrained again."""
-    if not (folder / "pretrained").exists():
-        return _load(case, folder / "hooked", "meta")
     qk.enable_huggingface_checkpointing(trusted=case.trusted)
     cls = type(case.architecture.build(device="meta"))
     cls.from_pretrained(folder / "pretrained", device_map="auto").save_pretrained(folder / "second")
@@ -104,9 +103,10 @@ ROUTES = {
     "float_skeleton": lambda case, folder: _load(case, folder / "plain"),
     "meta_skeleton": lambda case, folder: _load(case, folder / "plain", "meta"),
     "saved_again": _saved_again,
+    "saved_with_hooks": lambda case, folder: _load(case, folder / "hooked", "meta"),
     "with_hooks": _with_hooks,
     "into_quantized": _into_quantized,
-    "from_config": _from_config,
+    "from_config": lambda case, folder: qk.load(folder / "plain", trusted=case.trusted),
     "through_disk": _through_disk,
     "pretrained": _pretrained,
 }
@@ -122,7 +122,8 @@ def attempt(function, *arguments):
 def _restore(route, case, folder, events):
     model = ROUTES[route](case, folder)
     assert events.pop("pickle.find_class", None) is None, "something was unpickled"
-    return observe(case, model)
+    saved = json.loads((folder / "attributes.json").read_text())
+    return {"attributes": differences(saved, plain_attributes(model))} | observe(case, model)
 
 
 if __name__ == "__main__":
@@ -130,7 +131,7 @@ if __name__ == "__main__":
     # Every call of id() is an event, so a hook written in Python would slow all of this down.
     sys.addaudithook((events := {}).setdefault)
     results = {
-        name: {route: attempt(_restore, route, case, root / name, events) for route in ROUTES}
+        name: {route: attempt(_restore, route, case, root / name, events) for route in case.routes}
         for name, case in cases.items()
     }
     (root / "restored.json").write_text(json.dumps(results))
