@@ -52,6 +52,31 @@ def test_one_parameter_of_a_layer_that_needs_it_packed():
     assert torch.equal(layer(features()), nn.functional.linear(features(), expected, layer.bias))
 
 
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "int4"])
+def test_one_parameter_whose_codes_are_a_plain_one(scheme):
+    rounds = None if scheme == "int4" else qk.TensorQuantizer(scheme, dynamic=True)
+    qk.save(qk.freeze(qk.fake_quantize(LLAMA.build(), scheme, activations=rounds)), "packed")
+    qk.convert("packed", "served", to="compressed-tensors")
+    model, reference = (AutoModelForCausalLM.from_pretrained("served") for _ in range(2))
+    LLAMA.run(reference)  # The library decompresses on the first forward.
+    name = "model.layers.0.self_attn.q_proj.weight"
+    assert qk.dequantize_parameter(model, name) is True
+    assert torch.equal(model.get_parameter(name), reference.get_parameter(name))
+    assert qk.dequantize_parameter(model, name) is False
+    assert LLAMA.run(model).isfinite().all()
+
+
+def test_codes_that_no_adapter_knows_are_not_called_floats():
+    layer = nn.Linear(4, 4)
+    layer.count = nn.Parameter(torch.tensor(1), requires_grad=False)
+    assert qk.dequantize_parameter(layer, "count") is False
+    del layer.count
+    layer.weight = nn.Parameter(layer.weight.to(torch.float8_e4m3fn))
+    layer.weight_scale_inv = nn.Parameter(torch.ones(1, 1))
+    with pytest.raises(qk.UnsupportedError, match="weight_scale_inv"):
+        qk.dequantize_parameter(layer, "weight")
+
+
 @pytest.mark.parametrize(("name", "error"), [("absent", AttributeError), ("eps", TypeError)])
 def test_a_name_that_is_no_parameter(name, error):
     with pytest.raises(error, match=name) as caught:

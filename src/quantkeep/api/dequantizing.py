@@ -19,7 +19,9 @@ from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.models.source import from_model, from_nodes, from_state
 from quantkeep.models.strip import require_strippable, strip
 from quantkeep.models.walk import Node, claim_modules
+from quantkeep.tensors.memory import is_wide_float
 from quantkeep.tensors.saver import PLAIN
+from quantkeep.weights.source import refuse_loose
 from quantkeep.weights.weight import Weight, materialize
 from quantkeep.writers.floats import require_float_dtype
 
@@ -93,7 +95,8 @@ def dequantize_parameter(module: nn.Module, name: str) -> bool:
     """Replace one quantized parameter with its float value. Return False if it was a float already.
 
     Its device and ``requires_grad`` stay. A module that only works on packed weights, such as one
-    of bitsandbytes, becomes the float module in place. One of quanto is unfrozen.
+    of bitsandbytes or compressed-tensors, becomes the float module in place. One of quanto is
+    unfrozen.
 
     Raises:
         AttributeError: The module has nothing of that name.
@@ -106,20 +109,39 @@ def dequantize_parameter(module: nn.Module, name: str) -> bool:
     owner: Any = module
     for step in path:
         owner = getattr(owner, step, None)
-    if not isinstance(owner, nn.Module) or not hasattr(owner, local):
-        raise _NoSuchName(f"{type(module).__name__} has no attribute {name!r}.")
-    owner, old = unwrap(owner), getattr(owner, local)
+    absent = _NoSuchName(f"{type(module).__name__} has no attribute {name!r}.")
+    if not isinstance(owner, nn.Module):
+        raise absent
+    owner, old = unwrap(owner), getattr(owner, local, None)
+    is_plain = type(old) is nn.Parameter and not old.is_quantized
+    if is_plain and is_wide_float(old.dtype):  # type: ignore[union-attr]
+        return False
+    # Some libraries keep codes in a plain parameter, and some under another name than the weight's.
+    if _is_layer(owner, local, old):
+        require_own_weights(module, "dequantize")
+        adopt(owner, dequantize(owner))
+        return True
+    if not hasattr(owner, local):
+        raise absent
     if not isinstance(old, nn.Parameter):
         raise _NoParameter(f"{name!r} is a {type(old).__name__}, not a parameter.")
-    if type(old) is nn.Parameter and not old.is_quantized:
+    if is_plain:
+        tensors = {**owner._parameters, **owner._buffers}
+        refuse_loose(tensors, f"The {type(owner).__name__}", "Convert its checkpoint instead")
         return False
     require_own_weights(module, "dequantize")
-    if any(local in claim.layers for claim in claim_modules(owner, Registry())[0].claims.values()):
-        adopt(owner, dequantize(owner))
-    else:
-        weight = from_state({name: old}).check_floats(strict=False).weights[name]
-        owner._parameters[local] = nn.Parameter(materialize(weight), old.requires_grad)
+    weight = from_state({name: old}).check_floats(strict=False).weights[name]
+    owner._parameters[local] = nn.Parameter(materialize(weight), old.requires_grad)
     return True
+
+
+def _is_layer(owner: nn.Module, name: str, held: object) -> bool:
+    """Whether an adapter knows a weight of this name, or one that this parameter is a part of."""
+    return any(
+        key == name or any(held is part for part in layer.parts.values())
+        for claim in claim_modules(owner, Registry())[0].claims.values()
+        for key, layer in claim.layers.items()
+    )
 
 
 class _FloatState(Mapping[str, torch.Tensor]):
