@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
+from quantkeep.api.carrying import with_belongings
 from quantkeep.container.checksums import Watch, verify_checksums
-from quantkeep.container.layout import as_path, is_single_file, parse_size
-from quantkeep.container.origins import require_apart, travelling
+from quantkeep.container.layout import as_path, is_single_file, parse_size, require_writable_format
+from quantkeep.container.origins import require_apart
 from quantkeep.container.reader import StrPath
-from quantkeep.container.remote import is_remote, reporting
-from quantkeep.container.swap import CONFIG
-from quantkeep.container.system import Access, collector_paused
+from quantkeep.container.remote import reporting
+from quantkeep.container.system import collector_paused
 from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError
 from quantkeep.loaders.source import open_source
 from quantkeep.progress import Progress
@@ -95,6 +95,8 @@ def _run(
 ) -> ConvertReport:
     """Open, plan, check, and only then write."""
     limit, dst = parse_size(max_shard_size), as_path(dst)
+    with reporting("save", dst):
+        require_writable_format(dst)
     source = open_source(src, revision, everything=True)
     with reporting("save", dst):
         require_apart(source.path, source.files, dst)
@@ -106,15 +108,10 @@ def _run(
         plan = replace(plan, require_unchanged=Watch(source.checkpoint).require_unchanged)
         verify_checksums(source.checkpoint, progress=progress)
     with reporting("read", source.path):
-        copied = travelling(source.path, source.files, plan.keeps_layout)
-        access = Access().within(file for file in source.files if not is_remote(file))
-    # Of the files that both have, only the config depends on the target.
-    config = {name: data for name, data in plan.side_files.items() if name == CONFIG}
-    plan = replace(
-        plan, side_files=plan.side_files | copied | config, converted=True, access=access
-    )
-    write_plan(plan, dst, limit, progress=progress)
-    return plan.report
+        plan = with_belongings(plan, source, dst, options.single_file)
+        size = sum(file.stat().st_size for file in source.files)
+    written = write_plan(plan, dst, limit, progress=progress)
+    return replace(plan.report, size_before=size, size_after=written)
 
 
 def _refuse_swapped(src: Path, dst: Path) -> None:

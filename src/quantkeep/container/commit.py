@@ -67,12 +67,12 @@ def replacing(
         doomed = [*draft.leftovers(), *scratch]
         try:
             if on_disk:
-                doomed += indexed_files(folder, target.index)
+                doomed += _old_files(target, side)
                 _write_journal(target, doomed)
             yield draft
             if not on_disk:
                 fence = _take_turn(target, stack) if target.shares_folder else fence
-                doomed += indexed_files(folder, target.index)
+                doomed += _old_files(target, side)
                 changes = plan_changes(folder, target.heads, side)
             swap = _commit(draft, changes, fence)
         except BaseException:
@@ -86,6 +86,11 @@ def replacing(
     if changes.spared:
         message = f"{folder} keeps its own {listing(changes.spared)}, and not the source's."
         warnings.warn(message, QuantkeepWarning, stacklevel=5)
+
+
+def _old_files(target: Target, side: SideFiles) -> list[str]:
+    """One of the old shards may have the name of a new side file."""
+    return [n for n in indexed_files(target.folder, target.index) if n not in side.contents]
 
 
 def _take_turn(target: Target, stack: ExitStack) -> Fence:

@@ -59,9 +59,9 @@ class Target:
         owner = Names().single if self.shares_folder else _short(self.single.lower())
         return self.folder / f".{owner}.quantkeep-{role}"
 
-    def sync(self) -> None:
+    def sync(self, subfolder: Path | None = None) -> None:
         if self.durable and not remote.is_remote(self.folder):
-            system.sync_folder(self.folder)
+            system.sync_folder(subfolder or self.folder)
 
 
 def _short(name: str) -> str:
@@ -95,7 +95,8 @@ class Draft:
         return access.within(path for path in paths if not remote.is_remote(path))
 
     def staged(self, name: str) -> str:
-        return f".{_short(self.target.single + name + self._tag)}.{name[-32:]}{STAGED}"
+        ending = name.rpartition("/")[2][-32:]
+        return f".{_short(self.target.single + name + self._tag)}.{ending}{STAGED}"
 
     def slot(self, name: str, access: Access | None = None) -> Slot:
         return Slot(self.target.folder / name, access or self.access, self.target.durable)
@@ -103,7 +104,9 @@ class Draft:
     def stage(self, name: str, content: bytes | Path, replaces: str | None = None) -> str:
         """Write a file under a hidden name, no more readable than what it copies or replaces."""
         old = self.target.folder / (replaces or name)
-        like = [old, *([] if isinstance(content, bytes) else [content])]
+        like = [old]
+        if not isinstance(content, bytes):  # A private subfolder hides all that is in it.
+            like += [content, *content.parents[: name.count("/")]]
         # A generated file with no predecessor is as private as the weights.
         start = self.access if isinstance(content, bytes) and not old.exists() else Access()
         write_file(content, self.slot(self.staged(name), self._within(start, like)))

@@ -97,7 +97,9 @@ def checksum_of(opening: bytes) -> str:
     return opening[_LENGTH_BYTES + len(_OPENING) : _LENGTH_BYTES + _SEALED_FROM].decode("latin-1")
 
 
-def encode_header(entries: Mapping[str, Entry], seal: Seal) -> bytes:
+def encode_header(
+    entries: Mapping[str, Entry], seal: Seal, carried: Mapping[str, str] | None = None
+) -> bytes:
     """Return the bytes that open a file. Their length does not depend on any digest's value."""
     metadata = {
         "quantkeep.checksum": "0" * DIGEST_CHARS,
@@ -108,6 +110,7 @@ def encode_header(entries: Mapping[str, Entry], seal: Seal) -> bytes:
     }
     optional = {"others": seal.others, "manifest": seal.manifest, "deflated": seal.deflated}
     metadata |= {f"quantkeep.{key}": value for key, value in optional.items() if value}
+    metadata |= carried or {}
     text = msgspec.json.encode({METADATA_KEY: metadata, **entries})
     text += b" " * (-(len(text) + _LENGTH_BYTES) % ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:

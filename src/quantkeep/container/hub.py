@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from quantkeep.container import belongings
 from quantkeep.container.layout import as_path, known_heads, other_heads, read_index
-from quantkeep.container.side_files import WEIGHTS, matches
+from quantkeep.container.side_files import FOUND_BY_LOADERS, matches
 from quantkeep.errors import (
     CheckpointNotFoundError,
     QuantkeepError,
@@ -41,13 +42,14 @@ def locate(
     subfolder: str | None = None,
     variant: str | None = None,
     everything: bool = False,
+    tokenizer: bool = False,
     download: bool = True,
     **options: Any,
 ) -> Path:
     """Return a path to read, after downloading the weights and their settings if it is a hub id.
 
-    ``everything`` brings all the side files too. Without ``download``, weights that are not in the
-    cache stay on the hub, and the path reads them by ranges.
+    ``everything`` brings all that belongs to the model too, and ``tokenizer`` that alone. Without
+    ``download``, weights that are not in the cache stay on the hub, and are read by ranges.
     """
     if not is_hub_id(path):
         if revision is not None:
@@ -56,11 +58,9 @@ def locate(
     with _reporting(str(path), options):
         snapshot = _find_snapshot(str(path), revision, subfolder, everything, options)
         head = _choose_head(snapshot, variant)
-        wanted = [
-            name
-            for name in snapshot.names
-            if matches(name, _SETTINGS) or (everything and not matches(name, (".*", *WEIGHTS)))
-        ]
+        patterns = (*_SETTINGS, *(FOUND_BY_LOADERS if tokenizer else ()))
+        wanted = [name for name in snapshot.names if matches(name, patterns)]
+        wanted += belongings.among(snapshot.tree) if everything else []
         weights = [head]
         if head.endswith(".json"):
             weights += set(read_index(snapshot.fetch([head]) / head).weight_map.values())
@@ -94,8 +94,13 @@ class _Snapshot:
     repository: str
     commit: str
     folder: str
-    names: list[str]
+    tree: list[str]
+    """The files in it and below it."""
     options: dict[str, Any]
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.tree if "/" not in name]
 
     def fetch(self, names: list[str]) -> Path:
         from huggingface_hub import snapshot_download
@@ -154,9 +159,12 @@ def _find_snapshot(
         except errors.RevisionResolutionError:
             raise error from None
     folder = Path(subfolder).as_posix() if subfolder and Path(subfolder).parts else ""
-    paths = map(posixpath.split, _list_files(api, repository, commit, complete, options))
-    names = sorted(name for parent, name in paths if parent == folder)
-    return _Snapshot(repository, commit, folder, names, options)
+    paths, start = (
+        _list_files(api, repository, commit, complete, options),
+        posixpath.join(folder, ""),
+    )
+    tree = sorted(path.removeprefix(start) for path in paths if path.startswith(start))
+    return _Snapshot(repository, commit, folder, tree, options)
 
 
 def _list_files(

@@ -117,6 +117,14 @@ def is_single_file(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX and not path.is_dir()
 
 
+def require_writable_format(path: Path) -> None:
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        raise UsageError(
+            f"{path} names a GGUF file, which quantkeep does not write. Give a folder or a "
+            f"{SUFFIX} file. llama.cpp's convert_hf_to_gguf.py makes a GGUF of a float export."
+        )
+
+
 def is_inside(name: str) -> bool:
     """Judge the name alone: the hub's cache links files to places outside their folder."""
     return (

@@ -4,13 +4,15 @@ import os
 import re
 import secrets
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
-from quantkeep.container import remote
+from quantkeep.container import belongings, remote
 from quantkeep.container.layout import is_single_file, known_heads
-from quantkeep.container.side_files import QUANTIZATION_FILES, WEIGHTS, is_model_config, matches
+from quantkeep.container.side_files import is_model_config, matches, recorded_files
 from quantkeep.container.swap import CONFIG, STAGED, pending_swap, read_json
 from quantkeep.errors import (
     CorruptCheckpointError,
@@ -20,7 +22,6 @@ from quantkeep.errors import (
     listing,
 )
 
-_OF_THE_OLD_LAYOUT = (*QUANTIZATION_FILES, "adapter_config.json", "recipe.yaml")
 _MOST_LINKS = 40
 
 
@@ -35,6 +36,13 @@ def require_apart(source: Path, weights: Sequence[Path], dst: Path) -> None:
             homes.add(weights[0].parent)
     if any(_is_same_folder(home, folder, files) for home in homes):
         raise UsageError(f"{dst} is where the source is. Choose another destination.")
+    root, reals = f"{_real(dst).as_posix()}/", (_real(file).as_posix() for file in files)
+    names = {real.removeprefix(root) for real in reals if real.startswith(root)}
+    if names and not names.isdisjoint(recorded_files(dst)):
+        raise UsageError(
+            f"{source} is a part of the checkpoint in {dst}, and would go with it. Choose another "
+            "destination."
+        )
 
 
 def _hops(file: Path) -> Iterator[Path]:
@@ -65,45 +73,131 @@ def _is_same_folder(home: Path, folder: Path, files: set[Path]) -> bool:
             remote.remove(probe)
 
 
-def travelling(source: Path, weights: Sequence[Path], keeps_layout: bool) -> dict[str, Path]:
-    """Return the files beside the weights that go into the result as they are."""
+@dataclass
+class Luggage:
+    """What lies beside a source's weights, by relative name. A subfolder's name ends in a slash."""
+
+    files: dict[str, Path] = field(default_factory=dict)
+    """These go into the result as they are."""
+    left_out: list[str] = field(default_factory=list)
+    """Other copies of the weights, training state, and whatever was warned of."""
+
+
+def travelling(
+    source: Path, weights: Sequence[Path], keys: Iterable[str], dst: Path, stale: Sequence[str]
+) -> Luggage:
+    """Sort a source's files. ``keys`` are its tensors, and ``stale`` what the result replaces."""
     config = weights[0].parent / CONFIG
     if not source.is_dir() and not weights[0].name.startswith(("model", "diffusion", "pytorch")):
-        return {}
+        return Luggage()
     if not (_is_own(config, config.parent, weights) or is_model_config(read_json(config))):
         raise UntrustedError(
             f"{config} is a link to a file outside its folder, which is no model's config. "
             "Remove the link."
         )
     if not source.is_dir():
-        return {}
+        return Luggage()
     if pending_swap(source):
         raise CorruptCheckpointError(
             f"A save to {source} is under way or was interrupted, so its files may be those of two "
             "models. `quantkeep verify` says how to mend it."
         )
-    skipped = (".*", *WEIGHTS, *(() if keeps_layout else _OF_THE_OLD_LAYOUT))
-    found = [f for f in sorted(source.iterdir()) if not matches(f.name, skipped) and f.is_file()]
-    own = {f.name: f for f in found if f.name == CONFIG or _is_own(f, source, weights)}
-    if outside := [file.name for file in found if file.name not in own]:
+    walk = _Walk(source, weights, belongings.modules_of(keys), dst, stale)
+    walk.visit(source, "", True, ())
+    if walk.outside:
         warnings.warn(
-            f"{listing(outside)} in {source} lead outside it, and are left out. To take such a "
-            "file along, put a copy in the place of its link.",
+            f"{listing(walk.outside)} in {source} lead outside it, and are left out. To take such "
+            "a file along, put a copy in the place of its link.",
             QuantkeepWarning,
-            stacklevel=4,
+            stacklevel=6,
         )
-    return own
+    if walk.unknown:
+        warnings.warn(
+            f"{listing(walk.unknown)} in {source} hold no config, weights or tokenizer, and are "
+            "left out in case they are private. Copy what the result needs.",
+            QuantkeepWarning,
+            stacklevel=6,
+        )
+    return Luggage(walk.files, sorted([*walk.replaced, *walk.outside, *walk.unknown]))
+
+
+@dataclass
+class _Walk:
+    source: Path
+    weights: Sequence[Path]
+    modules: set[str]
+    dst: Path
+    stale: Sequence[str]
+    files: dict[str, Path] = field(default_factory=dict)
+    replaced: list[str] = field(default_factory=list)
+    outside: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+
+    @cached_property
+    def _converted(self) -> set[Path]:
+        return {*self.weights, *(self.source / name for name in known_heads())}
+
+    def visit(self, folder: Path, prefix: str, belongs: bool, above: tuple[Path, ...]) -> None:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        files = [path for path in paths if path.is_file()]
+        if prefix and not (belongs and prefix.count("/") > 1):
+            belongs = belongings.is_part(folder.name, (file.name for file in files))
+        count, unknown = len(self.files), len(self.unknown)
+        # A part with a config of its own may well have the same keys, as a draft model does.
+        is_model = bool(prefix) and folder / CONFIG in files
+        for path in files if belongs else ():
+            self._take(path, prefix + path.name, is_model)
+        if belongs or prefix.count("/") < belongings.PART_DEPTH:
+            for path in (path for path in paths if path.is_dir()):
+                self._enter(path, f"{prefix}{path.name}/", belongs, (*above, _real(folder)))
+        if not belongs and len(self.files) == count:
+            self.unknown[unknown:] = [prefix] * bool(files or self.unknown[unknown:])
+        elif not belongs:
+            self.unknown += [prefix + file.name for file in files]
+
+    def _take(self, path: Path, name: str, is_model: bool) -> None:
+        if path in self._converted or path == self.dst:
+            return
+        if not belongings.may_travel(name) or matches(name, self.stale):
+            self.replaced.append(name)
+        elif name != CONFIG and not _is_own(path, self.source, self.weights):
+            self.outside.append(name)
+        elif not is_model and belongings.repeats(path, self.modules):
+            self.replaced.append(name)
+        else:
+            self.files[name] = path
+
+    def _enter(self, path: Path, prefix: str, belongs: bool, above: tuple[Path, ...]) -> None:
+        if (real := _real(path)) in above or real == _real(self.dst):
+            return
+        if not (remote.is_remote(path) or _is_visible_in(real, above[0])):
+            self.outside.append(prefix)
+        elif belongings.is_passed_over(path.name):
+            self.replaced.append(prefix)
+        elif not remote.is_remote(path) and not os.access(path, os.R_OK | os.X_OK):
+            self.unknown.append(prefix)
+        elif belongings.has_same_model(path, read_json(self.source / CONFIG)):
+            self.replaced.append(prefix)
+        else:
+            self.visit(path, prefix, belongs, above)
+
+
+def _real(path: Path) -> Path:
+    return path if remote.is_remote(path) else path.resolve()
+
+
+def _is_visible_in(real: Path, root: Path) -> bool:
+    return real.is_relative_to(root) and not any(p[0] == "." for p in real.relative_to(root).parts)
 
 
 def _is_own(file: Path, source: Path, weights: Sequence[Path]) -> bool:
     """A link may lead within the source, or to where the weights really lie, as in a cache."""
     if remote.is_remote(file) or not file.is_symlink():
         return True
-    real, root = file.resolve(), source.resolve()
-    if real.is_relative_to(root) and not any(p[0] == "." for p in real.relative_to(root).parts):
+    if _is_visible_in(real := file.resolve(), source.resolve()):
         return True
     homes = {hop.parent.resolve() for weight in weights for hop in _hops(weight)}
-    if real.parent in homes:
+    if real.parent in homes or any(real == home / file.relative_to(source) for home in homes):
         return not real.name.startswith(".")
     # Stores that name files by their hashes spread them over folders, up to three deep.
     return bool(re.search("[0-9a-f]{30}", real.name)) and any(

@@ -1,7 +1,7 @@
 """Dividing tensors and the manifest among files, so that no header is too large for the hub."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from quantkeep.container.expansion import deflate
 from quantkeep.container.layout import assign_shards
@@ -15,7 +15,11 @@ _ENTRIES_BYTES = 14_000_000
 
 
 def plan_shards(
-    blobs: Sequence[Blob], manifest: str, limit: int | None, more: int = 0
+    blobs: Sequence[Blob],
+    manifest: str,
+    limit: int | None,
+    more: int = 0,
+    metadata: Mapping[str, str] | None = None,
 ) -> list[ShardPlan]:
     """Lay out files of ``limit`` bytes of tensors, or one file. ``more`` follow from elsewhere."""
     deflated = deflate(manifest) if len(manifest) > _PLAIN_CHARS else ""
@@ -27,7 +31,12 @@ def plan_shards(
     plain = None if deflated else manifest
     return [
         plan_shard(
-            group, at + 1, len(groups) + more, None if at else plain, deflated[at * size :][:size]
+            group,
+            at + 1,
+            len(groups) + more,
+            None if at else plain,
+            deflated[at * size :][:size],
+            None if at else metadata,
         )
         for at, group in enumerate(groups)
     ]

@@ -1,6 +1,7 @@
 """The files beside the weights: which a save may replace or remove, and whether they are whole."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -8,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantkeep.container.header import DAMAGE_REMEDY
-from quantkeep.container.layout import known_heads
+from quantkeep.container.layout import is_inside, known_heads, read_index
 from quantkeep.container.manifest import Manifest
 from quantkeep.container.reader import Checkpoint, open_checkpoint
 from quantkeep.container.small_files import parse_json, read_small, require_regular
-from quantkeep.container.swap import CONFIG, digest_file, is_plain_name, parse_marker, read_json
+from quantkeep.container.swap import CONFIG, digest_file, is_within, parse_marker, read_json
 from quantkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -22,23 +23,24 @@ from quantkeep.errors import (
 )
 
 GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.ggml", "*.npz", "*.ot"),
     *("*.h5", "*.keras", "*.msgpack", "*.tflite", "*.pb", "*.mlmodel", "*.nemo", "*.pdparams"),
     *("*.onnx", "*.onnx_data", "*.onnx.data", "*.index.json", "*.index.*.json", "*.ckpt.*"),
 )
-"""In any format, with their indexes. Every other file beside them is a side file."""
+"""In any format, with their indexes."""
 QUANTIZATION_FILES = (
     *("hf_quant_config.json", "quantize_config.json", "quantization_config.json"),
     *("quantization_map.json", "quanto_qmap.json", "quant_config.json"),
 )
-_FOUND_BY_LOADERS = (
+FOUND_BY_LOADERS = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "*processor_config.json"),
     GENERATION_CONFIG,
 )
 """What loaders use just because it lies in the folder."""
-_PART_OF_A_MODEL = (*_FOUND_BY_LOADERS, "*.json", "*.py", "*.jinja")
+_PART_OF_A_MODEL = (*FOUND_BY_LOADERS, *WEIGHTS, "*.json", "*.py", "*.jinja")
 _MODEL_KEYS = ("model_type", "architectures", "_class_name", "quantization_config")
 
 
@@ -86,11 +88,23 @@ class _Folder:
         except (StopIteration, QuantkeepError):
             return Manifest()
 
+    @cached_property
+    def shards(self) -> set[str]:
+        indexes = (self.path / name for name in self.heads if name.endswith(".json"))
+        with suppress(FileNotFoundError, CorruptCheckpointError):
+            return {name for index in indexes for name in read_index(index).weight_map.values()}
+        return set()
+
     def has_model_config(self) -> bool:
         try:
             return (self.path / CONFIG).exists() and is_model_config(read_json(self.path / CONFIG))
         except CorruptCheckpointError:
             return self.has_checkpoint
+
+
+def recorded_files(folder: Path) -> Mapping[str, str]:
+    """The digest of each file that the last save put beside a folder's weights."""
+    return _Folder(folder, (*known_heads(),)).manifest.files
 
 
 def plan_changes(folder: Path, heads: tuple[str, ...], new: SideFiles) -> Changes:
@@ -101,16 +115,18 @@ def plan_changes(folder: Path, heads: tuple[str, ...], new: SideFiles) -> Change
     old = _Folder(folder, heads)
     entries = folder.iterdir() if folder.is_dir() else ()
     present = {path.name for path in entries}
+    if new.manifest.converted:
+        present |= {name for name in old.manifest.files if is_within(folder, name)}
     for name in new.contents:
         digest, path = new.manifest.files[name], folder / name
-        if not path.exists():
-            changes.written.append(name)
-        elif (found := digest_file(path) if path.is_file() else None) == digest:
+        if (found := digest_file(path) if path.is_file() else None) == digest:
             continue
-        elif found and _is_replaceable(name, found, old):
+        if not is_within(folder, name):
+            conflicts.append(name.partition("/")[0])
+        elif not path.exists() or (found and _is_replaceable(name, found, old)):
             changes.written.append(name)
         elif name != CONFIG and (
-            old.manifest.files.get(name) == digest or not matches(name, _PART_OF_A_MODEL)
+            old.manifest.files.get(name) == digest or not matches(path.name, _PART_OF_A_MODEL)
         ):
             changes.spared.append(name)  # An edit of this very file, or such a thing as a README.
         else:
@@ -125,12 +141,14 @@ def plan_changes(folder: Path, heads: tuple[str, ...], new: SideFiles) -> Change
             if is_settings or found == old.manifest.files[name]:
                 changes.retired[name] = found
                 continue
-        if matches(name, _FOUND_BY_LOADERS) and _is_another_model(old.manifest, new.manifest):
+        is_found = matches(name, FOUND_BY_LOADERS) and (folder / name).exists()
+        if is_found and _is_another_model(old.manifest, new.manifest):
             conflicts.append(name)
     if conflicts:
         raise UsageError(
-            f"{folder} holds {listing(conflicts)}, which quantkeep did not write and which would "
-            "be overwritten or taken for this model's. Remove that, or choose another folder."
+            f"{folder} holds {listing(dict.fromkeys(conflicts))}, which quantkeep did not write "
+            "and which would be overwritten or taken for this model's. Remove that, or choose "
+            "another folder."
         )
     return changes
 
@@ -138,9 +156,9 @@ def plan_changes(folder: Path, heads: tuple[str, ...], new: SideFiles) -> Change
 def _is_replaceable(name: str, digest: str, old: _Folder) -> bool:
     if name in (CONFIG, GENERATION_CONFIG) and old.has_model_config():
         return True
-    return (name == GENERATION_CONFIG and old.has_checkpoint) or (
-        old.manifest.files.get(name) == digest
-    )
+    if name == GENERATION_CONFIG and old.has_checkpoint:
+        return True
+    return old.manifest.files.get(name) == digest or name in old.shards
 
 
 def _is_another_model(old: Manifest, new: Manifest) -> bool:
@@ -160,7 +178,7 @@ def verify_side_files(checkpoint: Checkpoint) -> tuple[str, ...]:
     """Raise for a file of the save that is missing or unparsable, and name those that differ."""
     edited = []
     for name, digest in checkpoint.manifest.files.items():
-        if not is_plain_name(name):
+        if not is_inside(name):
             raise checkpoint.corrupt(f"its manifest lists {name!r}, which is not in its folder")
         require_regular(path := checkpoint.path / name)
         if not path.exists():

@@ -7,7 +7,7 @@ new files, so that quantkeep still reads the folder, and the next save ends the 
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import msgspec
@@ -79,8 +79,10 @@ def parse_marker(data: bytes) -> Swap | None:
             swap = msgspec.json.decode(data[len(_MARK) :], type=Swap)
             hidden = [*swap.staged.values(), *filter(None, [swap.old_config])]
             heads = filter(None, [swap.single, swap.index])
-            if all(map(is_plain_name, [*hidden, *heads, *swap.staged, *swap.retired])) and all(
-                name.endswith(STAGED) for name in hidden
+            if (
+                all(map(is_plain_name, [*hidden, *heads]))
+                and all(map(is_inside, [*swap.staged, *swap.retired]))
+                and all(name.endswith(STAGED) for name in hidden)
             ):
                 return swap
     return None
@@ -88,6 +90,18 @@ def parse_marker(data: bytes) -> Swap | None:
 
 def is_plain_name(name: str) -> bool:
     return is_inside(name) and Path(name).name == name
+
+
+def is_within(folder: Path, name: str) -> bool:
+    """Whether a file of this name would lie in the folder, or in real and visible ones below it."""
+    if not is_inside(name):
+        return False
+    parents = [folder / parent.as_posix() for parent in PureWindowsPath(name).parents[:-1]]
+    return not any(
+        path.name.startswith(".")
+        or (not remote.is_remote(path) and (path.is_symlink() or path.is_file()))
+        for path in parents
+    )
 
 
 def pending_swap(folder: Path) -> Swap | None:
@@ -115,7 +129,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def settle(folder: Path, swap: Swap, sync: Callable[[], None]) -> None:
+def settle(folder: Path, swap: Swap, sync: Callable[..., None]) -> None:
     """End a swap, from whatever step it has reached. The marker goes last."""
     committed = swap.is_committed(folder)
     # Diffusers prefers an index to a single file, so the losing save's must go before the marker.
@@ -126,11 +140,15 @@ def settle(folder: Path, swap: Swap, sync: Callable[[], None]) -> None:
     if committed:
         for name, staged in swap.staged.items():
             with suppress(FileNotFoundError):  # It was placed before an interruption.
-                if name != CONFIG:
-                    remote.place(folder / staged, folder / name)
+                if name != CONFIG and is_within(folder, name):
+                    _place_below(folder, staged, name, sync)
         for name, digest in swap.retired.items():
-            if (folder / name).is_file() and digest_file(folder / name) == digest:
-                _disable(folder / name)
+            path = folder / name
+            if is_within(folder, name) and path.is_file() and digest_file(path) == digest:
+                _disable(path)
+                with suppress(OSError):  # Only an empty folder can be removed so.
+                    for parent in () if remote.is_remote(path) else path.parents[: name.count("/")]:
+                        parent.rmdir()
     if CONFIG in swap.staged and pending_swap(folder) == swap:
         sync()
         if (config := swap.config_in_force(folder)) and (folder / config).exists():
@@ -139,6 +157,16 @@ def settle(folder: Path, swap: Swap, sync: Callable[[], None]) -> None:
             remote.remove(folder / CONFIG)
     if swap.staged:
         sync()
+
+
+def _place_below(folder: Path, staged: str, name: str, sync: Callable[..., None]) -> None:
+    parents = (folder / name).parents[: name.count("/")]
+    if parents:
+        with suppress(OSError):  # Most stores have no folders. Elsewhere, placing the file tells.
+            parents[0].mkdir(parents=True, exist_ok=True)
+    remote.place(folder / staged, folder / name)
+    for parent in parents:
+        sync(parent)
 
 
 def _disable(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -48,6 +48,8 @@ class ShardPlan(NamedTuple):
     entries: dict[str, Entry]
     seal: Seal
     header_size: int
+    metadata: Mapping[str, str] | None = None
+    """The header's entries that are not quantkeep's own."""
 
     @property
     def size(self) -> int:
@@ -60,6 +62,7 @@ def plan_shard(
     count: int,
     manifest: str | None = None,
     deflated: str | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> ShardPlan:
     # Safetensors allows no padding, so the sizes that keep the best alignment go first.
     blobs = sorted(group, key=lambda blob: -min(blob.nbytes & -blob.nbytes, ALIGNMENT))
@@ -70,7 +73,7 @@ def plan_shard(
     blank = "0" * DIGEST_CHARS
     others = blank * (count - 1) if number == 1 else ""
     seal = Seal(None, number, count, blank * len(blobs), manifest, deflated, others)
-    return ShardPlan(blobs, entries, seal, len(encode_header(entries, seal)))
+    return ShardPlan(blobs, entries, seal, len(encode_header(entries, seal, metadata)), metadata)
 
 
 class Slot(NamedTuple):
@@ -96,7 +99,7 @@ def write_shard(
 
     def header_for(digests: list[str]) -> bytes:
         seal = replace(plan.seal, checksums="".join(digests), others=others)
-        return encode_header(plan.entries, seal)
+        return encode_header(plan.entries, seal, plan.metadata)
 
     if remote.is_remote(slot.path):
         header = header_for(expected := list(map(digest_of, plan.blobs)))

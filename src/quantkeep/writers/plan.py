@@ -10,11 +10,11 @@ import torch
 
 from quantkeep.container.commit import replacing
 from quantkeep.container.draft import Target, require_few_enough, target_of
-from quantkeep.container.layout import is_single_file, known_heads
+from quantkeep.container.layout import is_single_file, known_heads, require_writable_format
 from quantkeep.container.manifest import Manifest, encode_manifest, model_state
 from quantkeep.container.remote import reporting
 from quantkeep.container.sharding import plan_shards
-from quantkeep.container.side_files import SideFiles
+from quantkeep.container.side_files import ADAPTER_CONFIG, SideFiles, recorded_files
 from quantkeep.container.swap import digest_file
 from quantkeep.container.system import Access
 from quantkeep.container.writer import Blob
@@ -46,6 +46,14 @@ class ConvertReport:
     """The largest absolute change in each weight whose values changed."""
     losses: dict[str, str] = field(default_factory=dict)
     """For each layer that needed ``allow_lossy``, the reason."""
+    size_before: int = 0
+    """The bytes of the source's weight files."""
+    size_after: int = 0
+    """The bytes of the weight files that took their place."""
+    carried: tuple[str, ...] = ()
+    """The files that came along from beside the source's weights."""
+    left_out: tuple[str, ...] = ()
+    """Those that did not, such as the same weights in another format."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,8 @@ class Plan:
     """Whether the source's side files are among ``side_files``."""
     access: Access = field(default_factory=Access)
     """The most that the weights may allow."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """What the source's headers say of the model, such as its author."""
 
 
 def as_it_is(manifest: Manifest) -> ConvertReport:
@@ -87,13 +97,14 @@ def destination(
     plan: Plan, path: Path, durable: bool, variant: str | None = None
 ) -> tuple[Target, SideFiles]:
     """Name the files, unless the folder has one that loaders would take in their place."""
+    require_writable_format(path)
     names, contents, recorded = None, {}, plan.manifest.model_config
     if not is_single_file(path):
         names = file_names(recorded.library if recorded else None, variant)
         contents = plan.side_files
         rivals = list(itertools.takewhile(names.single.__ne__, known_heads(variant)))
-        if recorded and not plan.manifest.quantized:
-            rivals.append("adapter_config.json")  # Transformers would put that adapter on top.
+        if recorded and not plan.manifest.quantized and not _settles_adapter(plan, path):
+            rivals.append(ADAPTER_CONFIG)  # Transformers would put that adapter on top.
         if found := [path / name for name in rivals if (path / name).exists()]:
             raise UsageError(
                 f"{found[0]} would make loaders return another model. Remove it, or save to "
@@ -105,6 +116,15 @@ def destination(
     return target_of(path, names, durable, plan.access), SideFiles(contents, manifest)
 
 
+def _settles_adapter(plan: Plan, folder: Path) -> bool:
+    """A conversion brings its source's adapter, and takes away one that an earlier one brought."""
+    if not (plan.converted and (path := folder / ADAPTER_CONFIG).is_file()):
+        return False
+    return path.name in plan.side_files or recorded_files(folder).get(path.name) == digest_file(
+        path
+    )
+
+
 def write_plan(
     plan: Plan,
     path: Path,
@@ -113,17 +133,19 @@ def write_plan(
     durable: bool = True,
     progress: Progress = False,
     variant: str | None = None,
-) -> None:
+) -> int:
+    """Return the size of the weight files."""
     if plan.own:
         raise UnsupportedError("This rank holds only shards. Call quantkeep.save on every rank.")
     require_few_enough(len(plan.blobs))
     with reporting("save", path):
         target, side = destination(plan, path, durable, variant)
         limit = shard_limit if target.names else None
-        shards = plan_shards(plan.blobs, encode_manifest(side.manifest), limit)
+        shards = plan_shards(plan.blobs, encode_manifest(side.manifest), limit, 0, plan.metadata)
         with (
             replacing(target, len(shards), side) as draft,
             track(progress, "Saving", sum(blob.nbytes for blob in plan.blobs)) as advance,
         ):
             draft.write(shards, advance)
             plan.require_unchanged()
+    return sum(shard.size for shard in shards)
