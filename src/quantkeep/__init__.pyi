@@ -7,6 +7,7 @@ from .api.dequantizing import (
     dequantized_state_dict as dequantized_state_dict,
 )
 from .api.loading import load as load, load_extra as load_extra, load_state_dict as load_state_dict
+from .api.outputs import OutputDiff as OutputDiff
 from .api.quantizing import fake_quantize as fake_quantize, freeze as freeze, quantize as quantize
 from .api.reports import (
     InspectReport as InspectReport,

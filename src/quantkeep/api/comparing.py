@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from quantkeep.api.outputs import OutputDiff, plan_trial, read_text, run_trial
 from quantkeep.container.checksums import Watch, verify_checksums
+from quantkeep.container.hub import locate
 from quantkeep.container.manifest import Inline, StateRecord, Value
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.references import Dependencies
 from quantkeep.container.system import collector_paused
-from quantkeep.errors import masked
+from quantkeep.errors import UsageError, masked
 from quantkeep.loaders.beyond_weights import (
     APART,
     SAME,
@@ -62,14 +64,30 @@ class DiffReport:
     """The worst first."""
     activations_only_in: str | None = None
     """The path of the one side that quantizes activations, where the other has none to compare."""
+    outputs: OutputDiff | None = None
+    """How their predictions differ, if there was a text. It has no bearing on ``equal``."""
 
 
-@collector_paused()
-def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
+def diff(
+    a: StrPath,
+    b: StrPath,
+    *,
+    text: StrPath | None = None,
+    window: int | None = None,
+    progress: Progress = False,
+) -> DiffReport:
     """Compare two checkpoints of any readable formats by their dequantized values, streaming.
 
     Activation scales, config settings and non-persistent buffers are compared where both sides
     hold them. ``extra`` is no part of the model, and is not compared.
+
+    Args:
+        a: The reference, such as the float model.
+        b: The other checkpoint.
+        text: A text, or the path of one. Both models are run on it, on the CPU in float32, with
+            the tokenizer of either. The report's ``outputs`` then compares their predictions.
+        window: The tokens that are run at once: 512, or the models' context if that is less.
+        progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
     >>> import torch
     >>> from quantkeep import save
@@ -78,8 +96,29 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
     >>> diff("a", "b").layers[0].max_error
     0.5
     """
-    (first, first_values), (second, second_values) = _open(a, progress), _open(b, progress)
-    watches = [Watch(side.checkpoint) for side in (first, second) if side.checkpoint]
+    if window is not None and (text is None or type(window) is not int or window < 2):
+        raise UsageError(f"A window needs a text, and at least 2 tokens. It is {window!r}.")
+    content = None if text is None else read_text(text)
+    first, second = (_open(path, content is not None, progress) for path in (a, b))
+    sources = first[0], second[0]
+    watches = [Watch(side.checkpoint) for side in sources if side.checkpoint]
+    trial = None if content is None else plan_trial(sources, content, window)
+    report = _compare((masked(a), masked(b)), *first, *second, progress)
+    outputs = run_trial(trial, progress) if trial else None
+    for watch in watches:
+        watch.require_unchanged()
+    return replace(report, outputs=outputs)
+
+
+@collector_paused()
+def _compare(
+    paths: tuple[str, str],
+    first: Source,
+    first_values: dict[str, Value],
+    second: Source,
+    second_values: dict[str, Value],
+    progress: Progress,
+) -> DiffReport:
     old, new = _with_ties(first, second), _with_ties(second, first)
     shared = sorted(old.keys() & new.keys(), key=_natural)
     layers = []
@@ -108,9 +147,7 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
         for at, (name, kind, gap) in enumerate(gaps, len(shared))
         if gap != SAME
     ]
-    for watch in watches:
-        watch.require_unchanged()
-    lone = None if bool(ours) == bool(theirs) else masked(a if ours else b)
+    lone = None if bool(ours) == bool(theirs) else paths[not ours]
     missing = (
         *(k for k in old if k not in new),
         *(k for k in first_values if k not in second_values),
@@ -121,13 +158,12 @@ def diff(a: StrPath, b: StrPath, *, progress: Progress = False) -> DiffReport:
     )
     equal = not (missing or extra or any(layer.max_error for layer in layers))
     layers.sort(key=lambda layer: layer.snr_db)
-    return DiffReport(
-        (masked(a), masked(b)), equal, len(shared) + len(gaps), missing, extra, (*layers,), lone
-    )
+    return DiffReport(paths, equal, len(shared) + len(gaps), missing, extra, (*layers,), lone)
 
 
-def _open(path: StrPath, progress: Progress) -> tuple[Source, dict[str, Value]]:
-    if (source := open_source(path)).checkpoint is None:
+@collector_paused()
+def _open(path: StrPath, tokenizer: bool, progress: Progress) -> tuple[Source, dict[str, Value]]:
+    if (source := open_source(locate(path, tokenizer=tokenizer))).checkpoint is None:
         return source, {}
     verify_checksums(source.checkpoint, progress=progress)
     checkpoint, values = _without_values(source.checkpoint)

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import quantkeep
@@ -10,7 +11,7 @@ _SOURCE = "a folder, a file, a URL or a hub id"
 _EXAMPLES = {
     "inspect": ["checkpoint/", "model.gguf --json"],
     "verify": ["checkpoint/"],
-    "diff": ["float/ quantized/ --plot error.png"],
+    "diff": ["float/ quantized/ --plot error.png", "float/ quantized/ --text sample.txt"],
     "quantize": ["float/ quantized/ --scheme int4 --group-size 32 --exclude '*.down_proj'"],
     "dequantize": ["checkpoint/ float/ --dtype bfloat16"],
     "convert": ["gptq/ served/ --to compressed-tensors"],
@@ -61,6 +62,12 @@ def build_parser() -> argparse.ArgumentParser:
         table.add_argument("--json", action="store_true", help="print the whole report as JSON")
         table.add_argument("--all", action="store_true", help="give every layer a line")
     diff.add_argument("--plot", metavar="FILE", help="draw the error by layer, as PNG, SVG or PDF")
+    diff.add_argument(
+        "--text", type=Path, metavar="FILE", help="run both on this text, and compare predictions"
+    )
+    diff.add_argument(
+        "--window", type=int, metavar="N", help="the tokens of the text run at once; default: 512"
+    )
     quantize.add_argument("--scheme", required=True, help="int8, int4, fp8, nf4, mxfp4 or nvfp4")
     quantize.add_argument(
         "--group-size", type=int, metavar="N", help="the inputs that share a scale, or -1 for all"

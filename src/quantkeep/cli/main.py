@@ -85,11 +85,18 @@ def _diff(arguments: Namespace) -> _Result:
 
     if arguments.plot:
         plot.require_drawable(arguments.plot)
-    report = quantkeep.diff(arguments.a, arguments.b, progress=not arguments.quiet)
+    report = quantkeep.diff(
+        arguments.a,
+        arguments.b,
+        text=arguments.text,
+        window=arguments.window,
+        progress=not arguments.quiet,
+    )
     if arguments.plot:
         plot.draw(report, arguments.plot)
     text = render.as_json(report) if arguments.json else render.comparison(report, arguments.all)
-    return _Result(text, is_summary=not arguments.json, status=int(not report.equal))
+    is_asked_for = arguments.json or report.outputs
+    return _Result(text, is_summary=not is_asked_for, status=int(not report.equal))
 
 
 def _quantize(arguments: Namespace) -> _Result:

@@ -14,10 +14,12 @@ from tabulate import tabulate
 
 from quantkeep.api.reports import InspectReport, VerifyReport
 from quantkeep.container.layers import LayerReport
+from quantkeep.container.side_files import WEIGHTS, matches
 from quantkeep.errors import listing, masked
 
 if TYPE_CHECKING:
     from quantkeep.api.comparing import DiffReport, LayerDiff
+    from quantkeep.api.outputs import OutputDiff
     from quantkeep.writers.plan import ConvertReport
 
 _WORST = 20
@@ -82,7 +84,14 @@ def conversion(destination: str, verb: str, report: "ConvertReport") -> str:
         _counted(len(report.converted), "weight"),
         _counted(len(report.kept), "tensor"),
     )
-    lines = [f"{masked(destination)}: {verb} {converted} and kept {kept}"]
+    sizes = f"{naturalsize(report.size_before)} -> {naturalsize(report.size_after)}"
+    lines = [f"{masked(destination)}: {verb} {converted} and kept {kept}, {sizes}"]
+    # A tokenizer and the like go without saying.
+    notable = [n for n in report.carried if "/" in n or matches(n, WEIGHTS)]
+    if tops := dict.fromkeys("".join(name.partition("/")[:2]) for name in notable):
+        lines.append(f"carried over {listing(tops)}")
+    if report.left_out:
+        lines.append(f"left out {listing(report.left_out)}")
     if report.dropped:
         lines.append(f"dropped the activation quantization of {listing(report.dropped)}")
     by_reason: dict[str, list[str]] = {}
@@ -103,7 +112,7 @@ def comparison(report: "DiffReport", every: bool) -> str:
         for path, names in zip(report.paths, (report.missing, report.extra), strict=True)
         if names
     ]
-    if path := report.activations_only_in:
+    if (path := report.activations_only_in) and not report.outputs:
         lines.append(f"only {path} quantizes activations, so its outputs may differ")
     schemes = Counter(layer.schemes for layer in report.layers if len(set(layer.schemes)) > 1)
     lines += [f"{a} -> {b}: {_counted(count, 'tensor')}" for (a, b), count in schemes.items()]
@@ -119,7 +128,27 @@ def comparison(report: "DiffReport", every: bool) -> str:
     lines.append(
         f"{verdict} {_counted(report.compared, 'shared tensor')}{' differ' * bool(changed)}"
     )
+    if outputs := report.outputs:
+        extent = f"{_counted(outputs.tokens, 'token')}, in windows of {outputs.window:,}"
+        lines += ["", f"on the text ({outputs.task}: {extent})"]
+        lines += [f"  {line}" for line in _table(output_figures(outputs), right=())]
+        sides = zip(report.paths, outputs.activations_run, outputs.activations_not_run, strict=True)
+        for path, run, others in sides:
+            lines += [f"{path} ran with quantized inputs in {_counted(run, 'layer')}"] * bool(run)
+            if others:
+                lines.append(
+                    f"{path} also quantizes the activations of {listing(others, 3)}. That could "
+                    "not be run, so these figures leave its cost out"
+                )
     return "\n".join(map(printable, lines)).strip()
+
+
+def output_figures(outputs: "OutputDiff") -> list[tuple[str, str]]:
+    return [
+        ("KL divergence", f"{outputs.kl_divergence:.4g}"),
+        ("top-1 agreement", f"{outputs.top1_agreement:.1%}"),
+        ("perplexity", " -> ".join(f"{value:.5g}" for value in outputs.perplexities)),
+    ]
 
 
 def _errors(layer: "LayerDiff") -> tuple[str, str]:
