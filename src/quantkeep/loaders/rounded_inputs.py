@@ -28,7 +28,7 @@ def round_inputs(model: nn.Module, source: Source) -> Rounding:
     """``source`` has its published names. Experts in a stack have no module to hook."""
     modules = dict(model.named_modules(remove_duplicate=False))
     wanted = dict.fromkeys(map(path_of, source.calibrated))
-    applied, hooked = {}, set()
+    applied, hooked = dict[str, None](), set()
     for key, weight in source.weights.items():
         if not activation_of(weight):
             continue
