@@ -150,6 +150,8 @@ def test_activations_that_cannot_be_run_are_named(capsys):
     Path("text.txt").write_text(TEXT)
     assert main(["diff", "float", "packed", "--text", "text.txt"]) == 1
     assert "q_proj, model.layers.0.self_attn.k_proj" in capsys.readouterr().out
+    qk.save(torch.ao.quantization.quantize_dynamic(LLAMA.build(), {"lm_head"}), "dynamic")
+    assert qk.diff("float", "dynamic", text=TEXT).outputs.activations_not_run == ((), ("lm_head",))
 
 
 @pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "NVFP4", "MXFP4", "MXFP8"])

@@ -1,12 +1,15 @@
 """Making a float model's layers round their inputs, as the checkpoint's records say they do."""
 
 import math
+import re
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from quantkeep.container.manifest import places
 from quantkeep.formats.architecture import path_of
 from quantkeep.weights import schemes
 from quantkeep.weights.activations import Input, activation_of, input_of
@@ -27,7 +30,7 @@ class Rounding(NamedTuple):
 def round_inputs(model: nn.Module, source: Source) -> Rounding:
     """``source`` has its published names. Experts in a stack have no module to hook."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    wanted = dict.fromkeys(map(path_of, source.calibrated))
+    wanted = dict.fromkeys([*map(path_of, source.calibrated), *_unrecorded(source)])
     applied, hooked = dict[str, None](), set()
     for key, weight in source.weights.items():
         if not activation_of(weight):
@@ -48,6 +51,19 @@ def round_inputs(model: nn.Module, source: Source) -> Rounding:
         hooked.add(module)
         applied[path] = None
     return Rounding((*applied,), tuple(path for path in wanted if path not in applied))
+
+
+def _unrecorded(source: Source) -> Iterator[str]:
+    """LLM.int8 and torch.ao's dynamic layers round inputs inside their kernels, with no record."""
+    if source.checkpoint is None:
+        return
+    manifest = source.checkpoint.manifest
+    for key, layer in manifest.layers.items():
+        if layer.encoding in ("bitsandbytes.int8", "bitsandbytes.fake_int8"):
+            yield path_of(key)
+    for place in places(manifest.modules):
+        if any(re.match(r"torch_ao\.(qat_)?dynamic\.", tag) for tag in place.record.adapters):
+            yield place.float_path
 
 
 def _hook(found: Input, smoothing: Any, module: nn.Module, args: tuple[Any, ...]) -> Any:
