@@ -14,6 +14,7 @@ from quantkeep.container.side_files import ADAPTER_CONFIG, QUANTIZATION_FILES
 from quantkeep.container.swap import CONFIG, read_json
 from quantkeep.container.system import Access
 from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, listing
+from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.loaders.tokenizer import gguf_tokenizer_files
 from quantkeep.weights.source import Source
@@ -72,7 +73,8 @@ def _without_base_path(config: Path) -> bytes | Path:
 def _warn_of_codes(source: Source, files: dict[str, Path]) -> None:
     def holds_codes(path: Path) -> bool:
         entries = entries_of(path).items()
-        return any(find_loose({key: Stored(entry.dtype, entry.shape) for key, entry in entries}))
+        tensors = {key: Stored(entry.dtype, entry.shape) for key, entry in entries}
+        return bool(tensors) and any(find_loose(tensors, all_readers(), quantized=False))
 
     if names := [name for name, path in files.items() if "/" not in name and holds_codes(path)]:
         warnings.warn(

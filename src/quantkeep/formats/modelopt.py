@@ -9,46 +9,50 @@ from typing import Any, NamedTuple
 
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.formats.checks import FLOATS, float_dtype, is_count, squeezed
+from quantkeep.formats.activation import (
+    FP8_TOKENS,
+    OTHER,
+    STATIC_FP8,
+    Activation,
+    in_groups,
+    input_attributes,
+)
+from quantkeep.formats.checks import FLOATS, float_dtype, is_count, require_grid
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("modelopt", "modelopt-fp8", "modelopt-fp4", "modelopt-mixed")
+SCALE_KEYS = r"\w*weight_quantizer\._amax"
 
 _CACHE = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_bias", "v_bias")
 
-_FP8 = {"type": "float", "bits": 8, "symmetric": True, "dynamic": False, "strategy": "tensor"}
-_GROUPS = _FP8 | {"dynamic": True, "strategy": "group"}
-_NVFP4 = _GROUPS | {"bits": 4, "group_size": 16}
-_MXFP8 = _GROUPS | {"group_size": 32, "exponents": True}
+_NVFP4 = in_groups(4, 16)
 
 
 class _Algorithm(NamedTuple):
     element: str
     grouping: str
     """What shares a scale: a ``tensor``, a ``row``, a ``group`` or a square ``block``."""
-    inputs: dict[str, Any] | None = None
+    inputs: Activation | None = None
     size: int | None = None
     """The side of a group or block, where older configs leave it out."""
 
 
 _ALGORITHMS = {
-    "FP8": _Algorithm("fp8", "tensor", _FP8),
-    "FP8_PER_CHANNEL_PER_TOKEN": _Algorithm(
-        "fp8", "row", _FP8 | {"dynamic": True, "strategy": "token"}
-    ),
+    "FP8": _Algorithm("fp8", "tensor", STATIC_FP8),
+    "FP8_PER_CHANNEL_PER_TOKEN": _Algorithm("fp8", "row", FP8_TOKENS),
     "FP8_PB_WO": _Algorithm("fp8", "block", None, 128),
     "W8A16": _Algorithm("int8", "row"),
-    "W8A8_SQ_PER_CHANNEL": _Algorithm("int8", "row", _FP8 | {"type": "int"}),
+    "W8A8_SQ_PER_CHANNEL": _Algorithm("int8", "row", Activation("int", 8, dynamic=False)),
     "W4A16_AWQ": _Algorithm("int4", "group"),
-    "W4A8_AWQ": _Algorithm("int4", "group", _FP8),
+    "W4A8_AWQ": _Algorithm("int4", "group", STATIC_FP8),
     "NVFP4": _Algorithm("nvfp4", "group", _NVFP4, 16),
     "NVFP4_AWQ": _Algorithm("nvfp4", "group", _NVFP4, 16),
     "W4A16_NVFP4": _Algorithm("nvfp4", "group", None, 16),
-    "W4A8_NVFP4_FP8": _Algorithm("nvfp4", "group", _FP8),
-    "MXFP8": _Algorithm("mxfp8", "group", _MXFP8, 32),
-    "MXFP4": _Algorithm("mxfp4", "group", _MXFP8 | {"bits": 4}, 32),
+    "W4A8_NVFP4_FP8": _Algorithm("nvfp4", "group", STATIC_FP8),
+    "MXFP8": _Algorithm("mxfp8", "group", in_groups(8, 32, exponents=True), 32),
+    "MXFP4": _Algorithm("mxfp4", "group", in_groups(4, 32, exponents=True), 32),
     "W4A16_MXFP4": _Algorithm("mxfp4", "group", None, 32),
-    "W4A8_MXFP4_FP8": _Algorithm("mxfp4", "group", _FP8, 32),
+    "W4A8_MXFP4_FP8": _Algorithm("mxfp4", "group", STATIC_FP8, 32),
 }
 
 
@@ -78,7 +82,7 @@ _PACKINGS = {
 
 
 def read(files: StoredFiles) -> Found:
-    found, settings = Found(), _settings(files)
+    found, settings = Found(), settings_of(files)
     if not settings:
         return found
     if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
@@ -98,7 +102,7 @@ def read(files: StoredFiles) -> Found:
     return found
 
 
-def _settings(files: StoredFiles) -> dict[str, Any]:
+def settings_of(files: StoredFiles) -> dict[str, Any]:
     config = files.quantization
     if files.method not in METHODS and "quant_algo" not in config:
         config = {}
@@ -122,7 +126,7 @@ def _algorithm(files: StoredFiles, settings: dict[str, Any], what: str) -> _Algo
     return _ALGORITHMS[name]
 
 
-def _own_settings(files: StoredFiles, settings: dict[str, Any], weight: str) -> dict[str, Any]:
+def _ownsettings_of(files: StoredFiles, settings: dict[str, Any], weight: str) -> dict[str, Any]:
     if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
         return settings
     layers, path = settings.get("quantized_layers") or {}, weight
@@ -137,7 +141,7 @@ def _own_settings(files: StoredFiles, settings: dict[str, Any], weight: str) -> 
 def _layer(
     files: StoredFiles, settings: dict[str, Any], prefix: str, weight: str, dtype: str, found: Found
 ) -> LayerRecord:
-    settings = _own_settings(files, settings, weight)
+    settings = _ownsettings_of(files, settings, weight)
     algorithm = _algorithm(files, settings, repr(weight))
     packing, scale = _PACKINGS[algorithm.element], f"{prefix}weight_scale"
     stored = files.entry(weight, None, packing.codes).shape
@@ -161,34 +165,29 @@ def _layer(
     }[algorithm.grouping]
     if algorithm.grouping == "group" and columns % wide:
         raise files.error(weight, f"has {columns} columns, which are not whole groups of {wide}")
-    _require(files, scale, (-(-rows // tall), -(-columns // wide)), *packing.scales)
+    require_grid(files, scale, (-(-rows // tall), -(-columns // wide)), *packing.scales)
 
     parts = dict(zip(packing.roles, (weight, scale), strict=True))
     grouped = algorithm.element in ("int4", "nvfp4")
     attributes: dict[str, Any] = {"group_size": wide} if grouped else {"block": [tall, wide]}
     if algorithm.element == "nvfp4":
-        parts["global_scale"] = _require(files, f"{scale}_2", (), "F32")
+        parts["global_scale"] = require_grid(files, f"{scale}_2", (), "F32")
     elif algorithm.element == "int4" and algorithm.inputs:
         # Kernels pass through FP8 with this scale, and take it out again.
         found.used.add(f"{scale}_2")
     if packing.roles == _OWN and (key := f"{prefix}pre_quant_scale") in files:
-        parts["input_scale"] = _require(files, key, (columns,), *FLOATS)
+        parts["input_scale"] = require_grid(files, key, (columns,), *FLOATS)
 
     if (inputs := algorithm.inputs) is not None:
-        static = not inputs["dynamic"] or inputs is _NVFP4
+        static = not inputs.dynamic or inputs is _NVFP4
         if static and (key := f"{prefix}input_scale") in files:
-            parts["activation_scale"] = _require(files, key, (), *FLOATS)
+            parts["activation_scale"] = require_grid(files, key, (), *FLOATS)
         # The algorithm follows from the weights, so it does not promise that inputs had a range.
-        attributes["activation"] = "other" if static and "activation_scale" not in parts else inputs
+        unknown = static and "activation_scale" not in parts
+        attributes |= input_attributes(OTHER if unknown else inputs)
     return LayerRecord(
         f"{algorithm.element} {label}", dtype, shape, parts, packing.encoding, attributes
     )
-
-
-def _require(files: StoredFiles, key: str, shape: tuple[int, ...], *codes: str) -> str:
-    if squeezed(files.entry(key, None, *codes).shape) != squeezed(shape):
-        files.entry(key, shape)
-    return key
 
 
 def _turn_conv1d(files: StoredFiles, found: Found) -> None:
@@ -204,7 +203,7 @@ def _turn_conv1d(files: StoredFiles, found: Found) -> None:
 
 def _take_the_rest(files: StoredFiles, found: Found) -> None:
     """Account for the cache's scales, and refuse whatever else would change a layer's meaning."""
-    taken = found.used | {key for layer in found.layers.values() for key in layer.parts.values()}
+    taken = found.taken
     for key in files.checkpoint.homes:
         module, _, name = key.rpartition(".")
         if name in _CACHE and module.endswith("_proj"):

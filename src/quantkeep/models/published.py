@@ -13,7 +13,7 @@ from quantkeep.formats.architecture import Architecture, is_one_expert, path_of
 from quantkeep.models.architecture import architecture_of, model_for
 from quantkeep.models.moves import Move, Shapes, loading_moves, saving_moves
 from quantkeep.weights.encodings import Encoded
-from quantkeep.weights.encodings.joined import window_of
+from quantkeep.weights.joined import window_of
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, materialize
 
