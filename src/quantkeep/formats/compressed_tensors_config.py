@@ -1,5 +1,6 @@
 """compressed-tensors' config: its groups, which modules they take, and what they do to inputs."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -130,7 +131,11 @@ class Groups:
         at = self._patterns.first(module)
         if at is not None and self._matched[at] is None:
             return []
-        if group := self._targets.get(module) or (None if at is None else self._matched[at]):
+        # MoEExpertPacker puts the name of a stack in the place of its experts' names.
+        stack = re.sub(r"experts\.\d+\.", "experts.", module)
+        names = (module, stack, re.sub(r"(?<=experts\.)(gate|up)_proj$", "gate_up_proj", stack))
+        named = next(filter(None, map(self._targets.get, names)), None)
+        if group := named or (None if at is None else self._matched[at]):
             return [group]
         return self._by_class["Embedding" if is_embedding(module) else "Linear"]
 

@@ -25,6 +25,7 @@ from quantkeep.errors import (
 )
 from quantkeep.formats.checks import require_conventions
 from quantkeep.formats.loose import LOOSE_REMEDY, Stored, find_loose
+from quantkeep.formats.packed_experts import with_stacks
 from quantkeep.formats.protocol import Found, Shapes, StoredFiles, without_quantization
 
 # Each module has METHODS, the values of quant_method that it answers to, and read(files). Files
@@ -80,6 +81,8 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
     if manifest.state is None or manifest.floats is not None or manifest.layers:
         return checkpoint
     files = StoredFiles(checkpoint, shapes)
+    if stacked := with_stacks(files, lambda apart: described(apart, shapes)):
+        return replace(checkpoint, manifest=stacked)
     found = _read(files)
     taken = found.taken
     entries = ((k, files.entry(k)) for k in manifest.state.keys if k in files and k not in taken)

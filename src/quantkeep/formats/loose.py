@@ -14,6 +14,7 @@ _FILLER = re.compile(
 )
 """The words in which the keys of codes and of their scales may differ."""
 _OF_ACTIVATIONS = re.compile(r"act|in|out|(k|v|kv|q|prob)_scale|scale_input")
+_OF_EXPERTS = re.compile(r"expert|moe|_proj|weight", re.IGNORECASE)
 _NO_WEIGHT = re.compile(r"bias|mask")
 _INTEGERS = ("I8", "U8", "I16", "U16", "I32", "U32", "F4", "F6_E2M3", "F6_E3M2")
 
@@ -59,7 +60,7 @@ def find_loose(
     }
     scales = _scales_of(matrices, tensors) if matrices else {}
     for key, tensor in tensors.items():
-        is_weight = key in matrices and _name(key) == "weight"
+        is_weight = key in matrices and _is_weight(key, tensor.shape)
         if key in scales:
             yield key, f"holds codes, and {scales[key]!r} is a scale that no config explains"
         elif known_codes.search(key) or (is_weight and (quantized or tensor.dtype in _INTEGERS)):
@@ -92,15 +93,21 @@ def _scales_of(matrices: Mapping[str, Stored], tensors: Mapping[str, Stored]) ->
     for key, (dtype, shape) in matrices.items():
         near = by_stem.get(_stem(key), [])[:_NEAREST]
         # A module with other matrices may have scales of its own, such as CLIP's logit_scale.
-        if _name(key) == "weight" or dtype in _INTEGERS:
+        if _is_weight(key, shape) or dtype in _INTEGERS:
             near += named.get(_module(key), [])[:_NEAREST]
-        if _name(key) == "weight":
-            others = by_module.get(_module(key), [])
+        if _is_weight(key, shape):
+            others = by_module.get(_module(key), [])[: 4 * _NEAREST]
             near += [k for k in others if math.prod(tensors[k].shape) < math.prod(shape)]
         # Where a whole model was cast to 8-bit floats, its own scales were too.
         if scale := next((k for k in near if k != key and _apart(tensors[k].dtype, dtype)), None):
             found[key] = scale
     return found
+
+
+def _is_weight(key: str, shape: tuple[int, ...]) -> bool:
+    """A stack of experts may have any name."""
+    is_stack = len(shape) > 2 and _OF_EXPERTS.search(key) and not is_scale_name(_name(key))
+    return _name(key) == "weight" or bool(is_stack)
 
 
 def _apart(scale: str, codes: str) -> bool:
