@@ -5,11 +5,14 @@ import dataclasses
 import pytest
 import torch
 from optimum import quanto
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import nn
 from torchao import quantization as q
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 from torchao.prototype.quantization.int4.int4_opaque_tensor import Int4OpaqueTensor
+from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
 from torchao.quantization.quant_primitives import MappingType
 from torchao.quantization.quantize_ import workflows
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
@@ -20,7 +23,8 @@ from quantkeep.models.source import from_state
 from quantkeep.tensors import int4_layout
 from quantkeep.weights.weight import check
 from tests.cases.torchao_tensors import float_weight
-from tests.support import digest, run_python
+from tests.formats.folders import digests, floats_of
+from tests.support import ROOT, digest, run_python
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FP4, FP8 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn
@@ -170,9 +174,23 @@ def test_static_activation_scales_are_reported():
         qk.dequantized_state_dict(holding(weight), strict=True)
 
 
+def test_plain_int4_gives_the_values_of_torchaos_fake_quantizer():
+    folder = ROOT / "tests/formats/fixtures/torchao"
+    with safe_open(folder / "int4.safetensors", "pt") as file:
+        state, _ = unflatten_tensor_state_dict(
+            load_file(folder / "int4.safetensors"), file.metadata()
+        )
+    qk.save(state, "live", dequantize=True)
+    qk.save(state, "saved")
+    expected = load_file(folder / "int4_expected.safetensors")
+    for found in (qk.load_state_dict("live"), floats_of("saved")):
+        assert digests(found) == digests(floats_of(folder / "int4.safetensors"))
+        assert all(found[key].equal(expected[key]) for key in ("matrix.weight", "experts.up"))
+
+
 def test_gpu_layouts_are_refused():
-    codes, grid = torch.zeros(8, 16, dtype=torch.uint8), random((1, 8))
-    weight = workflows.Int4Tensor(codes, grid, grid.clone(), [1, 32], torch.Size([8, 32]))
+    codes, grid = torch.zeros(1, 8, 32, 4, dtype=torch.int32), random((32, 8, 2)).bfloat16()
+    weight = workflows.Int4TilePackedTo4dTensor(codes, grid, [1, 32], torch.Size([8, 1024]))
     with pytest.raises(qk.UnsupportedError, match="Cannot dequantize"):
         qk.dequantized_state_dict(holding(weight))
 

@@ -11,6 +11,7 @@ from torchao.quantization.quant_primitives import MappingType
 from torchao.quantization.quantize_ import workflows
 
 from quantkeep.formats.activation import (
+    FP8_TOKENS,
     INT8_TOKENS,
     OTHER,
     Activation,
@@ -66,6 +67,8 @@ def of_tensor(layer: Layer, tensor: Any) -> Layer:
     """Add what a weight of ``quantize_`` does to its input."""
     if (named := getattr(tensor, "activation_quantization", None)) is not None:
         return with_activation(layer, INT8_TOKENS if named == "int8_asym_per_token" else OTHER)
+    if getattr(tensor, "activation_dtype", None) == torch.float8_e4m3fn:
+        return with_activation(layer, FP8_TOKENS)
     settings = getattr(tensor, "act_quant_kwargs", None)
     if isinstance(settings, workflows.QuantizeTensorToInt8Kwargs):
         bits = 7 if settings.reduce_range else 8

@@ -343,8 +343,14 @@ ADAPTER = Adapter(
             _int8_encoding,
             cut=partial(_cut_affine, grouped=True),
         ),
-        # torchao cannot dequantize these two GPU layouts, so nothing could check a decoder.
-        _weight("int4", workflows.Int4Tensor, _check_int4, lambda t: f"int4 {_blocks(t)}"),
+        _weight(
+            "int4",
+            workflows.Int4Tensor,
+            _check_int4,
+            lambda t: f"int4 {_blocks(t)}",
+            lambda t: _encoded("int4", group_size=t.block_size[-1]),
+        ),
+        # torchao cannot dequantize this GPU layout, so nothing could check a decoder.
         _weight(
             "int4_tiled",
             workflows.Int4TilePackedTo4dTensor,
