@@ -56,7 +56,7 @@ def test_one_parameter_of_a_layer_that_needs_it_packed():
 def test_one_parameter_whose_codes_are_a_plain_one(scheme):
     rounds = None if scheme == "int4" else qk.TensorQuantizer(scheme, dynamic=True)
     qk.save(qk.freeze(qk.fake_quantize(LLAMA.build(), scheme, activations=rounds)), "packed")
-    qk.convert("packed", "served", to="compressed-tensors")
+    qk.convert("packed", "served", to="compressed-tensors", runtime="transformers")
     model, reference = (AutoModelForCausalLM.from_pretrained("served") for _ in range(2))
     LLAMA.run(reference)  # The library decompresses on the first forward.
     name = "model.layers.0.self_attn.q_proj.weight"

@@ -135,7 +135,7 @@ def test_the_cost_of_quantized_inputs_is_included():
     floats = publish(LLAMA.build())
     options = {"activations": "fp8", "calibrate": lambda model: model(ids_of())}
     qk.save(model := qk.freeze(qk.fake_quantize(LLAMA.build(), "fp8", **options)), "packed")
-    qk.convert("packed", "served", to="compressed-tensors")
+    qk.convert("packed", "served", to="compressed-tensors", runtime="transformers")
     served = transformers.AutoModelForCausalLM.from_pretrained("served")
     for name, reference in (("packed", model), ("served", served)):
         found = qk.diff("float", name, text=TEXT).outputs

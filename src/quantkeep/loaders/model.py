@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantkeep.container.checksums import verify_checksums
@@ -82,6 +83,7 @@ def restore_model(
         needs.add_values(v for r in saved for v in (r.attributes, *r.rank_attributes))
     registry = audited(needs, trusted, {tag for r in manifest.modules for tag in r.adapters})
     choices: Choices = no_choices
+    is_built = model is None
     if model is None:
         model = _build_model(checkpoint)
     else:
@@ -111,6 +113,8 @@ def restore_model(
     model = restore(model, records, loader, registry, placement, strict, steps)
     if state is not None and not portable:
         quantize_recorded_inputs(model)
+    if is_built and not (saved or portable or plan):
+        _unmix_halves(model)
     if plan:
         for record in records if made else ():  # No file holds these as they are, so they stay.
             record.parameters = {
@@ -118,6 +122,15 @@ def restore_model(
             }
         _dispatcher().dispatch(model, records, plan, checkpoint, registry)
     return model
+
+
+def _unmix_halves(model: nn.Module) -> None:
+    """An export may keep float16 layers in a bfloat16 model. Cast them, as transformers does."""
+    halves, config = {torch.float16, torch.bfloat16}, getattr(model, "config", None)
+    found = [p for p in model.parameters() if type(p) is nn.Parameter and p.dtype in halves]
+    if (dtype := getattr(config, "dtype", None)) in halves and {p.dtype for p in found} == halves:
+        for parameter in found:
+            parameter.data = parameter.data.to(dtype)
 
 
 def _dispatcher() -> Any:

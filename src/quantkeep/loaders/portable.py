@@ -1,6 +1,5 @@
 """Presenting any readable checkpoint as a state dict of ``QuantizedTensor``."""
 
-import math
 import warnings
 from dataclasses import replace
 
@@ -22,7 +21,7 @@ from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import QuantkeepWarning, listing
 from quantkeep.loaders.source import float_names, from_checkpoint
 from quantkeep.quant.recipe import Recipe
-from quantkeep.tensors.memory import dtype_name, is_wide_float
+from quantkeep.tensors.memory import dtype_name
 from quantkeep.weights.weight import Weight
 
 
@@ -30,14 +29,11 @@ def as_portable(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
     """Return the checkpoint with a new manifest, and the names of its non-persistent buffers."""
     source = from_checkpoint(checkpoint)
     manifest, weights = checkpoint.manifest, source.weights
-    names, dtype = float_names(checkpoint), _shared_dtype(manifest, weights)
+    names = float_names(checkpoint)
     records, values, made = dict(manifest.tensors), dict[str, Value](), dict[object, str]()
     for key, weight in weights.items():
         source.check(weight)
-        name = names[key]
-        # A bias must have the dtype that its layer computes in.
-        follows = name is None or f"{key.removesuffix('bias')}weight" in manifest.layers
-        wanted = dtype if dtype and follows else weight.dtype
+        name, wanted = names[key], source.running_dtype(key)
         if name is None or weight.updates or weight.turned or wanted != weight.dtype:
             name = made.setdefault(weight.identity, f"{key} (portable)")
             records[name] = _wrapper(manifest, weight, names[key], wanted)
@@ -52,15 +48,6 @@ def as_portable(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
     state = StateRecord(list(values), values)
     changed = msgspec.structs.replace(manifest, tensors=records, state=state, modules=[])
     return replace(checkpoint, manifest=changed), hidden
-
-
-def _shared_dtype(manifest: Manifest, weights: dict[str, Weight]) -> torch.dtype | None:
-    """Other tools leave it to their kernels to meet the dtype of the model's own tensors."""
-    floats = [w for w in weights.values() if is_wide_float(w.dtype)]
-    plain = [weight for weight in floats if callable(weight.base)]
-    if manifest.modules or not plain:
-        return None
-    return max(plain, key=lambda weight: math.prod(weight.shape)).dtype
 
 
 def _wrapper(manifest: Manifest, weight: Weight, name: str | None, dtype: torch.dtype) -> Wrapper:

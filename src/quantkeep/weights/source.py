@@ -1,5 +1,6 @@
 """The float weights of a live model, a state dict or a checkpoint, in one lazy form."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from quantkeep.formats.architecture import Architecture
 from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.tensors.layer import Layer
-from quantkeep.tensors.memory import CODE_BY_DTYPE
+from quantkeep.tensors.memory import CODE_BY_DTYPE, is_wide_float
 from quantkeep.weights.scales import check_scales
 from quantkeep.weights.weight import Weight, check
 
@@ -62,6 +63,23 @@ class Source:
             return not all(weight.is_plain for weight in self.weights.values())
         manifest = self.checkpoint.manifest
         return bool(manifest.layers or manifest.updates or manifest.quantized)
+
+    @cached_property
+    def _shared_dtype(self) -> torch.dtype | None:
+        if self.checkpoint is None or self.checkpoint.manifest.modules:
+            return None
+        plain = [w for w in self.weights.values() if w.is_plain and is_wide_float(w.dtype)]
+        return max(plain, key=lambda w: math.prod(w.shape)).dtype if plain else None
+
+    def running_dtype(self, key: str) -> torch.dtype:
+        """The dtype that a weight needs to run beside the others.
+
+        Other tools decode to their scales' dtype, and leave it to their kernels to meet that of the
+        model's own tensors. A bias goes with its layer.
+        """
+        weight = self.weights[key]
+        layer = self.weights.get(f"{key.removesuffix('bias')}weight", weight)
+        return weight.dtype if layer.is_plain else self._shared_dtype or weight.dtype
 
     def check(self, weight: Weight) -> None:
         """Refuse a weight that cannot be decoded, or would not be finite."""

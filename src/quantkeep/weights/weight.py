@@ -19,7 +19,7 @@ from quantkeep.errors import (
     unforeseen,
 )
 from quantkeep.tensors.memory import bytes_of, huge_empty, is_wide_float
-from quantkeep.weights.description import Description
+from quantkeep.weights.description import FLOAT8, Description
 from quantkeep.weights.encodings import Encoded, find_encoding
 from quantkeep.weights.kernels import decode as kernel
 from quantkeep.weights.labels import facts_of
@@ -67,8 +67,9 @@ class Weight:
         return self.shape[::-1] if self.turned else self.shape
 
     def dtype_for(self, dtype: torch.dtype | None) -> torch.dtype:
-        """Only floats follow an override. Counters, masks and 8-bit floats keep their type."""
-        return dtype if dtype is not None and is_wide_float(self.dtype) else self.dtype
+        """Only floats follow an override. Counters and masks keep their type."""
+        is_float = is_wide_float(self.dtype) or self.dtype in FLOAT8
+        return dtype if dtype is not None and is_float else self.dtype
 
 
 def describe(weight: Weight) -> Description:

@@ -38,16 +38,25 @@ def plan(source: Source, options: Options) -> Plan:
     warn_of_patches(source.patched)
     recorded, omitted = true_ties(source.model_config, source.weights)
     kept = [weight for key, weight in source.weights.items() if key not in omitted]
-    dtypes = (w.dtype_for(dtype) for w in kept if w.dtype in FLOAT_DTYPES)
-    recorded = with_dtype(recorded, next(dtypes, None), everywhere=dtype is not None)
+    dtypes = (w.dtype_for(dtype or source.running_dtype(w.key)) for w in kept)
+    first = next((each for each in dtypes if each in FLOAT_DTYPES), None)
+    recorded = with_dtype(recorded, first, everywhere=dtype is not None)
     state = StateRecord(list(source.weights), {key: {"tensor": to} for key, to in omitted.items()})
     manifest = Manifest(Registry().versions(), state=state, model_config=recorded)
-    blobs = [float_blob(weight, dtype, source) for weight in kept]
+    blobs = [float_blob(weight, dtype or _widened(weight, source), source) for weight in kept]
     plain = {key: None for key, weight in source.weights.items() if weight.is_plain}
     decoded = tuple(key for key in source.weights if key not in plain)
     report = ConvertReport(decoded, tuple(plain), tuple(source.calibrated))
     planned = Plan(manifest, blobs, dict(config_files(recorded, quantized=False)), report=report)
     return servable(planned, source.architecture, options.runtime) if options.runtime else planned
+
+
+def _widened(weight: Weight, source: Source) -> torch.dtype | None:
+    """A model's layers take the dtype that they will run in, where that loses no bit."""
+    if source.model_config is None or not source.model_config.class_name:
+        return None
+    running = source.running_dtype(weight.key)
+    return running if running.itemsize > weight.dtype.itemsize else None
 
 
 def with_dtype(
