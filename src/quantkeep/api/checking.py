@@ -5,17 +5,23 @@ from dataclasses import dataclass
 from quantkeep.container.hub import locate
 from quantkeep.container.layers import layer_reports
 from quantkeep.container.reader import Checkpoint, StrPath
-from quantkeep.errors import CorruptCheckpointError, QuantkeepError, masked
+from quantkeep.errors import CorruptCheckpointError, QuantkeepError, masked, unforeseen
 from quantkeep.formats.architecture import PLAIN_TYPES, Architecture, from_names
+from quantkeep.formats.compressed_tensors_config import Groups
 from quantkeep.formats.detect import described, foreign_config, is_gguf, open_any
 from quantkeep.formats.loose import Stored
 from quantkeep.formats.protocol import StoredFiles
 from quantkeep.runtimes import objections, runtime_named, takers
+from quantkeep.runtimes.schemes import config_of, is_quantized
 from quantkeep.runtimes.served import Objection, Served, no_loader
 
 _NO_TRANSFORMERS = (
     "Transformers is not installed, so the names that it gives this model's layers were guessed, "
     "and what its classes demand was not checked."
+)
+_OTHER_NAMES = (
+    "The config's targets do not use the names in the files, so quantkeep itself cannot decode "
+    "these layers, and checked only the names and shapes of their tensors."
 )
 
 
@@ -55,24 +61,37 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
         weights = described(checkpoint)
     except CorruptCheckpointError as error:  # The rules may say more of why than a reader can.
         weights, damage = checkpoint, error
-    served = _as_served(checkpoint, weights, "gguf" if is_gguf(located) else "safetensors")
     try:
+        served = _as_served(checkpoint, weights, "gguf" if is_gguf(located) else "safetensors")
         asked = asked or takers(served)
         found = [objection for name in asked for objection in objections(name, served)]
     except QuantkeepError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        cause = f"its quantization settings are not valid ({type(error).__name__}: {error})"
-        raise damage or CorruptCheckpointError(f"{checkpoint.path}: {cause}.") from error
+    except ValueError as error:
+        cause = f"{checkpoint.path}: its quantization settings are not valid ({error})."
+        raise damage or CorruptCheckpointError(cause) from error
+    except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
+        raise damage or unforeseen(f"{checkpoint.path} cannot be checked", error) from error
     if not asked:
         fault, layers = no_loader(served)
         found = [Objection(None, tuple(layers), *fault)]
+    caveats = []
     if damage and not found:
-        raise damage
-    is_guess = served.architecture.modules is None and served.format == "compressed-tensors"
+        if not _names_layers_otherwise(served):
+            raise damage
+        caveats.append(_OTHER_NAMES)
+    if served.architecture.modules is None and served.format == "compressed-tensors":
+        caveats.append(_NO_TRANSFORMERS)
     versions = {name: runtime_named(name).version for name in asked}
-    caveats = (_NO_TRANSFORMERS,) * is_guess
-    return CheckReport(masked(path), served.format, versions, tuple(found), caveats)
+    return CheckReport(masked(path), served.format, versions, tuple(found), tuple(caveats))
+
+
+def _names_layers_otherwise(served: Served) -> bool:
+    """Our reader goes by the names in the files, and runtimes know others too."""
+    if served.format != "compressed-tensors":
+        return False
+    groups = Groups(served.derived(config_of).settings, "the config")
+    return any(is_quantized(x) and not groups.candidates(k) for k, x in served.layers.items())
 
 
 def _as_served(checkpoint: Checkpoint, weights: Checkpoint, container: str) -> Served:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from quantkeep.formats.architecture import Architecture, with_roles
+from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.formats.protocol import quantization_of
 
@@ -64,7 +65,7 @@ class Served:
     @cached_property
     def loose(self) -> list[str]:
         """The keys of the codes and scales, as far as their names and dtypes give them away."""
-        return [key for key, _ in find_loose(self.tensors)]
+        return [key for key, _ in find_loose(self.tensors, all_readers(), quantized=False)]
 
     @cached_property
     def layers(self) -> dict[str, dict[str, Stored]]:

@@ -13,6 +13,7 @@ from quantkeep.runtimes.names import Targets, module_names
 from quantkeep.runtimes.schemes import (
     REWRITE,
     Kernel,
+    Parts,
     Scheme,
     cache_scales,
     config_of,
@@ -54,6 +55,7 @@ _ONE_GROUP = Fault(
     "It decodes all experts by one group: the first with a pattern that has 'experts' in it, or "
     "else the first with a name. These belong to another.",
     "Quantize all experts alike, and put their group first.",
+    silent=True,
 )
 _NO_LINEAR = Fault(
     "It decodes only what it loads whole into a Linear, and takes these codes for floats or skips "
@@ -104,8 +106,8 @@ def _modules(served: Served) -> Iterator[Finding]:
     modules = (architecture.linears | architecture.embeddings) - architecture.recut
     if architecture.modules is None:  # Its routers are seldom linear layers.
         modules -= served.routers
-    tied = {head: {} for head in architecture.heads - served.layers.keys()}
-    for path, parts in (served.layers | tied).items():
+    tied: dict[str, Parts] = {head: {} for head in architecture.heads - served.layers.keys()}
+    for path, parts in ({**served.layers, **tied}).items():
         if path not in known or _is_stacked(served, path):
             continue
         if path not in modules:
@@ -144,12 +146,17 @@ def _experts(served: Served) -> Iterator[Finding]:
         own = _scheme_of(served, path, "Linear") or scheme
         if path in served.architecture.unstacked:
             yield _RANDOM, [path]
-        elif (own.weights, own.format) != (scheme.weights, scheme.format):
-            yield _ONE_GROUP.silent_if(scheme.tiles(parts)), [path]
-        elif scheme.weights.block and parts.get("weight_scale", ("", ()))[1] == (1, 1):
+        elif _packing(own) != _packing(scheme):
+            yield _ONE_GROUP, [path]
+        elif own.weights.block and parts.get("weight_scale", ("", ()))[1] == (1, 1):
             continue  # It multiplies by a block's scale as by a tensor's.
-        elif fault := decodes(scheme):
+        elif fault := decodes(own):
             yield fault, [path]
+
+
+def _packing(scheme: Scheme) -> tuple[object, ...]:
+    """The size of a group is not part of it, since the scales' shape gives that."""
+    return scheme.weights.type, scheme.weights.bits, "pack" in scheme.format
 
 
 def _misnamed_experts(served: Served) -> Iterator[Finding]:
@@ -178,12 +185,12 @@ RUNTIME = Runtime(
         "gptq": [Setting("bits", (2, 3, 4, 8))],
         "awq": [],
         "fp8": [Setting("activation_scheme", ("dynamic", "static", None)), _OTHER_SCALES],
-        "mxfp4": [],
+        **{method: [] for method in ("mxfp8", "fbgemm_fp8", "auto-round", "mxfp4")},
         "bitsandbytes": [],
         "torchao": [],
-        "hqq": [],
         "gguf": [],
     },
+    # It knows the names hqq and quanto, but takes neither library's tensors from a file.
     # The empty tensors that stand for quantkeep's packed weights make it raise.
     overlooks=f"(?!quantkeep$|{BARE}$).*",
 )

@@ -51,7 +51,7 @@ _SERVER = Server(
     ),
     strict=True,
     lookup=("name", "parts", "class"),
-    quantized_routers="qwen3_moe|qwen3_next|lfm2_moe",
+    quantized_routers="qwen3_moe|lfm2_moe",
     quantized_embeddings=True,
 )
 _MODELOPT = (
@@ -86,8 +86,8 @@ RUNTIME = Runtime(
             fp8_scales,
         ],
         "modelopt": [Setting("quant_algo", _MODELOPT), modelopt_scales],
-        "mxfp4": [],
-        "torchao": [],
+        **{f"modelopt_{kind}": [modelopt_scales] for kind in ("fp8", "fp4", "mixed")},
+        **{method: [] for method in ("mxfp8", "fbgemm_fp8", "auto-round", "mxfp4", "torchao")},
     },
     needs_tokens=True,
 )
