@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+VLLM ?= .venv/vllm
 
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-vllm lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY) $(if $(shell command -v micromamba),.venv/seaweedfs)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-vllm: $(READY) $(VLLM)/.ready
+	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/pytest tests/runtimes/in_vllm/test_vllm.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,6 +29,12 @@ bench: $(READY)
 # The tests' S3 server. Without it they use moto's.
 .venv/seaweedfs: | $(READY)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
+
+# vLLM's own requirements are several GB of CUDA, which loading weights does not need.
+$(VLLM)/.ready: tests/runtimes/in_vllm/requirements.txt
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet --no-compile --no-deps --requirement $<
+	touch $@
 
 $(READY): pyproject.toml constraints.txt $(wildcard src/quantkeep/weights/kernels/*.[ch])
 	$(PYTHON) -m venv .venv

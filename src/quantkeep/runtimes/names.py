@@ -33,7 +33,6 @@ class Targets(Generic[T]):
         self._places = [at for target, at in self._names.items() if target.startswith("re:")]
         self._patterns = Patterns(t.removeprefix("re:") for t in targets if t.startswith("re:"))
         self._found: dict[str, int | None] = {}
-        self._classes = [target for target in targets if target.isidentifier()]
 
     def first(self, *names: str) -> T | None:
         """Return what the earliest target selects that matches any of these names."""
@@ -45,8 +44,8 @@ class Targets(Generic[T]):
 
     def within(self, class_name: str) -> T | None:
         """Servers take a target for a class if its name contains the target, in any case."""
-        inside = (target for target in self._classes if target.lower() in class_name.lower())
-        return self.named(next(inside, ""))
+        inside = (at for target, at in self._names.items() if target.lower() in class_name.lower())
+        return next((self._values[at] for at in inside), None)
 
     def _place(self, name: str) -> int | None:
         if name not in self._found:
@@ -60,12 +59,18 @@ def module_names(architecture: Architecture, path: str) -> Sequence[str]:
     """Transformers' name for a layer. Without transformers there is only a choice of usual ones."""
     if architecture.modules is not None:
         return [architecture.modules.get(path, path)]
-    return [*{path: None} | {re.sub(old, new, path): None for old, new in _USUAL_RENAMES}]
+    return [*dict.fromkeys([path, *_usual_names(path)])]
+
+
+def _usual_names(path: str) -> list[str]:
+    return [re.sub(old, new, path) for old, new in _USUAL_RENAMES]
 
 
 def server_names(architecture: Architecture, path: str) -> Sequence[str]:
     """Servers rename a config's names as they rename tensors, which undoes only other wrappers."""
-    others = [name for name in module_names(architecture, path) if name != path]
+    # Configs also have the names that earlier versions of transformers gave to a tower's layers.
+    earlier = _usual_names(path) if path in architecture.vision else []
+    others = [name for name in (*module_names(architecture, path), *earlier) if name != path]
     return [path, *(name for name in others if _unwrapped(name) == _unwrapped(path))]
 
 

@@ -52,9 +52,10 @@ class Scheme:
     def tiles(self, parts: Parts) -> bool:
         """Whether there is a scale for each group of the codes."""
         args, codes = self.weights, parts.get("weight_packed") or parts["weight"]
-        if len(codes.shape) != 2:
+        if len(codes.shape) < 2:
             return False
-        (rows, words), grid = codes.shape, parts["weight_scale"].shape
+        (*stack, rows, words), grid = codes.shape, parts["weight_scale"].shape
+        grid = grid[len(stack) :]
         if args.strategy == "tensor":
             return all(size == 1 for size in grid)
         most = least = words

@@ -40,10 +40,11 @@ class Served:
 
     @cached_property
     def quantization(self) -> Mapping[str, Any]:
-        if (stated := quantization_of(self.config)) or not self.loose:
-            return stated
-        side = self.side_json("hf_quant_config.json")
-        return side and {"quant_method": "modelopt", **side.get("quantization", side)}
+        stated: Mapping[str, Any] = quantization_of(self.config)
+        if not stated and self.loose and (side := self.side_json("hf_quant_config.json")):
+            stated = {"quant_method": "modelopt", **side}
+        nested = stated.get("quantization")  # As ModelOpt has it.
+        return {**stated, **nested} if isinstance(nested, dict) else stated
 
     @cached_property
     def format(self) -> str:

@@ -184,7 +184,7 @@ class _Loading:
         if True in ignored:
             return _MIXED
         if group[0] in self.architecture.heads:  # Its class is no linear layer's.
-            return self.targets.first(*whole)
+            return self.targets.first(*whole) or self.targets.within("ParallelLMHead")
         matches = [self.targets.first(*names) for names in parts]
         lead = next((at for at, path in enumerate(group) if path.endswith("q_proj")), 0)
         found = {
@@ -209,6 +209,10 @@ class _Loading:
             scheme = self.targets.first(*names) or self.targets.named("Linear")
             missing = _UNMATCHED if self.server.needs_match else None
             found.add(None if self._is_ignored(*names) else scheme or missing)
+        # Where the first expert has no answer, stacks may have targets of their own.
+        if found == {None} and not self._is_ignored(*first[0]):
+            stacks = [path for path in paths if path in self.architecture.stacks]
+            found = {self.targets.first(*self.names(path)) for path in stacks} or found
         return found.pop() if len(found) == 1 else _MIXED
 
     def _parts(self, path: str) -> Parts:

@@ -68,7 +68,7 @@ RUNTIME = Runtime(
             Setting("group_size", (-1, 32, 64, 128)),
             Setting("desc_act", (True, False)),
         ],
-        "awq": [Setting("bits", (4,)), Setting("version", ("gemm", None))],
+        "awq": [Setting("bits", (4, None)), Setting("version", ("gemm", None))],
         "fp8": [
             Setting("activation_scheme", ("dynamic", "static")),
             Setting("activation_scheme", ("dynamic", None), unless=("weight_block_size", None)),

@@ -28,6 +28,7 @@ from quantkeep.runtimes.settings import CONVERT, NoKey, Setting
 
 _UNSTACKED = ("llama4", "llama4_text")
 """In a quantized model of these types, each expert has linear layers of its own."""
+_NEVER_STACKED = ("switch_transformers", "nllb-moe")
 _BLOCK = re.compile(r".*?\.\d+\.")
 
 _OTHER_EXPERTS = "Use symmetric integers without input scales, FP8 by row, or MXFP4."
@@ -101,7 +102,7 @@ def _scheme_of(served: Served, name: str, kind: str) -> Scheme | None:
 
 
 def _is_stacked(served: Served, path: str) -> bool:
-    return is_one_expert(path) and served.model_type not in _UNSTACKED
+    return is_one_expert(path) and served.model_type not in _UNSTACKED + _NEVER_STACKED
 
 
 def _modules(served: Served) -> Iterator[Finding]:

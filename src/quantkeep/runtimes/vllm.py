@@ -12,7 +12,7 @@ from quantkeep.runtimes.servers import (
     modelopt_scales,
     published_names,
 )
-from quantkeep.runtimes.settings import Setting, fp8_scales
+from quantkeep.runtimes.settings import NoKey, Setting, fp8_scales
 
 _INTEGERS = r"int[2-8] (channel|group-\d+)( asymmetric)?"
 _MICROSCALED = (
@@ -26,6 +26,15 @@ _ONLY_MARLIN = Fault(
     "Of its kernels for experts only Marlin takes integer weights with one scale for a row, and "
     "on Hopper it prefers another, which raises.",
     "Quantize in groups (--group-size 128).",
+)
+_FLAT_TOWER = NoKey(
+    r"^(model\.)?vision_tower\.(embeddings|encoder)\.",
+    Fault(
+        "Its CLIP and SigLIP towers have these under vision_tower.vision_model, as published "
+        "files do. Transformers can save them without that level.",
+        "Start from the published files, or put that level into the names.",
+    ),
+    model_type="llava|llava_next|paligemma|gemma3",
 )
 
 _SERVER = Server(
@@ -63,10 +72,11 @@ RUNTIME = Runtime(
     "vllm",
     "0.36.0",
     {
-        "float": [published_names(silent=False)],
+        "float": [published_names(silent=False), _FLAT_TOWER],
         "compressed-tensors": [
             _SERVER,
             published_names(silent=False),
+            _FLAT_TOWER,
             no_group_order,
             cache_scales,
             Setting("kv_cache_scheme.type", ("float",)),
@@ -79,7 +89,7 @@ RUNTIME = Runtime(
             Setting("sym", (True,)),
             Setting("desc_act", (False,), unless=("group_size", -1)),
         ],
-        "awq": [Setting("bits", (4,)), Setting("version", ("gemm", None))],
+        "awq": [Setting("bits", (4, None)), Setting("version", ("gemm", None))],
         "fp8": [
             Setting("activation_scheme", ("dynamic", "static")),
             Setting("activation_scheme", ("dynamic", None), unless=("weight_block_size", None)),
