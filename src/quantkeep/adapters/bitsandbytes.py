@@ -19,9 +19,9 @@ from quantkeep.adapters.protocol import (
 )
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.bitsandbytes import BLOCK_SIZES
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import Flat, TensorType, require_known, require_tensor
-from quantkeep.formats.bitsandbytes import BLOCK_SIZES
 
 _bnb = Upstream("bitsandbytes.nn.modules", "bitsandbytes.functional", "bitsandbytes")
 _optim = Upstream("bitsandbytes.optim")

@@ -1,7 +1,6 @@
 """Filling an ``Architecture`` from a model's own classes, live or built without weights."""
 
-import importlib.util
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +21,14 @@ from quantkeep.formats.architecture import (
 )
 from quantkeep.models.config import build_skeleton, library_of_model
 from quantkeep.models.experts import is_turned, keeps_stacks
-from quantkeep.models.moves import Move, Shapes, loading_moves, saving_moves
+from quantkeep.models.moves import (
+    Move,
+    Shapes,
+    keeps_names,
+    loading_moves,
+    saving_moves,
+    splits_weights,
+)
 from quantkeep.quant.fake import is_transposed
 
 _KINDS = ("linears", "convolutions", "stacks", "transposed", "embeddings")
@@ -79,43 +85,45 @@ def architecture_of(
     recorded: ModelConfig | None, shapes: Shapes, checkpoint: Checkpoint | None = None
 ) -> Architecture:
     """Under the names on disk, for a checkpoint whose float weights have these shapes."""
-    if (model := model_for(recorded, checkpoint)) is not None:
-        own = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
-        if library_of_model(model) != "transformers":
-            moves = {key: Move(shape, (key,)) for key, shape in shapes.items()}
-        else:
-            moves = loading_moves(model, shapes)
-            # A tied head is not stored, and has a name all the same.
-            for key, move in saving_moves(
-                model, {k: own[k] for k in own if k not in moves}
-            ).items():
-                if move.compute is None:
-                    moves[move.sources[0]] = Move(move.shape, (key,))
-        if any(key in own and move.sources[0] in shapes for key, move in moves.items()):
-            live = of_model(model)
-            found = _on_disk(replace(live, initialized=_initialized(model, live)), moves, shapes)
-            if live.stacks and library_of_model(model) == "transformers" and keeps_stacks(model):
-                apart = frozenset(filter(is_one_expert, map(path_of, shapes)))
-                found = replace(found, unstacked=apart, merged=frozenset())
-            return found
+    if (model := model_for(recorded, checkpoint)) is not None and (
+        found := _of_files(model, shapes)
+    ):
+        return found
     modules = checkpoint.manifest.modules if checkpoint else []
     classes = {place.float_path: place.record.class_name for place in places(modules)}
-    found = from_names(recorded.config if recorded else {}, shapes, classes)
-    # Transformers renames nothing in a model that it does not know.
-    return replace(found, modules={}) if importlib.util.find_spec("transformers") else found
+    config = recorded.config if recorded else {}
+    found = from_names(config, shapes, classes)
+    return replace(found, modules={}) if found.modules is None and keeps_names(config) else found
+
+
+def _of_files(model: Any, shapes: Shapes) -> Architecture | None:
+    """Return ``None`` where the tensors are not this model's at all."""
+    own, live = {key: tuple(x.shape) for key, x in model.state_dict().items()}, of_model(model)
+    if library_of_model(model) != "transformers":
+        moves = {key: Move(shape, (key,)) for key, shape in shapes.items()}
+        return _on_disk(live, moves, shapes) if own.keys() & moves.keys() else None
+    moves = loading_moves(model, shapes)
+    if own.keys().isdisjoint(moves):
+        return None
+    # A tied head is not stored, and has a name all the same.
+    absent = saving_moves(model, {key: own[key] for key in own if key not in moves})
+    moves |= {x.sources[0]: Move(x.shape, (key,)) for key, x in absent.items() if not x.compute}
+    found = _on_disk(replace(live, initialized=_initialized(model, live)), moves, shapes)
+    if live.stacks and keeps_stacks(model):
+        apart = frozenset(filter(is_one_expert, map(path_of, shapes)))
+        found = replace(found, unstacked=apart, merged=frozenset())
+    return replace(found, splits=splits_weights(model))
 
 
 def _initialized(model: Any, live: Architecture) -> frozenset[str]:
     """Take the linear layers' weights from a model that has no data, and see who misses them."""
-    if library_of_model(model) != "transformers":
-        return frozenset()
     paths = {model.get_submodule(path): path for path in live.linears}
     taken = {layer: layer._parameters.pop("weight", None) for layer in paths}
     missed = set()
 
     def visit(module: nn.Module, owner: Any) -> None:
         owner = module if library_of_model(module) else owner
-        while module._modules:
+        while module._modules or module in taken:
             try:
                 owner._init_weights(module)
             except Exception as error:
@@ -136,9 +144,6 @@ def _initialized(model: Any, live: Architecture) -> frozenset[str]:
 def _on_disk(live: Architecture, moves: Mapping[str, Move], shapes: Shapes) -> Architecture:
     fields: dict[str, set[str]] = defaultdict(set)
     modules = {}
-    uses = Counter(source for move in moves.values() if move.compute for source in move.sources)
-    several = (key for key, count in uses.items() if count > 1 and key.endswith(".weight"))
-    fields["cut"] = {path_of(key) for key in several if not is_one_expert(key)}
     for key, move in moves.items():
         path = path_of(key) if key not in live.stacks else key
         if path == key and key not in live.stacks:

@@ -90,7 +90,9 @@ def config_of(model: Any) -> ModelConfig | None:
         return ModelConfig(
             library, name, config | {"_class_name": name, "_diffusers_version": version}
         )
-    config = plain_config(model.config.to_diff_dict()) | {"architectures": [name]}
+    config = plain_config(_with_named_floats(model.config.to_diff_dict())) | {
+        "architectures": [name]
+    }
     if dtype := float_dtype(model):
         config["dtype"] = dtype_name(dtype)
     generation = getattr(model, "generation_config", None) if model.can_generate() else None
@@ -208,6 +210,7 @@ def _transformers(recorded: ModelConfig, settings: dict[str, Any]) -> nn.Module 
     cls = _classes(vars(home).values(), PreTrainedModel).get(recorded.class_name)
     if cls is None:
         return None
+    settings = json.loads(json.dumps(settings), object_hook=_as_float)
     model = cls._from_config(config_class.from_dict(settings), **implementations(recorded))
     if recorded.generation_config is not None:
         model.generation_config = GenerationConfig.from_dict(dict(recorded.generation_config))
@@ -238,6 +241,17 @@ def _without(config: Any, keys: set[str], endings: tuple[str, ...] = ()) -> Any:
         for key, value in config.items()
         if key not in keys and not str(key).endswith(endings)
     }
+
+
+def _with_named_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity, so transformers writes it as an object, and so must a manifest."""
+    return json.loads(
+        json.dumps(config, default=_listed), parse_constant=lambda x: {"__float__": x}
+    )
+
+
+def _as_float(fields: dict[str, Any]) -> Any:
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def _listed(value: Any) -> Any:

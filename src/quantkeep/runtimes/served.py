@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from quantkeep.formats.architecture import Architecture, with_roles
+from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.formats.protocol import quantization_of
 
@@ -39,10 +40,11 @@ class Served:
 
     @cached_property
     def quantization(self) -> Mapping[str, Any]:
-        if (stated := quantization_of(self.config)) or not self.loose:
-            return stated
-        side = self.side_json("hf_quant_config.json")
-        return side and {"quant_method": "modelopt", **side.get("quantization", side)}
+        stated: Mapping[str, Any] = quantization_of(self.config)
+        if not stated and self.loose and (side := self.side_json("hf_quant_config.json")):
+            stated = {"quant_method": "modelopt", **side}
+        nested = stated.get("quantization")  # As ModelOpt has it.
+        return {**stated, **nested} if isinstance(nested, dict) else stated
 
     @cached_property
     def format(self) -> str:
@@ -64,7 +66,7 @@ class Served:
     @cached_property
     def loose(self) -> list[str]:
         """The keys of the codes and scales, as far as their names and dtypes give them away."""
-        return [key for key, _ in find_loose(self.tensors)]
+        return [key for key, _ in find_loose(self.tensors, all_readers(), quantized=False)]
 
     @cached_property
     def layers(self) -> dict[str, dict[str, Stored]]:

@@ -13,6 +13,7 @@ from quantkeep.runtimes.names import Targets, module_names
 from quantkeep.runtimes.schemes import (
     REWRITE,
     Kernel,
+    Parts,
     Scheme,
     cache_scales,
     config_of,
@@ -27,6 +28,7 @@ from quantkeep.runtimes.settings import CONVERT, NoKey, Setting
 
 _UNSTACKED = ("llama4", "llama4_text")
 """In a quantized model of these types, each expert has linear layers of its own."""
+_NEVER_STACKED = ("switch_transformers", "nllb-moe")
 _BLOCK = re.compile(r".*?\.\d+\.")
 
 _OTHER_EXPERTS = "Use symmetric integers without input scales, FP8 by row, or MXFP4."
@@ -54,13 +56,15 @@ _ONE_GROUP = Fault(
     "It decodes all experts by one group: the first with a pattern that has 'experts' in it, or "
     "else the first with a name. These belong to another.",
     "Quantize all experts alike, and put their group first.",
+    silent=True,
 )
 _FLOAT_EXPERTS = Fault(
-    "It decodes all experts by one group, and unless that is FP8 it drops those that are floats.",
-    "Quantize all experts, or none.",
+    "It decodes all that it stacks or rearranges by the experts' group, and unless that is FP8 it "
+    "drops the floats among them.",
+    "Quantize the experts to FP8, or leave all of them as floats.",
 )
-_CUT = Fault(
-    "It cuts these layers apart as it loads, which it cannot do in any model of this format.",
+_SPLITS = Fault(
+    "Its table for this architecture cuts layers apart, which it cannot do in this format.",
     "Convert the model to float.",
 )
 _NO_LINEAR = Fault(
@@ -99,7 +103,7 @@ def _scheme_of(served: Served, name: str, kind: str) -> Scheme | None:
 
 
 def _is_stacked(served: Served, path: str) -> bool:
-    return is_one_expert(path) and served.model_type not in _UNSTACKED
+    return is_one_expert(path) and served.model_type not in _UNSTACKED + _NEVER_STACKED
 
 
 def _modules(served: Served) -> Iterator[Finding]:
@@ -108,13 +112,13 @@ def _modules(served: Served) -> Iterator[Finding]:
         coded = [path for path, parts in served.layers.items() if holds_codes(parts)]
         yield from [(_NOT_COMPRESSED, coded)] * bool(coded)
         return
-    yield from [(_CUT, sorted(architecture.cut))] * bool(architecture.cut)
+    yield from [(_SPLITS, sorted(architecture.recut))] * architecture.splits
     known = architecture.layers | architecture.embeddings | architecture.recut | served.routers
     modules = (architecture.linears | architecture.embeddings) - architecture.recut
     if architecture.modules is None:  # Its routers are seldom linear layers.
         modules -= served.routers
-    tied = {head: {} for head in architecture.heads - served.layers.keys()}
-    for path, parts in (served.layers | tied).items():
+    tied: dict[str, Parts] = {head: {} for head in architecture.heads - served.layers.keys()}
+    for path, parts in ({**served.layers, **tied}).items():
         if path not in known or _is_stacked(served, path):
             continue
         if path not in modules:
@@ -147,23 +151,27 @@ def _experts(served: Served) -> Iterator[Finding]:
     choices += [s for s, names in groups if not all(name.startswith("re:") for name in names)]
     scheme = next(iter(choices + [scheme for scheme, _ in groups]), None)
     is_fp8 = scheme and scheme.words[0].startswith("float8")
-    merged = served.architecture.merged
+    converted = served.architecture.merged | served.architecture.recut
     decodes = cache(partial(kernel_fault, _EXPERT_KERNELS, what="experts", remedy=_OTHER_EXPERTS))
     for path, parts in served.layers.items():
-        if not (scheme and _is_stacked(served, path)):
-            continue
-        if not is_quantized(parts):
-            yield from [(_FLOAT_EXPERTS, [path])] * (path in merged and not is_fp8)
+        if path in converted and "weight" in parts and not (is_fp8 or is_quantized(parts)):
+            yield _FLOAT_EXPERTS, [path]
+        if not (scheme and _is_stacked(served, path) and is_quantized(parts)):
             continue
         own = _scheme_of(served, path, "Linear") or scheme
         if path in served.architecture.unstacked:
             yield _RANDOM, [path]
-        elif (own.weights, own.format) != (scheme.weights, scheme.format):
-            yield _ONE_GROUP.silent_if(scheme.tiles(parts)), [path]
-        elif scheme.weights.block and parts.get("weight_scale", ("", ()))[1] == (1, 1):
+        elif _packing(own) != _packing(scheme):
+            yield _ONE_GROUP, [path]
+        elif own.weights.block and parts.get("weight_scale", ("", ()))[1] == (1, 1):
             continue  # It multiplies by a block's scale as by a tensor's.
-        elif fault := decodes(scheme):
+        elif fault := decodes(own):
             yield fault, [path]
+
+
+def _packing(scheme: Scheme) -> tuple[object, ...]:
+    """The size of a group is not part of it, since the scales' shape gives that."""
+    return scheme.weights.type, scheme.weights.bits, "pack" in scheme.format
 
 
 def _misnamed_experts(served: Served) -> Iterator[Finding]:
@@ -192,12 +200,12 @@ RUNTIME = Runtime(
         "gptq": [Setting("bits", (2, 3, 4, 8))],
         "awq": [],
         "fp8": [Setting("activation_scheme", ("dynamic", "static", None)), _OTHER_SCALES],
-        "mxfp4": [],
+        **{method: [] for method in ("mxfp8", "fbgemm_fp8", "auto-round", "mxfp4")},
         "bitsandbytes": [],
         "torchao": [],
-        "hqq": [],
         "gguf": [],
     },
+    # It knows the names hqq and quanto, but takes neither library's tensors from a file.
     # The empty tensors that stand for quantkeep's packed weights make it raise.
     overlooks=f"(?!quantkeep$|{BARE}$).*",
 )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ import torch
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import Manifest, StateRecord
 from quantkeep.container.writer import Blob
-from quantkeep.errors import UnsupportedError, UsageError, listing
+from quantkeep.errors import QuantkeepWarning, UnsupportedError, UsageError, listing
 from quantkeep.formats.architecture import is_embedding, path_of
 from quantkeep.models.config import config_files
 from quantkeep.models.experts import unstacked
@@ -89,8 +90,19 @@ def plan(source: Source, options: Options) -> Plan:
         raise _refusal(losses)
     if not layers:
         raise UnsupportedError(
-            "compressed-tensors can hold no weight of this checkpoint packed. Quantize it first, "
-            "or convert it to float."
+            "compressed-tensors can hold no weight of this checkpoint packed. It packs only linear "
+            "layers: quantize some first, or convert the checkpoint to float."
+        )
+    if stacks := sorted(
+        key
+        for key in architecture.stacks & source.weights.keys()
+        if not source.weights[key].is_plain
+    ):
+        warnings.warn(
+            f"Transformers loads this model's experts only as whole stacks, which the format "
+            f"cannot pack. So {listing(stacks, 3)} keep their values, and take the room of floats.",
+            QuantkeepWarning,
+            stacklevel=5,
         )
 
     # A loader can tie only weights that are not packed.
@@ -176,16 +188,16 @@ def _choose_for_codes(weight: Weight, source: Source) -> _Choice:
     first, smoothing = first_rows(description), description.input_scale
     if isinstance(first.codes, torch.Tensor) and isinstance(first.scale, torch.Tensor):
         unscaled = first.zero is None and first.offset is None and first.scale.numel() == 1
-        is_stack = weight.key in source.architecture.stacks
-        if unscaled and not is_stack and first.codes.itemsize > 1 and first.scale.item() == 1:
+        if unscaled and first.codes.itemsize > 1 and first.scale.item() == 1:
             return _Choice()  # It has no codes to keep.
     module, architecture = path_of(weight.key), source.architecture
+    is_stack = weight.key in architecture.stacks
     # Transformers cannot load these packed, and floats hold the same values. It would cut the words
     # of a layer that it rearranges as if they were weights.
     if module in architecture.embeddings or module in architecture.recut or is_embedding(module):
         return _Choice()
-    if source.model_config and module in architecture.convolutions:
-        return _Choice()  # Beside a transformer's linear layers, they are small.
+    if source.model_config and (module in architecture.convolutions or is_stack):
+        return _Choice()  # No runtime loads them packed, and refusing would bar the whole model.
     is_linear = len(weight.shape) == 2 and not (weight.turned or description.transposed)
     if not (is_linear and weight.key.endswith(".weight")):
         return _Choice(loss="only linear layers are packed, so it becomes floats")
