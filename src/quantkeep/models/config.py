@@ -52,7 +52,9 @@ def float_dtype(model: nn.Module) -> torch.dtype | None:
 
 
 def safe_config(recorded: ModelConfig) -> dict[str, Any]:
-    return _without(recorded.config, set(), _CODE_KEYS)
+    return json.loads(
+        json.dumps(_without(recorded.config, set(), _CODE_KEYS)), object_hook=_as_float
+    )
 
 
 def without_kernels(config: dict[str, Any]) -> dict[str, Any]:
@@ -210,7 +212,6 @@ def _transformers(recorded: ModelConfig, settings: dict[str, Any]) -> nn.Module 
     cls = _classes(vars(home).values(), PreTrainedModel).get(recorded.class_name)
     if cls is None:
         return None
-    settings = json.loads(json.dumps(settings), object_hook=_as_float)
     model = cls._from_config(config_class.from_dict(settings), **implementations(recorded))
     if recorded.generation_config is not None:
         model.generation_config = GenerationConfig.from_dict(dict(recorded.generation_config))
@@ -251,7 +252,8 @@ def _with_named_floats(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_float(fields: dict[str, Any]) -> Any:
-    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
+    is_named = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(fields["__float__"]) if is_named else fields
 
 
 def _listed(value: Any) -> Any:
