@@ -154,6 +154,7 @@ def test_a_config_that_holds_infinity_is_built_again():
     model = build("causal", "nemotron_h")
     qk.save(model, "saved")
     assert list(qk.load("saved").config.time_step_limit) == [0, math.inf]
+    qk.load("saved", build("causal", "nemotron_h"))
 
 
 def test_names_are_never_guessed_for_a_model_that_is_renamed_and_cannot_be_built():

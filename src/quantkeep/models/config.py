@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import sys
 import threading
 from collections.abc import Iterator
@@ -52,9 +53,7 @@ def float_dtype(model: nn.Module) -> torch.dtype | None:
 
 
 def safe_config(recorded: ModelConfig) -> dict[str, Any]:
-    return json.loads(
-        json.dumps(_without(recorded.config, set(), _CODE_KEYS)), object_hook=_as_float
-    )
+    return _without(with_floats(recorded.config), set(), _CODE_KEYS)
 
 
 def without_kernels(config: dict[str, Any]) -> dict[str, Any]:
@@ -251,9 +250,16 @@ def _with_named_floats(config: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _as_float(fields: dict[str, Any]) -> Any:
-    is_named = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
-    return float(fields["__float__"]) if is_named else fields
+def with_floats(config: dict[str, Any]) -> dict[str, Any]:
+    def read(fields: dict[str, Any]) -> Any:
+        match fields:
+            case {"__float__": "Infinity" | "-Infinity" | "NaN" as name}:
+                return float(name)
+            case {"time_step_limit": [least, None]}:  # Format version 1 wrote Mamba's as null.
+                return fields | {"time_step_limit": [least, math.inf]}
+        return fields
+
+    return json.loads(json.dumps(config, default=_listed), object_hook=read)
 
 
 def _listed(value: Any) -> Any:

@@ -13,7 +13,13 @@ from torch import nn
 from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import ModelMismatchError, QuantkeepError, listing
-from quantkeep.models.config import build_skeleton, library_of_model, plain_config, safe_config
+from quantkeep.models.config import (
+    build_skeleton,
+    library_of_model,
+    plain_config,
+    safe_config,
+    with_floats,
+)
 from quantkeep.models.confine import Refused, build_confined
 
 _HARMLESS = re.compile(
@@ -85,7 +91,7 @@ def _readings(
 
     A skeleton may have been made before or after each of those steps, so any of them will do.
     """
-    stored = plain_config(saved.config)
+    stored = plain_config(with_floats(saved.config))
     if saved.library == "diffusers":
         parameters = inspect.signature(type(model).__init__).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
