@@ -1,12 +1,18 @@
-"""Run all the benchmarks, or those named: ``python -m benchmarks files``."""
+"""Run all the benchmarks, or those named: ``python -m benchmarks files``.
+
+Some take a multiple of their usual size, as in ``sharing:10``.
+"""
 
 import importlib
 import sys
 import tempfile
 from pathlib import Path
 
-for name in sys.argv[1:] or [
+SCALED = ("background", "sharing", "owning", "stores")
+
+for section in sys.argv[1:] or [
     "files",
+    *(f"{name}:{scale}" for scale in (1, 10) for name in SCALED),
     "restore",
     "dequantize",
     "convert",
@@ -16,6 +22,7 @@ for name in sys.argv[1:] or [
     "faults",
     "races",
 ]:
+    name, *scale = section.split(":")
     # The system's temporary folder is often in memory, where fsync costs nothing.
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
-        importlib.import_module(f"benchmarks.{name}").main(Path(folder).resolve())
+        importlib.import_module(f"benchmarks.{name}").main(Path(folder).resolve(), *map(int, scale))

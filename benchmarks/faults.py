@@ -23,6 +23,7 @@ import quantkeep as qk
 TRIALS = {"kill": 200, "full disk": 50, "bit flip": 1000, "truncation": 100, "two writers": 50}
 OUTCOMES = ("whole", "refused", "lost", "mixed", "misread")
 SHARD = "300KB"
+FROZEN = {str(at): torch.full((70_000,), float(at)) for at in range(3)}
 FORK = multiprocessing.get_context("fork")
 
 
@@ -58,11 +59,27 @@ def from_dcp(model, folder):
     return state
 
 
+def save_shared(model, folder, size=SHARD):
+    """No two models here have a tensor in common, so frozen ones come along to be shared."""
+    qk.save(model, folder, max_shard_size=size, reuse=folder, extra=FROZEN)
+
+
+def load_shared(model, folder):
+    restored, extra = qk.load(folder, with_extra=True)
+    is_right = all(extra[key].equal(tensor) for key, tensor in FROZEN.items())
+    return {key: tensor + (not is_right) for key, tensor in restored.state_dict().items()}
+
+
 TOOLS = {
     "quantkeep": Tool(
         lambda model, folder: qk.save(model, folder, max_shard_size=SHARD),
         lambda model, folder: qk.load(folder).state_dict(),
     ),
+    "quantkeep, background": Tool(
+        lambda model, folder: qk.save_async(model, folder, max_shard_size=SHARD).result(),
+        lambda model, folder: qk.load(folder).state_dict(),
+    ),
+    "quantkeep, shared": Tool(save_shared, load_shared),
     "safetensors": Tool(
         lambda model, folder: safetensors.torch.save_file(model.state_dict(), folder / "file"),
         lambda model, folder: into(model, safetensors.torch.load_file(folder / "file")),

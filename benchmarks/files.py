@@ -19,8 +19,8 @@ def large(gigabytes):
     return {f"layers.{at}.weight": weight + at for at in range(round(60 * gigabytes))}
 
 
-def small():
-    return {f"layers.{at}.weight": torch.randn(16, 64) for at in range(20_000)}
+def small(count=20_000):
+    return {f"layers.{at}.weight": torch.randn(16, 64) for at in range(count)}
 
 
 def touch(state):

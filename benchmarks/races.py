@@ -3,10 +3,12 @@
 import io
 import itertools
 import os
+import random
 import shutil
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -21,10 +23,23 @@ import transformers
 from torch.nn.parallel import DistributedDataParallel
 
 import quantkeep as qk
-from benchmarks.faults import FORK, OUTCOMES, SHARD, TOOLS, child, llama, status_of, verdict_on
+from benchmarks.faults import (
+    FORK,
+    FROZEN,
+    OUTCOMES,
+    SHARD,
+    TOOLS,
+    child,
+    llama,
+    load_shared,
+    save_shared,
+    status_of,
+    verdict_on,
+)
 from tests.support.s3 import Server
 
 TRIALS = {"training thread": 50, "separate disks": 5, "kill at each step": 1, "race on S3": 20}
+TRIALS |= {"training on": 50, "damaged earlier": 200, "earlier replaced": 50}
 
 
 def judged(look, if_it_fails):
@@ -61,8 +76,84 @@ def training_thread(name, root):
     return [judged(look, "lost")]
 
 
+IN_BACKGROUND = {
+    "quantkeep, background": qk.save_async,
+    "quantkeep, shared": lambda model, to: qk.save_async(model, to, reuse=to, extra=FROZEN),
+    "DCP": lambda model, to: dcp.async_save(model.state_dict(), checkpoint_id=to, no_dist=True),
+}
+
+
+def training_on(name, root):
+    """The loop changes every weight after each call, asks for no result, and then just ends."""
+    if name not in IN_BACKGROUND:
+        return []
+    model, folder = llama(0).requires_grad_(False), fresh(root / "training")
+
+    def train():
+        for step in range(4):
+            for parameter in model.parameters():
+                parameter.fill_(step)
+            if step < 3:
+                pending = IN_BACKGROUND[name](model, folder)
+            if name == "DCP" and step < 2:  # It leaves the order of saves to its caller.
+                pending.result()
+        threading._shutdown()  # As the interpreter does at exit.
+
+    def look():
+        values = torch.cat([t.flatten() for t in TOOLS[name].load(llama(1), folder).values()])
+        return "whole" if values.unique().tolist() == [2] else "mixed"
+
+    status_of(child(train))
+    return [judged(look, "lost")]
+
+
+def after_earlier(name, root, harm):
+    """Reuse a checkpoint of the same model that has come to harm, and then delete it."""
+    if name != "quantkeep, shared":
+        return []
+    model, old, new = llama(0), fresh(root / "earlier"), fresh(root / "later")
+    save_shared(model, old)
+
+    def save():
+        rival = harm(old)
+        qk.save(model, new, max_shard_size=SHARD, reuse=old, extra=FROZEN)
+        if rival:
+            rival.join()
+        shutil.rmtree(old)
+
+    status_of(child(save))
+    return [judged(lambda: verdict_on(load_shared(None, new), [model]), "lost")]
+
+
+def damaged_earlier(name, root):
+    """A bit flips in the checkpoint to be reused, whose times stay as they were."""
+
+    def flip(folder):
+        file = random.choice(sorted(folder.iterdir()))
+        before, data = file.stat(), bytearray(file.read_bytes())
+        at = random.randrange(random.choice([len(data), min(len(data), 4096)]))
+        data[at] ^= 1 << random.randrange(8)
+        file.write_bytes(data)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    return after_earlier(name, root, flip)
+
+
+def earlier_replaced(name, root):
+    """Another writer saves over the checkpoint to be reused, at about the same time."""
+
+    def overwrite(folder):
+        (rival := threading.Thread(target=save_shared, args=(llama(1), folder))).start()
+        time.sleep(random.uniform(0, 0.03))
+        return rival
+
+    return after_earlier(name, root, overwrite)
+
+
 TOGETHER = {
     "quantkeep": lambda model: qk.save(model, "run"),
+    "quantkeep, background": lambda model: qk.save_async(model, "run").result(),
+    "quantkeep, shared": lambda model: qk.save(model, "run", reuse="run", extra=FROZEN),
     "DCP": lambda model: dcp.save(model.module.state_dict(), checkpoint_id="run"),
 }
 
@@ -90,7 +181,7 @@ def with_config(save):
 
 
 FOR_TRANSFORMERS = {
-    "quantkeep": TOOLS["quantkeep"].save,
+    **{name: tool.save for name, tool in TOOLS.items() if name.startswith("quantkeep")},
     "transformers": TOOLS["transformers"].save,
     "huggingface_hub": with_config(TOOLS["huggingface_hub"].save),
     "safetensors": with_config(
@@ -111,7 +202,7 @@ def kill_at_each_step(name, root):
         steps = itertools.count()
 
         def watch(event, arguments):
-            changes = event in ("open", "os.rename", "os.remove")
+            changes = event in ("open", "os.rename", "os.remove", "os.link", "os.chmod")
             if changes and str(folder) in str(arguments[0]) and next(steps) == step:
                 os.kill(os.getpid(), signal.SIGKILL)
 
@@ -149,6 +240,16 @@ ON_A_STORE = {
         # Half of the saves are of one file, as either kind can meet the other.
         lambda model, url, at: qk.save(model, url, max_shard_size=[SHARD, "5GB"][at % 2]),
         lambda model, url: qk.load_state_dict(url, verify=False),
+    ),
+    "quantkeep, background": (
+        lambda model, url, at: qk.save_async(
+            model, url, max_shard_size=[SHARD, "5GB"][at % 2]
+        ).result(),
+        lambda model, url: qk.load_state_dict(url, verify=False),
+    ),
+    "quantkeep, shared": (
+        lambda model, url, at: save_shared(model, url, [SHARD, "5GB"][at % 2]),
+        load_shared,
     ),
     "safetensors": (
         lambda model, url, at: put(url, safetensors.torch.save(model.state_dict())),

@@ -16,7 +16,7 @@ from .api.reports import (
     inspect as inspect,
     verify as verify,
 )
-from .api.saving import save as save
+from .api.saving import save as save, save_async as save_async
 from .container.layers import LayerReport as LayerReport
 from .errors import (
     CheckpointNotFoundError as CheckpointNotFoundError,

@@ -1,8 +1,10 @@
 """URLs wherever a path is taken, against a real S3 server."""
 
+import asyncio
 import re
 import socket
 import threading
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 import fsspec
@@ -13,8 +15,9 @@ import transformers
 
 import quantkeep as qk
 from quantkeep.cli.main import main
+from quantkeep.container import files, remote, sharding
 from tests.formats.gptq_support import FIXTURES
-from tests.support import ROOT, files_of, fingerprint, torchrun
+from tests.support import ROOT, files_of, fingerprint, run_python, torchrun
 from tests.support.architectures import LLAMA
 from tests.support.s3 import Server
 
@@ -210,17 +213,111 @@ def test_a_stores_other_name_for_the_source_is_refused(url):
     qk.convert(url, f"{url}-twin", to="quantkeep")
 
 
-def test_all_parts_but_the_last_have_one_size(url, monkeypatch):
-    sizes, call = [], s3fs.S3File._call_s3
+@pytest.fixture
+def requests(monkeypatch):
+    """Each call to S3, with the size of its body."""
+    made, call = [], s3fs.S3FileSystem._call_s3
 
-    def record(file, method, *arguments, **options):
-        sizes.extend([len(options["Body"])] if method == "upload_part" else [])
-        return call(file, method, *arguments, **options)
+    async def record(store, method, *arguments, **options):
+        made.append((method, len(options.get("Body", b""))))
+        return await call(store, method, *arguments, **options)
 
-    monkeypatch.setattr(s3fs.S3File, "_call_s3", record)
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", record)
+    return made
+
+
+def test_all_parts_but_the_last_have_one_size(url, requests):
     qk.save({str(at): torch.zeros(1_700_001 + at) for at in range(6)}, f"{url}/a.safetensors")
+    sizes = sorted((size for method, size in requests if method == "upload_part"), reverse=True)
     assert len(sizes) == 3
     assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize("size", [1, 160 * 10**9, 200 * 10**9, 5 << 40])
+def test_parts_grow_with_the_file(size):
+    assert 5 << 20 <= remote.part_size(size) <= 5 << 30
+    assert size <= 10_000 * remote.part_size(size)
+
+
+def test_many_requests_are_in_flight(url, monkeypatch):
+    """Each request is held until twelve are there, which is more than a client's own limit."""
+    monkeypatch.setattr(remote, "_PART_BYTES", 5 << 20)
+    monkeypatch.setattr(files, "_RANGE_BYTES", 1 << 20)
+    call, gates, waiting = s3fs.S3FileSystem._call_s3, defaultdict(asyncio.Event), Counter()
+
+    async def gather(store, method, *arguments, **options):
+        if method == "upload_part" or (method == "get_object" and "IfMatch" not in options):
+            waiting[method] += 1
+            if waiting[method] == 12:
+                gates[method].set()
+            await asyncio.wait_for(gates[method].wait(), 60)
+        return await call(store, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", gather)
+    state, path = {"weight": torch.arange(16 << 20, dtype=torch.int32)}, f"{url}/a.safetensors"
+    qk.save(state, path)
+    assert qk.load_state_dict(path)["weight"].equal(state["weight"])
+    assert min(waiting["upload_part"], waiting["get_object"]) >= 12
+    assert remote.from_url(url).fs.s3.meta.config.max_pool_connections >= 12
+
+
+def test_a_header_may_be_longer_than_a_part(url, monkeypatch):
+    monkeypatch.setattr(remote, "_PART_BYTES", 5 << 20)
+    state = {key * 3_000_000: torch.randn(1 << 20) for key in "ab"}
+    state["c"] = torch.randn(1 << 10)
+    monkeypatch.setattr(sharding, "_PLAIN_CHARS", 1 << 30)
+    for path in (f"{url}/a.safetensors", "a.safetensors"):
+        qk.save(state, path)
+    assert fsspec.filesystem("s3").cat_file(f"{url}/a.safetensors") == files_of(".")[path]
+
+
+def test_a_failed_part_leaves_the_old_checkpoint_and_no_upload(url, monkeypatch):
+    call, methods = s3fs.S3FileSystem._call_s3, []
+
+    async def fail(store, method, *arguments, **options):
+        methods.append(method)
+        if options.get("PartNumber") == 2:
+            raise PermissionError("Access Denied")
+        return await call(store, method, *arguments, **options)
+
+    qk.save({"old": torch.ones(2)}, url)
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", fail)
+    with pytest.raises(qk.StorageError, match="Access Denied"):
+        qk.save({"new": torch.ones(5 << 20)}, url)
+    assert "abort_multipart_upload" in methods
+    assert list(qk.load_state_dict(url)) == ["old"]
+
+
+def test_the_store_itself_copies_what_is_reused(url, requests):
+    state = {"frozen": torch.randn(1 << 20), "trained": torch.zeros(8)}
+    for step, (old, new) in enumerate(["aa", "ab", "bc", "cc"]):
+        state["trained"] += 1
+        requests.clear()
+        qk.save_async(state, f"{url}/{new}", reuse=f"{url}/{old}").result()
+        assert (sum(size for _, size in requests) < 10_000) == (step > 1)
+    fsspec.filesystem("s3").rm(f"{url}/b", recursive=True)
+    torch.testing.assert_close(qk.load_state_dict(f"{url}/c"), state, rtol=0, atol=0)
+
+
+PENDING_AT_EXIT = """
+import sys, threading, torch, quantkeep as qk
+def linger(done, total):
+    threading.main_thread().join(0.5)
+qk.save_async({"w": torch.ones(5 << 20)}, sys.argv[1], progress=linger)
+"""
+
+
+def test_a_pending_upload_finishes_at_exit(url, server):
+    """A host's name is looked up in a thread pool, and Python closes those as it exits."""
+    run_python(
+        "-c",
+        PENDING_AT_EXIT,
+        url,
+        AWS_ENDPOINT_URL=f"http://localhost:{server.ports[0]}",
+        no_proxy="localhost",
+        NO_PROXY="localhost",
+    )
+    assert qk.load_state_dict(url)["w"].sum() == 5 << 20
 
 
 def test_a_bucket_that_denies_access_is_a_storage_error(url, server, monkeypatch):

@@ -13,6 +13,7 @@ from torch import nn
 
 import quantkeep as qk
 from quantkeep.cli.main import main
+from quantkeep.container import system
 from quantkeep.container.layers import layer_reports
 from quantkeep.container.reader import open_checkpoint
 from tests.cases import all_cases
@@ -58,6 +59,68 @@ def test_a_load_keeps_no_file_open():
     before = os.listdir("/proc/self/fd")
     loaded = qk.load("a"), qk.load("a", portable=True), qk.load_state_dict("a")
     assert len(os.listdir("/proc/self/fd")) == len(before), len(loaded)
+
+
+def sized(value):
+    """Sizes on both sides of each bound in the reader."""
+    sizes = [0, 1, 63, 4096, 65_535, 65_536, 524_288, 524_289, 600_000, 9_000_001, 7, 3 << 20]
+    return {str(n): torch.arange(value, n + value).to(torch.uint8) for n in sizes}
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("path", ["run", "memory://reading/run", "plain.safetensors"])
+def test_a_load_reads_each_byte_once_into_tensors_of_their_own(path, verify, monkeypatch):
+    save = safetensors.torch.save_file if path.startswith("plain") else qk.save
+    save(state := sized(1), path)
+    counts, read_at = [], system.read_at
+    monkeypatch.setattr(system, "read_at", lambda *a: counts.append(len(a[1])) or read_at(*a))
+    loaded = qk.load_state_dict(path, verify=verify)
+    torch.testing.assert_close(loaded, state, rtol=0, atol=0)
+    assert sum(counts) < 1.2 * sum(tensor.nbytes for tensor in state.values())
+    for tensor in loaded.values():
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        assert tensor.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("save", [qk.save, safetensors.torch.save_file])
+def test_a_load_notices_that_its_file_was_overwritten(save, verify):
+    for value, folder in enumerate("ab"):
+        Path(folder).mkdir()
+        save(
+            {str(at): torch.full((1 << 21,), float(value)) for at in range(12)}, f"{folder}/{FILE}"
+        )
+
+    def midway(done, total):
+        with open(f"a/{FILE}", "r+b") as file:
+            file.write(Path(f"b/{FILE}").read_bytes() if done == 1 << 23 else b"")
+
+    with pytest.raises(qk.StorageError, match="has changed"):
+        qk.load_state_dict("a", verify=verify, progress=midway)
+
+
+def test_the_model_and_its_extra_are_of_one_save():
+    def save(step):
+        nn.init.constant_((model := nn.Linear(4, 4)).weight, step)
+        qk.save(model, "run", extra={"step": torch.tensor(step)}, durable=False)
+
+    save(1)
+    model, extra = qk.load("run", nn.Linear(4, 4), with_extra=True, progress=lambda *_: save(2))
+    assert model.weight[0, 0] == extra["step"] == 1
+    assert qk.load_extra("run") == {"step": 2}
+    qk.save(model, "bare")
+    assert qk.load("bare", nn.Linear(4, 4), with_extra=True, mmap=True)[1] == {}
+    with pytest.raises(qk.UsageError, match="with_extra"):
+        qk.load("run", model, into={})
+
+
+def test_a_damaged_extra_leaves_the_model_as_it_was():
+    qk.save(nn.Linear(4, 4), "run", extra={"last": torch.ones(1, dtype=torch.uint8)})
+    Path("run", FILE).write_bytes(Path("run", FILE).read_bytes()[:-1] + b"!")
+    before = fingerprint(skeleton := nn.Linear(4, 4))
+    with pytest.raises(qk.CorruptCheckpointError, match=r"extra\.last"):
+        qk.load("run", skeleton, with_extra=True)
+    assert fingerprint(skeleton) == before
 
 
 def test_mapping_is_the_callers_choice():

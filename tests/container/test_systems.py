@@ -59,6 +59,11 @@ class TestOnEachSystem:
         qk.convert("memory://systems/run", "floats", to="float")
         assert qk.diff("floats", "native").equal
 
+    def test_a_save_in_the_background_that_reuses_the_last(self):
+        qk.save_async(state(), "run", max_shard_size=2048, reuse="native").result()
+        assert qk.diff("run", "native").equal
+        assert max(path.stat().st_nlink for path in Path("run").iterdir()) == 1 + system.POSIX
+
     def test_writers_take_turns(self):
         threads = [threading.Thread(target=qk.save, args=(state(), "run")) for _ in range(3)]
         for action in (threading.Thread.start, threading.Thread.join):

@@ -4,11 +4,13 @@ import json
 import os
 import signal
 import sys
+import threading
 import traceback
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -277,14 +279,72 @@ def with_more_keys_than_a_header_holds():
     assert qk.load_state_dict("many").keys() == state.keys()
 
 
+def in_the_background():
+    model, gate = sharded(build("packed")), threading.Event()
+    seen = torch.full((4,), dist.get_rank())
+    pending = qk.save_async(
+        model, "background", extra={"seen": seen}, progress=lambda *_: gate.wait()
+    )
+    seen += 10
+    for parameter in model.parameters():
+        if type(local := parameter.to_local().data) is torch.Tensor:
+            local.zero_()
+    dist.all_reduce(torch.ones(1))  # Training's collectives go on meanwhile.
+    assert not pending.done()
+    gate.set()
+    pending.result()
+    restored, extra = qk.load("background", sharded(build("packed", seed=1)), with_extra=True)
+    assert output(restored) == output(build("packed"))
+    assert torch.equal(extra["seen"], seen - 10)
+
+    before = files_of("background")
+    with pytest.raises(qk.UnsupportedError, match="without pickle"):
+        qk.save_async(model, "background", extra={"odd": print if dist.get_rank() else None})
+    with pytest.raises(qk.UsageError, match="must be a folder"):
+        qk.save_async(model, "background.safetensors")
+    pending = qk.save_async(model, "background", progress=on_rank_one(fill_the_disk))
+    with pytest.raises(qk.StorageError, match="No space left"):
+        pending.result()
+    assert files_of("background") == before
+
+
+def sharing_with_earlier_saves():
+    def spread(tensor):
+        return distribute_tensor(tensor, mesh(), [Shard(0)])
+
+    for step in range(3):
+        state = {"frozen": spread(matrix()), "everywhere": matrix(), "w": spread(matrix() + step)}
+        qk.save_async(state, f"shared {step}", reuse=f"shared {max(0, step - 1)}").result()
+    shared = [p for p in Path("shared 2").glob("*.safetensors") if p.stat().st_nlink > 1]
+    keys = {key for path in shared for key in safetensors.torch.load_file(path)}
+    assert keys == {"frozen@0,0", "frozen@4,0", "everywhere"}
+    assert qk.verify("shared 2").files == 5
+    dist.barrier()
+    qk.save(state, "shared 2", reuse="shared 2")
+    assert qk.verify("shared 1").checksummed
+    expected = {"frozen": matrix(), "everywhere": matrix(), "w": matrix() + 2}
+    torch.testing.assert_close(qk.load_state_dict("shared 2"), expected, rtol=0, atol=0)
+
+
+def sharded_extra_with_the_model():
+    moments = distribute_tensor(matrix(), mesh(), [Shard(0)])
+    qk.save(sharded(build("float")), "both", extra={"moments": moments, "step": 3})
+    into, skeleton = {"moments": torch.zeros_like(moments)}, sharded(build("float", seed=1))
+    model, extra = qk.load("both", skeleton, with_extra=True, into=into)
+    assert output(model) == output(build("float"))
+    assert extra["step"] == 3
+    assert torch.equal(extra["moments"].to_local(), moments.to_local())
+
+
+def fill_the_disk():
+    raise OSError(28, "No space left on device")
+
+
 def on_rank_one(action):
     return lambda done, total: action() if dist.get_rank() == 1 else None
 
 
 def one_rank_fails():
-    def fill_the_disk():
-        raise OSError(28, "No space left on device")
-
     before, model = files_of("float"), sharded(build("float", seed=1))
     with pytest.raises(qk.StorageError, match="No space left"):
         qk.save(model, "float", progress=on_rank_one(fill_the_disk))

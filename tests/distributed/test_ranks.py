@@ -24,6 +24,7 @@ STEPS = {
         *("each_rank_keeps_its_own_extra", "ranks_on_separate_disks", "under_plan_caching"),
         "with_more_keys_than_a_header_holds",
         "attributes_that_differ",
+        *("in_the_background", "sharing_with_earlier_saves", "sharded_extra_with_the_model"),
         *("one_rank_fails", "one_chunk_is_damaged", "one_rank_is_killed"),
     ),
     1: ("load",),

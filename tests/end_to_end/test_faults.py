@@ -26,6 +26,12 @@ def test_ordinary_use_loses_and_mixes_nothing():
     assert [set(outcomes) for outcomes in found.values()] == [{"whole"}] * 3
 
 
+def test_background_and_shared_saves_lose_and_mix_nothing():
+    trials = {"training_on": 2, "damaged_earlier": 6, "earlier_replaced": 3}
+    found = campaign("quantkeep, shared", "races", **trials)
+    assert [set(outcomes) for outcomes in found.values()] == [{"whole"}] * 3
+
+
 def test_the_campaign_can_tell():
     found = campaign("torch.save", full_disk=2, bit_flip=8)
     assert "lost" in found["full disk"]

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -7,6 +9,7 @@ from torch.ao.quantization.quantize_fx import prepare_qat_fx
 from transformers import Trainer, TrainingArguments
 
 import quantkeep as qk
+from quantkeep.container import background, system
 from tests.cases import fx, modelopt, peft, torch_ao, torchao_qat
 from tests.support import fingerprint
 from tests.support.architectures import CONVNET, images, tokens
@@ -39,14 +42,14 @@ MODELS = {
 }
 
 
-def trainer(name, folder, **options):
+def trainer(name, folder, save_steps=2, **options):
     rows = [
         {"input_ids": row.roll(at), "labels": row.roll(at)} for at in range(4) for row in tokens()
     ]
     arguments = TrainingArguments(
         folder,
         max_steps=4,
-        save_steps=2,
+        save_steps=save_steps,
         per_device_train_batch_size=2,
         learning_rate=1e-2,
         use_cpu=True,
@@ -65,6 +68,33 @@ def test_the_trainer_resumes_bit_for_bit(name):
     resumed = trainer(name, "resumed")
     resumed.train(resume_from_checkpoint="straight/checkpoint-2")
     assert fingerprint(resumed.model) == fingerprint(straight.model)
+
+
+def test_the_trainers_checkpoints_are_written_in_the_background_and_shared(monkeypatch):
+    started, start = [], background.start
+    monkeypatch.setattr(background, "start", lambda *given: started.append(1) or start(*given))
+    qk.enable_huggingface_checkpointing(background=True, reuse=True)
+    straight = trainer("qlora", "straight", save_steps=1, save_total_limit=3)
+    straight.train()
+    assert len(started) == 4
+    links = {path.stat().st_nlink for path in Path("straight/checkpoint-4").glob("model-*")}
+    assert max(links) == 3
+    # With room for one checkpoint, the Trainer would delete the only whole one.
+    resumed = trainer("qlora", "resumed", save_total_limit=1)
+    resumed.train(resume_from_checkpoint="straight/checkpoint-3")
+    resumed.save_model("final")
+    assert len(started) == 4
+    assert fingerprint(resumed.model) == fingerprint(straight.model)
+
+
+def test_a_failure_in_the_background_stops_the_trainer(monkeypatch):
+    def fail(*arguments):
+        raise OSError(28, "No space left on device")
+
+    qk.enable_huggingface_checkpointing(background=True)
+    monkeypatch.setattr(system, "reserve", fail)
+    with pytest.raises(qk.StorageError, match="No space left"):
+        trainer("own_class", "run", save_steps=4).train()
 
 
 def test_the_trainer_loads_the_best_model_at_the_end():

@@ -1,7 +1,7 @@
 """``load``, ``load_state_dict`` and ``load_extra``."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from torch import nn
 
@@ -23,6 +23,36 @@ from quantkeep.models.placement import Device
 from quantkeep.progress import Progress
 
 
+class _LoadOptions(TypedDict, total=False):
+    device: Device | None
+    device_map: Device | Mapping[str, Device] | None
+    max_memory: Mapping[int | str, int | str] | None
+    strict: bool
+    verify: bool
+    trusted: Iterable[type]
+    portable: bool
+    mmap: bool
+    revision: str | None
+    progress: Progress
+
+
+@overload
+def load(
+    path: StrPath,
+    model: nn.Module | None = None,
+    *,
+    with_extra: Literal[False] = False,
+    **options: Unpack[_LoadOptions],
+) -> nn.Module: ...
+@overload
+def load(
+    path: StrPath,
+    model: nn.Module | None = None,
+    *,
+    with_extra: Literal[True],
+    into: Mapping[str, Any] | None = None,
+    **options: Unpack[_LoadOptions],
+) -> tuple[nn.Module, dict[str, Any]]: ...
 def load(
     path: StrPath,
     model: nn.Module | None = None,
@@ -35,9 +65,11 @@ def load(
     trusted: Iterable[type] = (),
     portable: bool = False,
     mmap: bool = False,
+    with_extra: bool = False,
+    into: Mapping[str, Any] | None = None,
     revision: str | None = None,
     progress: Progress = False,
-) -> nn.Module:
+) -> nn.Module | tuple[nn.Module, dict[str, Any]]:
     """Restore a model as it was saved: quantized, tied, and with its dtypes and training flags.
 
     Use the return value, since some libraries replace the root module. If this raises, ``model``
@@ -60,6 +92,9 @@ def load(
             This opens other tools' checkpoints too. Activations stay floats, with a warning.
         mmap: Map the weights from local files, copy-on-write, instead of reading them. The files
             must then not be changed in place while the model is in use.
+        with_extra: Return the model and what ``load_extra`` would, both of one save. Two calls
+            could fall either side of another job's save.
+        into: With ``with_extra`` and a sharded model, as in ``load_extra``.
         revision: The branch, tag or commit of a hub id.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
@@ -81,14 +116,23 @@ def load(
         )
     if device is not None and device_map is not None:
         raise UsageError("Give device or device_map, not both.")
-    if model is not None and is_sharded(model):
+    if into is not None and not with_extra:
+        raise UsageError("into is for the extra, and so needs with_extra=True.")
+    trusted = tuple(trusted)
+    if model is not None and (is_sharded(model) or spans_ranks(into)):
         if device is not None or device_map is not None or portable:
             raise UsageError("A sharded model takes no device, device_map or portable.")
         options = {"strict": strict, "verify": verify, "progress": progress}
-        return _sharded().load_model(path, revision, model, trusted, **options)
-    checkpoint = _mapped(open_any(locate(path, revision)), mmap)
-    return restore_model(
-        checkpoint,
+        wanted = (into or {}) if with_extra else None
+        both = _sharded().load_model(path, revision, model, trusted, wanted, **options)
+        return both if with_extra else both[0]
+    if spans_ranks(into):
+        raise UsageError("To fill sharded tensors, pass the model that they belong to.")
+    checkpoint = open_any(locate(path, revision))
+    with collector_paused():  # First, so that its failure leaves the model as it was.
+        extra = decode_extra(for_this_rank(checkpoint), trusted, progress) if with_extra else {}
+    restored = restore_model(
+        _mapped(checkpoint, mmap),
         model,
         device=device,
         device_map=device_map,
@@ -99,6 +143,7 @@ def load(
         portable=portable,
         progress=progress,
     )
+    return (restored, extra) if with_extra else restored
 
 
 def load_state_dict(

@@ -1,6 +1,7 @@
-"""``save``."""
+"""``save`` and ``save_async``."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from quantkeep.errors import UsageError
 from quantkeep.models.parallel import spans_ranks
 from quantkeep.progress import Progress
 from quantkeep.writers.floats import plan_floats, require_float_dtype
-from quantkeep.writers.plan import write_plan
+from quantkeep.writers.plan import write_in_background, write_plan
 from quantkeep.writers.quantkeep import (
     plan_save,
 )
@@ -30,6 +31,7 @@ def save(
     dtype: torch.dtype | None = None,
     strict: bool = False,
     collective: bool | None = None,
+    reuse: StrPath | None = None,
     progress: Progress = False,
 ) -> None:
     """Save a model or a state dict exactly, without pickle, replacing any checkpoint at ``path``.
@@ -49,6 +51,9 @@ def save(
         strict: With ``dequantize``, raise where calibrated activation scales would be lost.
         collective: Whether every rank makes this call, and each writes its own part to one file.
             That is the default for DDP and for anything that holds a ``DTensor``.
+        reuse: An earlier checkpoint, which may be ``path`` itself. Files whose tensors have not
+            changed are shared with it, by hard link or by a store's own copy. The first such save
+            sorts frozen tensors into files of their own, and later ones share those.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
     Raises:
@@ -58,24 +63,71 @@ def save(
 
     >>> save(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
     """
-    limit = parse_size(max_shard_size)
-    require_float_dtype(dtype)
-    if dtype is not None and not dequantize:
-        raise UsageError("dtype needs dequantize=True, since an exact save casts nothing.")
-    if dequantize and extra is not None:
-        raise UsageError("A float export holds only the model's weights. Save extra separately.")
-    if collective is None:
-        collective = spans_ranks(model_or_state_dict, extra) and not dequantize
-    if collective:
-        if dequantize:
-            raise UsageError("Ranks cannot export floats together. Save, then convert the result.")
+    limit, earlier = parse_size(max_shard_size), None if reuse is None else as_path(reuse)
+    _check_export(dequantize, dtype, extra, collective)
+    if _is_collective(collective, dequantize, model_or_state_dict, extra):
         from quantkeep.distributed.saving import save_together
 
-        return save_together(model_or_state_dict, extra, path, durable, progress)
+        return save_together(model_or_state_dict, extra, path, durable, progress, earlier)
     with collector_paused():
         if not dequantize:
             plan = plan_save(model_or_state_dict, extra)
         else:
             plan = plan_floats(model_or_state_dict, dtype, strict)
-        write_plan(plan, as_path(path), limit, durable=durable, progress=progress)
+        write_plan(plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier)
     return None
+
+
+def save_async(
+    model_or_state_dict: nn.Module | Mapping[str, Any],
+    path: StrPath,
+    *,
+    max_shard_size: int | str = "5GB",
+    extra: Mapping[str, Any] | None = None,
+    durable: bool = True,
+    dequantize: bool = False,
+    dtype: torch.dtype | None = None,
+    strict: bool = False,
+    collective: bool | None = None,
+    reuse: StrPath | None = None,
+    progress: Progress = False,
+) -> Future[None]:
+    """Like ``save``, but return as soon as the state is copied, and write it in the background.
+
+    The checkpoint holds the state at the time of the call. The memory for the copy is kept for the
+    next call, which first waits for this save, as any other save does. So does the process's exit.
+
+    Refusals are raised here. A failure of the write is logged, and raised by the future's
+    ``result``. If nobody has asked by then, the next call raises it instead of saving.
+
+    >>> pending = save_async(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
+    >>> pending.result()
+    """
+    limit, earlier = parse_size(max_shard_size), None if reuse is None else as_path(reuse)
+    _check_export(dequantize, dtype, extra, collective)
+    if _is_collective(collective, dequantize, model_or_state_dict, extra):
+        from quantkeep.distributed.saving import start_together
+
+        return start_together(model_or_state_dict, extra, path, durable, progress, earlier)
+    with collector_paused():
+        if not dequantize:
+            plan = plan_save(model_or_state_dict, extra)
+        else:
+            plan = plan_floats(model_or_state_dict, dtype, strict)
+        return write_in_background(
+            plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier
+        )
+
+
+def _check_export(dequantize: bool, dtype: object, extra: object, collective: bool | None) -> None:
+    require_float_dtype(dtype)
+    if dtype is not None and not dequantize:
+        raise UsageError("dtype needs dequantize=True, since an exact save casts nothing.")
+    if dequantize and extra is not None:
+        raise UsageError("A float export holds only the model's weights. Save extra separately.")
+    if dequantize and collective:
+        raise UsageError("Ranks cannot export floats together. Save, then convert the result.")
+
+
+def _is_collective(asked: bool | None, dequantize: bool, *sources: object) -> bool:
+    return not dequantize and spans_ranks(*sources) if asked is None else asked

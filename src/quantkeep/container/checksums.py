@@ -1,21 +1,22 @@
-"""Checking stored tensors against the digests in their headers."""
+"""Reading stored tensors, and checking them against the digests in their headers."""
 
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from quantkeep.container import system
+from quantkeep.container import remote, system
 from quantkeep.container.files import changed_error
 from quantkeep.container.header import DAMAGE_REMEDY
-from quantkeep.container.reader import Checkpoint, Shard
+from quantkeep.container.reader import NO_BUFFERS, Buffers, Checkpoint, Shard
 from quantkeep.container.threads import Pool
-from quantkeep.errors import CorruptCheckpointError, listing
+from quantkeep.errors import CorruptCheckpointError, StorageError, listing
 from quantkeep.progress import Progress, track
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
 _RUN_BYTES = 8 << 20
-_WINDOW_BYTES = 512 << 10
-"""Small enough to be hashed while the processor's cache still holds it."""
 _SMALL_BYTES = 64 << 10
 """Below this mean size, threads spend longer passing the interpreter lock than hashing."""
 
@@ -28,31 +29,75 @@ class _Run(NamedTuple):
     nbytes: int
 
 
+def spread(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], nbytes: int, tensors: int
+) -> list[_Result]:
+    """Do work on so many bytes in so many tensors, on several threads where that pays."""
+    if nbytes < _SMALL_BYTES * tensors or len(items) < 2:
+        return list(map(work, items))
+    with Pool(system.worker_count(), "verify") as pool:
+        return list(pool.map(work, items))
+
+
+def _over(runs: list[_Run], work: Callable[[_Run], _Result]) -> list[_Result]:
+    return spread(work, runs, sum(run.nbytes for run in runs), sum(len(run.keys) for run in runs))
+
+
 def verify_checksums(
     checkpoint: Checkpoint, keys: Collection[str] | None = None, *, progress: Progress = False
 ) -> None:
     """Hash the tensors with these keys, or all, in flat memory, and name those that changed."""
-    checkpoint.fetch(checkpoint.homes if keys is None else keys)
-    runs = [run for shard in checkpoint.shards for run in _runs(shard, keys)]
-    total = sum(run.nbytes for run in runs)
-    with track(progress, "Verifying", total) as advance:
+    read_tensors(checkpoint, checkpoint.homes if keys is None else keys, NO_BUFFERS, True, progress)
+
+
+def read_tensors(
+    checkpoint: Checkpoint, keys: Collection[str], into: Buffers, verify: bool, progress: Progress
+) -> None:
+    """Fetch these tensors and fill the buffers of some, in one pass with ``verify``'s hashing."""
+    checkpoint.fetch(keys, into)
+    runs = [
+        run
+        for shard in checkpoint.shards
+        for run in _runs(shard, keys if verify and shard.header.seal else into)
+    ]
+    label = "Reading" if into else "Verifying"
+    with track(
+        progress if verify or into else False, label, sum(r.nbytes for r in runs)
+    ) as advance:
 
         def damaged(run: _Run) -> list[str]:
-            found = list(_damaged(run))
+            shard, hashes = run.shard, verify and run.shard.header.seal is not None
+            found = list(_damaged(run, into, hashes))
             advance(run.nbytes)
-            if found and run.shard.file.was_written():
-                raise changed_error(run.shard.path)
-            return [f"{key!r} in {run.shard.path}" for key in found]
+            if found and shard.file.was_written():
+                raise changed_error(shard.path)
+            for key in run.keys if not hashes and shard.is_suspect() else ():
+                if xxh3_64_hexdigest(into[key]) != shard.header.digests.get(key):
+                    raise changed_error(shard.path)
+            return [f"{key!r} in {shard.path}" for key in found]
 
-        if total < _SMALL_BYTES * sum(len(run.keys) for run in runs) or len(runs) < 2:
-            results = list(map(damaged, runs))
-        else:
-            with Pool(system.worker_count(), "verify") as pool:
-                results = list(pool.map(damaged, runs))
+        results = _over(runs, damaged)
     if failures := [failure for found in results for failure in found]:
         raise CorruptCheckpointError(
             f"The bytes do not match the checksum of tensor {listing(failures)}. {DAMAGE_REMEDY}."
         )
+
+
+def damaged_in(shards: Sequence[Shard]) -> set[Shard]:
+    """Return those that cannot be read through, or have other bytes. Each must be ``read_once``."""
+
+    def is_damaged(run: _Run) -> bool:
+        try:
+            return bool(list(_damaged(run)))
+        except StorageError:
+            return True
+
+    runs = [run for shard in shards for run in _runs(shard, None)]
+    if runs and remote.is_remote(where := shards[0].path):
+        verdicts = remote.each(is_damaged, runs, where)
+    else:
+        verdicts = _over(runs, is_damaged)
+    return {run.shard for run, bad in zip(runs, verdicts, strict=True) if bad}
 
 
 class Watch:
@@ -72,7 +117,7 @@ class Watch:
 
 
 def _runs(shard: Shard, keys: Collection[str] | None) -> Iterator[_Run]:
-    found, nbytes, entries = [], 0, shard.header.entries if shard.header.seal else {}
+    found, nbytes, entries = [], 0, shard.header.entries
     chosen: Collection[str] = entries
     if keys is not None and len(keys) < len(entries) // 2:
         chosen = sorted((key for key in keys if key in entries), key=shard.span)
@@ -88,20 +133,31 @@ def _runs(shard: Shard, keys: Collection[str] | None) -> Iterator[_Run]:
         yield _Run(shard, found, nbytes)
 
 
-def _damaged(run: _Run) -> Iterator[str]:
+def _damaged(run: _Run, into: Buffers = NO_BUFFERS, hashes: bool = True) -> Iterator[str]:
     """Small neighbours share one read, through a window that slides along the file."""
     shard, spans = run.shard, list(map(run.shard.span, run.keys))
     last = max(end for _, end in spans)
-    window = memoryview(bytearray(min(_WINDOW_BYTES, last)))
-    digests, hasher = shard.header.digests, xxh3_64()
+    window = memoryview(bytearray(min(shard.file.window, last)))
+    digests, hasher, has_arrived = shard.header.digests, xxh3_64(), remote.is_remote(shard.path)
     first = filled = 0
-    for key, (at, end) in zip(run.keys, spans, strict=True):
+    for key, (start, end) in zip(run.keys, spans, strict=True):
         hasher.reset()
+        at, target = start, into.get(key)
         while at < end:
-            if not first <= at < filled:
-                first, filled = at, min(at + len(window), last)
-                shard.file.read_into(window[: filled - first], first)
-            hasher.update(window[at - first : min(end, filled) - first])
-            at = filled
-        if hasher.hexdigest() != digests[key]:
+            if target is not None and has_arrived:
+                piece = target
+            elif target is not None and end - at >= _SMALL_BYTES:
+                shard.file.read_into(piece := target[at - start :][: len(window)], at)
+            else:
+                if not first <= at < filled:
+                    ahead = end - at if target is not None and at > start else len(window)
+                    first, filled = at, min(at + ahead, last)
+                    shard.file.read_into(window[: filled - first], first)
+                piece = window[at - first : min(end, filled) - first]
+                if target is not None:
+                    target[at - start : at - start + len(piece)] = piece
+            if hashes:
+                hasher.update(piece)
+            at += len(piece)
+        if hashes and hasher.hexdigest() != digests[key]:
             yield key

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from quantkeep.container import remote, system
+from quantkeep.container import background, remote, system
 from quantkeep.container.draft import Draft, Target, indexed_files
 from quantkeep.container.layout import SUFFIX
 from quantkeep.container.locks import Fence, locked
@@ -32,7 +32,7 @@ from quantkeep.container.swap import (
     stamp_of,
 )
 from quantkeep.container.system import Access
-from quantkeep.container.writer import Slot, write_file
+from quantkeep.container.writer import Slot, Written, write_file
 from quantkeep.errors import (
     CorruptCheckpointError,
     QuantkeepWarning,
@@ -55,14 +55,16 @@ def replacing(
 
     ``scratch`` names hidden files that the caller makes, which are removed either way.
     """
+    background.wait()
     folder, on_disk = target.folder, not remote.is_remote(target.folder)
     with ExitStack() as stack:
         fence: Fence = lambda: None  # noqa: E731
         if on_disk:
             stack.enter_context(_created(target))
             fence = _take_turn(target, stack)
-        if on_disk or not (side.contents and pending_swap(folder)):
             changes = plan_changes(folder, target.heads, side)
+        else:
+            rehearse(target, side)
         draft = Draft(target, count, side)
         doomed = [*draft.leftovers(), *scratch]
         try:
@@ -85,7 +87,13 @@ def replacing(
         _finish(target, swap, doomed)
     if changes.spared:
         message = f"{folder} keeps its own {listing(changes.spared)}, and not the source's."
-        warnings.warn(message, QuantkeepWarning, stacklevel=5)
+        warnings.warn(message, QuantkeepWarning, stacklevel=6)
+
+
+def rehearse(target: Target, side: SideFiles) -> None:
+    """Raise now what the commit would refuse, as far as that shows without the lock."""
+    if not (side.contents and pending_swap(target.folder)):
+        plan_changes(target.folder, target.heads, side)
 
 
 def _old_files(target: Target, side: SideFiles) -> list[str]:
@@ -164,13 +172,16 @@ def _exists(path: Path) -> bool:
 
 
 def _require_all_there(draft: Draft) -> None:
-    for slot, (checksum, size) in zip(draft.slots, draft.written, strict=True):
-        if draft.upload or (stamp_of(slot.path) == checksum and slot.path.stat().st_size == size):
-            continue
-        raise StorageError(
-            f"{slot.path} was written, but cannot be seen whole from where the save commits. "
-            "Nothing was replaced. Save to a place that all ranks share."
-        )
+    def require(file: tuple[Slot, Written]) -> None:
+        path, (checksum, size) = file[0].path, file[1]
+        if stamp_of(path) != checksum or path.stat().st_size != size:
+            raise StorageError(
+                f"{path} was written, but cannot be seen whole from where the save commits. "
+                "Nothing was replaced. Save to a place that all ranks share."
+            )
+
+    if not draft.upload:
+        remote.each(require, [*zip(draft.slots, draft.written, strict=True)], draft.target.folder)
 
 
 def _finish(target: Target, swap: Swap, doomed: list[str]) -> None:
@@ -192,7 +203,7 @@ def _finish(target: Target, swap: Swap, doomed: list[str]) -> None:
                 f"The checkpoint in {target.folder} was saved, but what the old one left could "
                 f"not be cleared up ({type(failure).__name__}: {failure}).",
                 QuantkeepWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
 
 
@@ -220,9 +231,10 @@ def _sweep(folder: Path, single: str, index: str | None, listed: Iterable[str]) 
     """
     present = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     live = {single, *indexed_files(folder, index)}
-    for name in dict.fromkeys(listed):
-        if name.lower().endswith((SUFFIX, STAGED)) and name in present and name not in live:
-            remote.remove(folder / name)
+    names = [n for n in dict.fromkeys(listed) if n.lower().endswith((SUFFIX, STAGED))]
+    remote.each(
+        remote.remove, [folder / n for n in names if n in present and n not in live], folder
+    )
 
 
 @contextmanager

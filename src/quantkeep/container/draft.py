@@ -14,6 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from quantkeep.container import remote, system
 from quantkeep.container.layout import STEMS, SUFFIX, Names, encode_index, read_index
 from quantkeep.container.limits import MAX_TENSORS
+from quantkeep.container.reuse import write_shards
 from quantkeep.container.side_files import SideFiles
 from quantkeep.container.swap import (
     STAGED,
@@ -125,8 +126,8 @@ class Draft:
         rest: Sequence[tuple[Written, dict[str, int]]] = (),
     ) -> None:
         """Write the first shards, and the index. ``rest`` has the sizes of what others wrote."""
-        own = zip(plans[1:], self.slots[1:], strict=False)
-        others = [write_shard(plan, slot, advance) for plan, slot in own] + [w for w, _ in rest]
+        own = list(zip(plans[1:], self.slots[1:], strict=False))
+        others = write_shards(own, advance) + [w for w, _ in rest]
         checksums = "".join(written.checksum for written in others)
         self.written = [write_shard(plans[0], self.slots[0], advance, checksums), *others]
         if len(self.slots) > 1:

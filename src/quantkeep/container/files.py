@@ -6,21 +6,21 @@ import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from quantkeep.container import remote, system
 from quantkeep.container.small_files import require_regular
-from quantkeep.container.threads import Pool
+from quantkeep.container.threads import copy_bytes
 from quantkeep.errors import StorageError
 
 Span = tuple[int, int]
 
 _RANGE_BYTES = 8 << 20
-_CONNECTIONS = 4
+_HEADER_BYTES = 32 << 10
+"""Read ahead, so that one request brings most headers."""
 
 
 def changed_error(path: Path) -> StorageError:
@@ -38,6 +38,8 @@ class File(ABC):
     path: Path
     size: int
     first_status = Status()
+    window = 512 << 10
+    """How much to read at a time: here, what the processor's cache holds until it is hashed."""
 
     @abstractmethod
     def stream(self) -> AbstractContextManager[BinaryIO]:
@@ -63,18 +65,16 @@ class File(ABC):
 class Opener:
     """Opens the files of one checkpoint, however many, with a bounded number of descriptors."""
 
-    def __init__(self) -> None:
+    def __init__(self, read_once: bool = False) -> None:
+        """With ``read_once``, objects need no ``fetch``, and no local copy of them is kept."""
         self._handles = system.handles_to_keep()
+        self._spool, self._kind = _Spool(), _PassingFile if read_once else _StoreFile
 
     def __call__(self, path: Path) -> File:
         if remote.is_remote(path):
-            return _StoreFile(path, self._spool)
+            return self._kind(path, self._spool)
         self._handles -= 1
         return _DiskFile(path, keeps_handle=self._handles >= 0)
-
-    @cached_property
-    def _spool(self) -> "_Spool":
-        return _Spool()
 
 
 class _DiskFile(File):
@@ -141,20 +141,48 @@ class _Spool:
     """One sparse temporary file, with room for all the objects of a checkpoint."""
 
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self.file.close).atexit = False
+        self.fetching, self._lock = threading.Lock(), threading.Lock()
+        self._file: Any = None
         self._end = 0
 
     def allocate(self, size: int) -> int:
-        start = self._end
-        self._end += size + -size % mmap.ALLOCATIONGRANULARITY
-        return start
+        with self._lock:
+            start = self._end
+            self._end += size + -size % mmap.ALLOCATIONGRANULARITY
+            return start
 
     def fileno(self) -> int:
         """The file gets its size on first use, since Windows cannot extend one that is mapped."""
-        if os.fstat(self.file.fileno()).st_size < self._end:
-            self.file.truncate(self._end)
-        return self.file.fileno()
+        with self._lock:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close).atexit = False
+            if os.fstat(self._file.fileno()).st_size < self._end:
+                self._file.truncate(self._end)
+            return self._file.fileno()
+
+
+class _Part(NamedTuple):
+    """What one request brings of one span."""
+
+    start: int
+    end: int
+    target: memoryview | None
+
+
+def fetch_all(wanted: Mapping[File, Mapping[Span, memoryview | None]]) -> None:
+    """Fetch spans of one checkpoint's objects into these buffers, or else as ``fetch`` does."""
+    files = [file for file in wanted if isinstance(file, _StoreFile)]
+    if not files:
+        return
+    with files[0].spool.fetching:
+        requests = [(file, parts) for file in files for parts in file.requests(wanted[file])]
+        remote.each(lambda request: request[0].receive(request[1]), requests, files[0].path)
+        # An object that is the same before and after was the same in between.
+        asked = list(dict.fromkeys(file for file, _ in requests))
+        remote.each(_StoreFile.require_same_version, asked, files[0].path)
+        for file in files:
+            file.fetched.update(span for span, target in wanted[file].items() if target is None)
 
 
 class _StoreFile(File):
@@ -164,41 +192,51 @@ class _StoreFile(File):
         self.path, self._version = path, remote.version_of(path)
         self._object: Any = path
         self.size = self._version["size"]
-        self._spool, self._start = spool, spool.allocate(self.size)
-        self._fetched: set[Span] = set()
-        self._lock = threading.Lock()
+        self.spool, self._start = spool, spool.allocate(self.size)
+        self.fetched: set[Span] = set()
 
     @contextmanager
     def stream(self) -> Iterator[BinaryIO]:
-        with self._object.fs.open(self._object.path, "rb", cache_type="none") as file:
+        options = {"cache_type": "readahead", "block_size": _HEADER_BYTES}
+        with self._object.fs.open(self._object.path, "rb", **options) as file:
             yield file
 
     def fetch(self, spans: Iterable[Span]) -> None:
-        """Neighbouring spans share requests."""
-        with self._lock:
-            if not (wanted := sorted(set(spans) - self._fetched)):
-                return
-            merged: list[list[int]] = []
-            for start, end in wanted:
-                if merged and merged[-1][1] == start:
-                    merged[-1][1] = end
+        fetch_all({self: dict.fromkeys(spans)})
+
+    def requests(self, wanted: Mapping[Span, memoryview | None]) -> list[list[_Part]]:
+        """Neighbouring spans share requests. What is here already needs none."""
+        requests: list[list[_Part]] = []
+        for span in sorted(wanted):
+            target, (at, end) = wanted[span], span
+            if span in self.fetched or (0, self.size) in self.fetched:
+                if target is not None:
+                    self.read_into(target, at)
+                continue
+            while at < end:
+                last = requests[-1] if requests else None
+                if not last or last[-1].end != at or at - last[0].start == _RANGE_BYTES:
+                    requests.append(last := [])
+                stop = min(end, (last[0].start if last else at) + _RANGE_BYTES)
+                cut = None if target is None else target[at - span[0] : stop - span[0]]
+                last.append(_Part(at, stop, cut))
+                at = stop
+        return requests
+
+    def receive(self, parts: list[_Part]) -> None:
+        with remote.reporting("read", self.path):
+            data = self._get((first := parts[0].start, parts[-1].end))
+            for start, end, target in parts:
+                piece = data[start - first : end - first]
+                if target is None:
+                    system.write_at(self.spool.fileno(), [piece], self._start + start)
                 else:
-                    merged.append([start, end])
-            ranges = [
-                (at, min(at + _RANGE_BYTES, end))
-                for start, end in merged
-                for at in range(start, end, _RANGE_BYTES)
-                if (0, self.size) not in self._fetched
-            ]
-            with remote.reporting("read", self.path), Pool(_CONNECTIONS, "fetch") as pool:
-                for first in range(0, len(ranges), _CONNECTIONS):
-                    batch = ranges[first : first + _CONNECTIONS]
-                    for (start, _), data in zip(batch, pool.map(self._get, batch), strict=True):
-                        system.write_at(self._spool.fileno(), [data], self._start + start)
-                # An object that is the same before and after was the same in between.
-                if ranges and remote.version_of(self.path) != self._version:
-                    raise changed_error(self.path)
-            self._fetched.update(wanted)
+                    copy_bytes(target, piece)
+
+    def require_same_version(self) -> None:
+        with remote.reporting("read", self.path):
+            if remote.version_of(self.path) != self._version:
+                raise changed_error(self.path)
 
     def _get(self, span: Span) -> memoryview:
         try:
@@ -211,11 +249,18 @@ class _StoreFile(File):
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         with remote.reporting("read", self.path):
-            system.read_at(self._spool.fileno(), buffer, self._start + offset)
+            system.read_at(self.spool.fileno(), buffer, self._start + offset)
 
     def map(self) -> system.Mapping:
         # POSIX does not promise that a private mapping sees what is fetched later.
-        return system.map_file(self._spool.fileno(), self.size, self._start, shared=True)
+        return system.map_file(self.spool.fileno(), self.size, self._start, shared=True)
 
     def status(self) -> Status:
         return self.first_status
+
+
+class _PassingFile(_StoreFile):
+    window = _RANGE_BYTES
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self.receive([_Part(offset, offset + len(buffer), buffer)])

@@ -113,6 +113,11 @@ def as_path(path: object) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def anchored(path: Path) -> Path:
+    """The same place, whatever the working directory is later."""
+    return path if remote.is_remote(path) else path.absolute()
+
+
 def is_single_file(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX and not path.is_dir()
 

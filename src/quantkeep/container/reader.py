@@ -1,17 +1,19 @@
 """Opening a checkpoint: find its files, check that they belong together, and read from them."""
 
 import os
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from quantkeep.container import remote, system
 from quantkeep.container.chunks import Chunk, find_chunks
-from quantkeep.container.files import File, Opener, changed_error
+from quantkeep.container.files import File, Opener, Span, changed_error, fetch_all
 from quantkeep.container.header import DAMAGE_REMEDY, Entry, Header, read_header
 from quantkeep.container.layout import (
     Index,
@@ -35,6 +37,9 @@ from quantkeep.errors import (
 )
 
 StrPath = str | os.PathLike[str]
+Buffers = Mapping[str, memoryview]
+"""By key, the memory that a tensor is read into."""
+NO_BUFFERS: Buffers = MappingProxyType({})
 
 _ATTEMPTS = 100
 _TASK_BYTES = 4 << 20
@@ -114,13 +119,13 @@ class Checkpoint:
         """Return the same checkpoint with these keys mapped, or all, on mappings of its own."""
         return replace(self, mapped=self.homes if keys is None else keys, _mappings={}, _viewed={})
 
-    def fetch(self, keys: Iterable[str]) -> None:
-        """Ask for many tensors at once, which takes fewer requests than asking as each is used."""
-        spans: dict[Shard, list[tuple[int, int]]] = {}
+    def fetch(self, keys: Iterable[str], into: Buffers = NO_BUFFERS) -> None:
+        """Ask a store for many tensors at once, in fewer requests than as each is used."""
+        wanted: dict[File, dict[Span, memoryview | None]] = {}
         for key in keys if remote.is_remote(self.path) else ():
-            spans.setdefault(self.homes[key], []).append(self.homes[key].span(key))
-        for shard, wanted in spans.items():
-            shard.file.fetch(wanted)
+            shard = self.homes[key]
+            wanted.setdefault(shard.file, {})[shard.span(key)] = into.get(key)
+        fetch_all(wanted)
 
     def view(self, key: str) -> memoryview:
         """Return a tensor's bytes where they lie in the file. They change if the file does."""
@@ -160,6 +165,9 @@ def open_checkpoint(path: StrPath, variant: str | None = None) -> Checkpoint:
     """
     path = as_path(path)
     with remote.reporting("read", path):
+        if remote.is_remote(path):  # Looking at the heads first would take many requests.
+            with suppress(QuantkeepError):
+                return _open(path, variant)
         for _ in range(_ATTEMPTS - 1):
             before = _heads(path, variant)
             try:
@@ -214,8 +222,9 @@ def _open(path: Path, variant: str | None) -> Checkpoint:
     try:
         index = read_index(head) if head.suffix.lower() == ".json" else None
         files = sorted(set(index.weight_map.values())) if index else []
-        opened = [opener(head.parent / name) for name in files] or [opener(head)]
-        shards = [Shard(file, _header_of(file)) for file in opened]
+        paths = [head.parent / name for name in files] or [head]
+        # All are opened before any is read, which leaves a save less time to come between.
+        shards = remote.each(open_shard, remote.each(opener, paths, head), head)
     except FileNotFoundError as error:
         raise CheckpointNotFoundError(
             f"{error.filename or error} is missing. {DAMAGE_REMEDY}."
@@ -236,9 +245,9 @@ def _open(path: Path, variant: str | None) -> Checkpoint:
     return Checkpoint(path, shards, homes, manifest, variant)
 
 
-def _header_of(file: File) -> Header:
+def open_shard(file: File) -> Shard:
     with file.stream() as stream:
-        return read_header(stream, file.size, str(file.path))
+        return Shard(file, read_header(stream, file.size, str(file.path)))
 
 
 def _check_index(head: Path, index: Index, shards: dict[str, Shard]) -> None:

@@ -1,14 +1,19 @@
 """Files on an object store: their paths, their errors, and changing one by its exact name."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from quantkeep.container import system
+from quantkeep.container.threads import Pool
 from quantkeep.errors import LibraryError, QuantkeepError, StorageError, UsageError, masked
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_CONNECTIONS = 32
 _PART_BYTES = 16 << 20
 _MOST_PARTS = 10_000
 _VERSION_KEYS = (
@@ -41,9 +46,12 @@ def from_url(url: str) -> Path:
             "the store's own URL."
         )
     try:
-        fsspec.get_filesystem_class(protocol)
+        driver, options = fsspec.get_filesystem_class(protocol), dict[str, Any]()
+        if protocol in ("s3", "s3a"):  # Its client keeps to ten connections unless it is told.
+            own = fsspec.config.apply_config(driver, {}).get("config_kwargs") or {}
+            options["config_kwargs"] = {"max_pool_connections": _CONNECTIONS} | own
         # A cached listing would hide another process's save.
-        return cast(Path, UPath(url, use_listings_cache=False))
+        return cast(Path, UPath(url, use_listings_cache=False, **options))
     except ImportError as error:
         remedy = "Run `pip install quantkeep[s3]`." if protocol.startswith("s3") else f"{error}."
         raise LibraryError(f"{url} needs a driver for {protocol}. {remedy}") from None
@@ -73,6 +81,14 @@ def reporting(action: str, path: Path) -> Iterator[None]:
         raise failure from (cause if masked(path) == str(path) else None)
 
 
+def each(work: Callable[[_Item], _Result], items: Sequence[_Item], where: Any) -> list[_Result]:
+    """Make requests side by side, as far as the driver of the store at ``where`` allows."""
+    if len(items) < 2 or not is_remote(where) or where.protocol in ("ftp", "sftp", "ssh"):
+        return list(map(work, items))
+    with Pool(_CONNECTIONS if where.fs.async_impl else 4, "request") as pool:
+        return list(pool.map(work, items))
+
+
 def version_of(path: Any) -> dict[str, Any]:
     info = path.fs.info(path.path)
     return {key: info[key] for key in _VERSION_KEYS if key in info}
@@ -83,14 +99,19 @@ def can_hold_back(path: Any) -> bool:
     return is_remote(path) and path.protocol in ("s3", "s3a", "gs", "gcs")
 
 
-def upload(path: Any, pieces: Iterable[bytes | memoryview], size: int = 0) -> Any:
+def part_size(size: int) -> int:
+    """Stores take only so many parts, and some need equal ones."""
+    return max(1, -(-size // (_MOST_PARTS * _PART_BYTES))) * _PART_BYTES
+
+
+def upload(path: Any, pieces: Iterable[bytes | memoryview], size: int) -> Any:
     """Send an object, and return the file whose ``commit`` or ``discard`` ends the upload."""
-    part = max(_PART_BYTES, -(-size // (_MOST_PARTS * _PART_BYTES)) * _PART_BYTES)
+    part = part_size(size)
     file = path.fs.open(path.path, "wb", block_size=part, autocommit=False)
     try:
         with file:
             for piece in pieces:
-                # A driver sends all that it holds once that is a part. Some stores need equal ones.
+                # A driver sends all that it holds once that is a part.
                 while len(piece):
                     room = part - file.tell() % part
                     file.write(piece[:room])
@@ -100,6 +121,16 @@ def upload(path: Any, pieces: Iterable[bytes | memoryview], size: int = 0) -> An
             file.discard()
         raise
     return file
+
+
+def copy(source: Any, path: Any) -> bool:
+    """Have the store copy an object. Return False if it cannot, for whatever reason."""
+    stores = [(p.protocol, p.storage_options) if is_remote(p) else None for p in (source, path)]
+    if stores[0] and stores[0] == stores[1]:
+        with suppress(Exception):
+            path.fs.cp_file(source.path, path.path)
+            return True
+    return False
 
 
 def remove(path: Any) -> None:

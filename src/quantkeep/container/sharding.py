@@ -1,11 +1,12 @@
 """Dividing tensors and the manifest among files, so that no header is too large for the hub."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from quantkeep.container.expansion import deflate
 from quantkeep.container.layout import assign_shards
-from quantkeep.container.writer import Blob, ShardPlan, plan_shard
+from quantkeep.container.writer import Blob, ShardPlan, Twin, plan_shard
 
 _PLAIN_CHARS = 1 << 20
 """A longer manifest is deflated."""
@@ -14,32 +15,48 @@ _PIECE_CHARS = 10_000_000
 _ENTRIES_BYTES = 14_000_000
 
 
+class Group(NamedTuple):
+    """The tensors of a file that holds nothing else."""
+
+    blobs: list[Blob]
+    twin: Twin | None = None
+
+    def plan(self, number: int, count: int) -> ShardPlan:
+        return plan_shard(self.blobs, number, count)._replace(twin=self.twin)
+
+
 def plan_shards(
     blobs: Sequence[Blob],
     manifest: str,
     limit: int | None,
     more: int = 0,
     metadata: Mapping[str, str] | None = None,
+    set_apart: Callable[[int], tuple[list[Blob], list[Group]]] | None = None,
 ) -> list[ShardPlan]:
-    """Lay out files of ``limit`` bytes of tensors, or one file. ``more`` follow from elsewhere."""
+    """Lay out files of ``limit`` bytes of tensors, or one file. ``more`` follow from elsewhere.
+
+    ``set_apart`` divides the blobs into those that go with the manifest, of which it is told how
+    many are needed, and groups that get files of their own.
+    """
     deflated = deflate(manifest) if len(manifest) > _PLAIN_CHARS else ""
-    groups = [list(blobs)]
-    if limit is not None:
-        # An index lists only the files that hold a key, so each piece needs a tensor beside it.
-        groups = group_blobs(blobs, limit, at_least=-(-len(deflated) // _PIECE_CHARS))
+    # An index lists only the files that hold a key, so each piece needs a tensor beside it.
+    pieces = max(1, -(-len(deflated) // _PIECE_CHARS))
+    rest, apart = set_apart(pieces) if set_apart else (list(blobs), [])
+    groups = [rest] if limit is None else group_blobs(rest, limit, at_least=pieces)
+    count = len(groups) + len(apart) + more
     size = max(_PIECE_CHARS, -(-len(deflated) // len(groups)))
     plain = None if deflated else manifest
     return [
         plan_shard(
             group,
             at + 1,
-            len(groups) + more,
+            count,
             None if at else plain,
             deflated[at * size :][:size],
             None if at else metadata,
         )
         for at, group in enumerate(groups)
-    ]
+    ] + [group.plan(number, count) for number, group in enumerate(apart, len(groups) + 1)]
 
 
 def group_blobs(

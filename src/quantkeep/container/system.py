@@ -5,6 +5,8 @@ import errno
 import gc
 import mmap
 import os
+import stat
+import struct
 import sys
 import threading
 import weakref
@@ -52,9 +54,12 @@ def reporting(action: str) -> Iterator[None]:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Thousands of new objects set off full collections, each a walk over all of torch."""
-    enabled = gc.isenabled()
-    gc.disable()
+    """Thousands of new objects set off full collections, each a walk over all of torch.
+
+    The switch is the whole process's, so a thread in the background leaves it alone.
+    """
+    if enabled := gc.isenabled() and threading.current_thread() is threading.main_thread():
+        gc.disable()
     try:
         yield
     finally:
@@ -114,6 +119,36 @@ def create(path: Path, access: Access) -> BinaryIO:
         return fd
 
     return open(path, "xb", buffering=0, opener=opener)
+
+
+def link(source: Path, path: Path, access: Access) -> bool:
+    """Give a file a second name, if its owner and its readers are those of a new file there.
+
+    The file becomes read-only, since a write through either name would reach both. Windows gets no
+    links, as it cannot delete such a file.
+    """
+    if not POSIX:
+        return False
+    create(path, access).close()
+    wanted = _readers(path)
+    path.unlink()
+    with suppress(OSError):
+        if _readers(source) == wanted:
+            os.link(source, path)
+            if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o222:
+                path.chmod(mode & ~0o222)
+            return True
+    path.unlink(missing_ok=True)
+    return False
+
+
+def _readers(path: Path) -> object:
+    status, listed = os.lstat(path), []
+    if LINUX:
+        with suppress(OSError):
+            entries = struct.iter_unpack("<HHI", os.getxattr(path, "system.posix_acl_access")[4:])
+            listed = [(tag, rights & os.R_OK, who) for tag, rights, who in entries]
+    return status.st_mode & ~0o222, status.st_uid, status.st_gid, listed
 
 
 def reserve(fd: int, size: int) -> None:

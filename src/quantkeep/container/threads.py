@@ -7,6 +7,17 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
+_LONG_COPY_BYTES = 64 << 10
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """NumPy lets go of the GIL, which is worth its overhead for all but short copies."""
+    if len(source) < _LONG_COPY_BYTES:
+        target[:] = source
+    else:
+        import numpy  # Not at the top, where it would double the time of `quantkeep inspect`.
+
+        numpy.copyto(numpy.asarray(target), source)
 
 
 class Pool(Executor):

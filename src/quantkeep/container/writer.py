@@ -20,8 +20,9 @@ from quantkeep.container.header import (
     checksum_of,
     encode_header,
 )
+from quantkeep.container.multipart import Multipart, takes_parts
 from quantkeep.container.system import Access
-from quantkeep.container.threads import Pool
+from quantkeep.container.threads import Pool, copy_bytes
 from quantkeep.errors import UnsupportedError
 from quantkeep.progress import Advance
 
@@ -41,6 +42,13 @@ class Blob(NamedTuple):
     """Its bytes, or a function that makes them piece by piece. Each is valid until the next."""
 
 
+class Twin(NamedTuple):
+    """An earlier checkpoint's file, which by its header holds the same tensors."""
+
+    path: Path
+    checksum: str | None
+
+
 class ShardPlan(NamedTuple):
     """Everything about a file that is known before its bytes are read."""
 
@@ -50,6 +58,7 @@ class ShardPlan(NamedTuple):
     header_size: int
     metadata: Mapping[str, str] | None = None
     """The header's entries that are not quantkeep's own."""
+    twin: Twin | None = None
 
     @property
     def size(self) -> int:
@@ -95,13 +104,21 @@ class Written(NamedTuple):
 def write_shard(
     plan: ShardPlan, slot: Slot, advance: Advance = lambda count: None, others: str = ""
 ) -> Written:
-    """On a disk the header is written last. An object is sent in order, so it is made twice."""
+    """The header is written last. Where a store takes bytes only in order, they are made twice."""
 
     def header_for(digests: list[str]) -> bytes:
         seal = replace(plan.seal, checksums="".join(digests), others=others)
         return encode_header(plan.entries, seal, plan.metadata)
 
-    if remote.is_remote(slot.path):
+    if takes_parts(slot.path):
+        with Multipart(slot.path, plan.size, offset := plan.header_size) as upload:
+            for batch in _batches(plan.blobs, digests := list[str]()):
+                upload.write_at(batch, offset)
+                offset += len(batch)
+                advance(len(batch))
+            upload.write_at(memoryview(header := header_for(digests)), 0)
+        slot.publish(upload)
+    elif remote.is_remote(slot.path):
         header = header_for(expected := list(map(digest_of, plan.blobs)))
         pieces = itertools.chain([memoryview(header)], _matching(plan.blobs, expected, advance))
         slot.publish(remote.upload(slot.path, pieces, plan.size))
@@ -118,7 +135,13 @@ def write_shard(
 def write_file(content: bytes | Path, slot: Slot) -> None:
     """Make a file with these bytes, or with those of another file."""
     if remote.is_remote(slot.path):
-        slot.publish(remote.upload(slot.path, pieces_of(content)))
+        size = len(content) if isinstance(content, bytes) else content.stat().st_size
+        if takes_parts(slot.path) and isinstance(content, bytes):
+            with Multipart(slot.path, size) as upload:
+                upload.write_at(memoryview(content), 0)
+            slot.publish(upload)
+        else:
+            slot.publish(remote.upload(slot.path, pieces_of(content), size))
         return
     with system.create(slot.path, slot.access) as file:
         offset = 0
@@ -139,7 +162,7 @@ def pieces_of(content: bytes | Path) -> Iterator[bytes]:
 
 def digest_of(blob: Blob) -> str:
     hasher = xxh3_64()
-    deque(map(hasher.update, _pieces(blob)), maxlen=0)
+    deque(map(hasher.update, bytes_in(blob)), maxlen=0)
     return hasher.hexdigest()
 
 
@@ -187,18 +210,15 @@ def _batches(blobs: Sequence[Blob], digests: list[str]) -> Iterator[memoryview]:
     The copy is what gets hashed and written, so the two agree whatever other threads do to the
     tensors. A batch is valid until the one after the next is asked for.
     """
-    import numpy  # Not at the top, where it would double the time of `quantkeep inspect`.
-
     size = min(_WRITE_BYTES, sum(blob.nbytes for blob in blobs))
     batch, spare = memoryview(bytearray(size)), memoryview(bytearray(size))
     filled, hasher = 0, xxh3_64()
     for blob in blobs:
         hasher.reset()
-        for piece in _pieces(blob):
+        for piece in bytes_in(blob):
             while count := min(len(piece), size - filled):
                 copy = batch[filled : filled + count]
-                # NumPy lets go of the GIL, without which the writing thread could not start.
-                numpy.copyto(numpy.asarray(copy), piece[:count])
+                copy_bytes(copy, piece[:count])
                 piece = piece[count:]
                 hasher.update(copy)
                 if (filled := filled + count) == size:
@@ -209,10 +229,11 @@ def _batches(blobs: Sequence[Blob], digests: list[str]) -> Iterator[memoryview]:
         yield batch[:filled]
 
 
-def _pieces(blob: Blob) -> Iterator[memoryview]:
+def bytes_in(blob: Blob) -> Iterator[memoryview]:
     made = 0
     for piece in [blob.data] if isinstance(blob.data, memoryview) else blob.data():
-        made += len(piece)
+        if (made := made + len(piece)) > blob.nbytes:
+            break
         yield piece
     if made != blob.nbytes:
         raise changed_while_saving(f"The size of tensor {blob.key!r}")

@@ -28,9 +28,17 @@ _Targets = dict[str, torch.Tensor]
 
 
 def load_model(
-    path: StrPath, revision: str | None, model: nn.Module, trusted: Iterable[type], **options: Any
-) -> nn.Module:
-    """Restore all but the sharded tensors as one process would, and then fill those in place."""
+    path: StrPath,
+    revision: str | None,
+    model: nn.Module,
+    trusted: Iterable[type],
+    into: Mapping[str, Any] | None,
+    **options: Any,
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Restore all but the sharded tensors as one process would, and then fill those in place.
+
+    The extra is read only with an ``into``, which may be empty.
+    """
     parallel.reshard(model)
     slots, flags = parallel.sharded_slots(model), []
 
@@ -41,11 +49,14 @@ def load_model(
                 targets.setdefault(name, tensor)
                 if manifest.modules and (record := manifest.tensors.get(name)):
                     flags.append((tensor, record.requires_grad))
-        return targets
+        return dict(_paired(manifest.extra, into)) | targets
 
-    def build(checkpoint: Checkpoint, targets: _Targets) -> nn.Module:
+    def build(checkpoint: Checkpoint, targets: _Targets) -> tuple[nn.Module, dict[str, Any]]:
         if any(tensor.is_meta for tensor in targets.values()):
             raise ModelMismatchError("The shards have no memory. Call to_empty on the model first.")
+        extra = {}
+        if into is not None:
+            extra = decode_extra(checkpoint, trusted, options["progress"], targets)
         holders = parallel.sharded_holders(model)
         restored = restore_model(checkpoint, model, trusted=trusted, provided=targets, **options)
         if lost := holders.keys() - parallel.sharded_holders(restored).keys():
@@ -53,13 +64,13 @@ def load_model(
                 f"Loading {path} replaces the sharded {listing(sorted(holders[k] for k in lost))}. "
                 "Load first, and shard the result."
             )
-        return restored
+        return restored, extra
 
     with rolled_back_on_error(model):
-        restored = _together(path, revision, trusted, options["verify"], find, build)
+        both = _together(path, revision, trusted, options["verify"] or bool(into), find, build)
     for tensor, trains in flags:
         tensor.requires_grad_(trains)
-    return restored
+    return both
 
 
 def load_state(

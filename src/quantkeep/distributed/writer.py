@@ -30,18 +30,11 @@ from quantkeep.container.header import Entry
 from quantkeep.container.layout import as_path, is_single_file
 from quantkeep.container.manifest import Chunked, Manifest, encode_manifest
 from quantkeep.container.reader import StrPath
-from quantkeep.container.sharding import group_blobs, plan_shards
+from quantkeep.container.reuse import write_shards
+from quantkeep.container.sharding import Group, group_blobs, plan_shards
 from quantkeep.container.swap import STAGED
 from quantkeep.container.system import Access, collector_paused
-from quantkeep.container.writer import (
-    Blob,
-    Slot,
-    Written,
-    digest_of,
-    plan_shard,
-    write_file,
-    write_shard,
-)
+from quantkeep.container.writer import Blob, Slot, Written, digest_of, write_file
 from quantkeep.distributed.merging import Witness, check_replicas, merge_manifests
 from quantkeep.distributed.outcomes import finished
 from quantkeep.errors import QuantkeepWarning, StorageError, UnsupportedError, UsageError, listing
@@ -58,6 +51,8 @@ class Share(NamedTuple):
     plan: Plan
     """With only the blobs that this rank writes."""
     witnesses: dict[str, Witness]
+    groups: list[Group] | None = None
+    """Its files, where the rank has laid them out already."""
 
 
 class _Order(NamedTuple):
@@ -228,23 +223,33 @@ class StorageWriter(dcp.StorageWriter, AsyncStager):
         return order, order.numbers[ticket.rank]
 
     def _write(self, share: Share, ticket: object) -> _Receipt:
-        decoys = set(share.plan.manifest.decoys)
-        blobs = [blob for blob in share.plan.blobs if blob.nbytes or blob.key not in decoys]
-        total, shards = sum(blob.nbytes for blob in blobs), []
+        blobs = without_guards(share.plan)
+        total, files = sum(blob.nbytes for blob in blobs), []
         with (
             remote.reporting("save", self._path),
             track(self._progress, "Saving", total) as advance,
         ):
             order, numbers = self._order(ticket)
-            groups = group_blobs(blobs) if len(numbers) > 1 else [blobs]
-            for number, found in itertools.zip_longest(numbers, groups):
-                # An index lists only the files that hold a key.
-                group = found or [guard(_placeholder(number))]
+            groups = share.groups
+            if groups is None:
+                groups = list(map(Group, group_blobs(blobs) if len(numbers) > 1 else [blobs]))
+            for number, group in itertools.zip_longest(numbers, groups):
+                if not (group and group.blobs):  # An index lists only the files that hold a key.
+                    group = Group([guard(_placeholder(number))])
                 slot = Slot(self._path / order.names[number - 1], order.access, self._durable)
-                written = write_shard(plan_shard(group, number, len(order.names)), slot, advance)
-                shards.append((written, {b.key: (b.dtype, b.shape, b.nbytes) for b in group}))
+                files.append((group.plan(number, len(order.names)), slot))
+            shards = [
+                (written, {b.key: (b.dtype, b.shape, b.nbytes) for b in plan.blobs})
+                for written, (plan, _) in zip(write_shards(files, advance), files, strict=True)
+            ]
         share.plan.require_unchanged()
         return _Receipt(encode_manifest(share.plan.manifest), shards, share.witnesses)
+
+
+def without_guards(plan: Plan) -> list[Blob]:
+    """The coordinator writes those."""
+    decoys = set(plan.manifest.decoys)
+    return [blob for blob in plan.blobs if blob.nbytes or blob.key not in decoys]
 
 
 def _read_order(path: Path) -> _Order:

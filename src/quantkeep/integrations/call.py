@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -21,12 +21,20 @@ from quantkeep.tensors.saver import PLAIN
 _NOT_QUANTIZERS = {"peft", "fx"}
 
 
+class Checkpointing(NamedTuple):
+    """How the ``Trainer``'s checkpoints are written."""
+
+    background: bool = False
+    reuse: bool = False
+
+
 @dataclass(frozen=True)
 class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     trusted: tuple[type, ...]
+    checkpointing: Checkpointing
 
     @property
     def receiver(self) -> Any:

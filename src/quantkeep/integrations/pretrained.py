@@ -25,12 +25,12 @@ from quantkeep.integrations.call import (
     refuse_options,
 )
 from quantkeep.integrations.skeletons import declares_quantkeep, make_skeleton
+from quantkeep.integrations.writing import write_weights
 from quantkeep.loaders.model import restore_model
 from quantkeep.models.config import build_skeleton, file_names, float_dtype, library_of_model
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.storage import leaves, storage_id
 from quantkeep.writers.floats import plan_floats
-from quantkeep.writers.plan import write_plan
 from quantkeep.writers.quantkeep import plan_save
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
@@ -60,7 +60,7 @@ def save(call: Call) -> Any:
     if writes and getattr(model, "should_save_on_this_rank", bool)(writes):
         plan = plan_floats(model) if saves_floats(model) else plan_save(model)
         plan = variants.sharing_config(plan, model, folder, variant)
-        write_plan(plan, folder, limit, variant=variant)
+        write_weights(plan, folder, limit, variant)
         if getattr(model, "_auto_class", None) and library_of_model(model) == "transformers":
             from transformers.dynamic_module_utils import custom_object_save
 
@@ -90,7 +90,7 @@ def save_with_adapter(call: Call) -> Any:
     require_own_state(model, options.get("state_dict"))
     folder, variant = Path(options["save_directory"]), options.get("variant")
     plan = variants.sharing_config(plan_save(model), model, folder, variant)
-    write_plan(plan, folder, limit, variant=variant)
+    write_weights(plan, folder, limit, variant)
     return call.proceed()
 
 

@@ -11,7 +11,7 @@ from quantkeep.adapters.libraries import installed_version
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
 from quantkeep.integrations import pretrained, skeletons, training
-from quantkeep.integrations.call import Call
+from quantkeep.integrations.call import Call, Checkpointing
 
 
 class _Site(NamedTuple):
@@ -41,22 +41,32 @@ _SITES = (
         ("resume_from_checkpoint", "model"),
         training.resume,
     ),
+    _Site("transformers", "Trainer", "_save_checkpoint", (), training.checkpoint),
+    _Site("transformers", "Trainer", "_inner_training_loop", (), training.train),
     _Site("transformers", "Trainer", "_load_best_model", (), training.load_best),
     _Site("accelerate", "Accelerator", "save_state", (), training.save_state),
     _Site("accelerate", "Accelerator", "load_state", (), training.load_state),
 )
 
 _trusted: list[type] = []
+_checkpointing = [Checkpointing()]
 _wrapped: list[tuple[type, str, Any, Any]] = []
 """Each wrapped method's class and name, with the original and the wrapper."""
 
 
-def enable_huggingface_checkpointing(*, trusted: Iterable[type] = ()) -> None:
+def enable_huggingface_checkpointing(
+    *, trusted: Iterable[type] = (), background: bool = False, reuse: bool = False
+) -> None:
     """Make ``save_pretrained`` and ``from_pretrained`` exact for quantized models.
 
     It covers transformers, diffusers, PEFT, the ``Trainer`` and ``Accelerator.save_state``, as far
     as they are installed. Float models and other tools' checkpoints take their usual path. Calling
-    it again only replaces ``trusted``, which is as in ``load``.
+    it again only replaces the arguments.
+
+    Args:
+        trusted: As in ``load``.
+        background: Write the weights of the ``Trainer``'s checkpoints as ``save_async`` does.
+        reuse: Let each of those checkpoints share its unchanged weights with the one before.
 
     Raises:
         LibraryError: None of them is installed, or one has moved a method. Nothing is changed.
@@ -75,6 +85,7 @@ def enable_huggingface_checkpointing(*, trusted: Iterable[type] = ()) -> None:
             setattr(owner, site.method, wrapper)
             _wrapped.append((owner, site.method, original, wrapper))
     _trusted[:] = classes
+    _checkpointing[0] = Checkpointing(background, reuse)
 
 
 def disable_huggingface_checkpointing() -> None:
@@ -112,7 +123,7 @@ def _wrap(original: Any, handler: Callable[[Call], Any]) -> Any:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        call = Call(function, args, kwargs, tuple(_trusted))
+        call = Call(function, args, kwargs, tuple(_trusted), _checkpointing[0])
         return handler(call) if _wrapped else call.proceed()
 
     return classmethod(wrapper) if isinstance(original, classmethod) else wrapper

@@ -9,10 +9,44 @@ from torch import nn
 
 from quantkeep.api.loading import load
 from quantkeep.api.saving import save as save_model
+from quantkeep.container import background
+from quantkeep.container.layout import known_heads, parse_size
 from quantkeep.errors import UnsupportedError
 from quantkeep.integrations.call import Call, holds_model, is_quantized
 from quantkeep.integrations.pretrained import require_own_state
+from quantkeep.integrations.writing import write_weights, writing
 from quantkeep.models.attachments import adopt, unwrap
+from quantkeep.models.parallel import spans_ranks
+from quantkeep.writers.quantkeep import plan_save
+
+
+def checkpoint(call: Call) -> Any:
+    from transformers.trainer_utils import get_last_checkpoint
+
+    arguments, (in_background, reuses) = call.receiver.args, call.checkpointing
+    earlier = None
+    if in_background:
+        _finish_saving()
+    if reuses and Path(arguments.output_dir).is_dir():
+        last = get_last_checkpoint(arguments.output_dir)
+        if last and any(Path(last, name).exists() for name in known_heads()):
+            earlier = Path(last)
+    # The Trainer goes straight on to upload this checkpoint, or to delete the only other one.
+    needed_at_once = arguments.push_to_hub or arguments.save_total_limit == 1
+    with writing(in_background and not needed_at_once, earlier):
+        return call.proceed()
+
+
+def train(call: Call) -> Any:
+    result = call.proceed()
+    if call.checkpointing.background:
+        _finish_saving()
+    return result
+
+
+def _finish_saving() -> None:
+    background.wait()
+    background.raise_unasked()
 
 
 def save(call: Call) -> Any:
@@ -24,7 +58,10 @@ def save(call: Call) -> Any:
     require_own_state(model, options.get("state_dict"))
     if trainer.args.should_save:
         folder = Path(options.get("output_dir") or trainer.args.output_dir)
-        save_model(model, folder)
+        if spans_ranks(model):
+            save_model(model, folder)
+        else:
+            write_weights(plan_save(model), folder, parse_size("5GB"))
         if trainer.processing_class is not None:
             trainer.processing_class.save_pretrained(folder)
         torch.save(trainer.args, folder / "training_args.bin")
@@ -40,10 +77,14 @@ def resume(call: Call) -> Any:
 
 def load_best(call: Call) -> Any:
     trainer = call.receiver
+    if call.checkpointing.background:
+        _finish_saving()
+        trainer.accelerator.wait_for_everyone()  # One rank writes, and all read.
     return _load_or_proceed(call, Path(trainer.state.best_model_checkpoint), trainer.model)
 
 
 def _load_or_proceed(call: Call, path: Path, model: nn.Module) -> Any:
+    background.wait()
     if not holds_model(path):
         return call.proceed()
     return _load_in_place(path, model, call.trusted, filter(None, [call.receiver.optimizer]))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.references import Dependencies
@@ -37,7 +36,7 @@ from quantkeep.models.restore import restore
 from quantkeep.models.same_config import require_same_config
 from quantkeep.progress import Progress
 from quantkeep.quant.inputs import quantize_recorded_inputs
-from quantkeep.tensors.loader import TensorLoader
+from quantkeep.tensors.loader import CPU, TensorLoader, read_ahead
 
 
 @collector_paused()
@@ -95,13 +94,15 @@ def restore_model(
     if device_map is not None:
         plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
         checkpoint = plan.with_disk_mapped(checkpoint)
-    checkpoint.fetch(needs.keys)
-    if verify:
-        verify_checksums(checkpoint, needs.keys, progress=progress)
-
-    new_loader = partial(TensorLoader, checkpoint, registry, for_model=True, drift=registry.drift())
-    (loader := new_loader()).provide(provided)
     placement = plan.placement if plan else skeleton_placement(model, device)
+    # A load that leaves tensors out, or sends them elsewhere, may have no room for them all.
+    keep = strict and all(placement(path) == CPU for path, _ in unwrap(model).named_modules())
+    ready = read_ahead(checkpoint, needs.keys, verify, progress, keep)
+
+    new_loader = partial(
+        TensorLoader, checkpoint, registry, for_model=True, drift=registry.drift(), ready=ready
+    )
+    (loader := new_loader()).provide(provided)
     steps = Reinstatement(saved, loader, placement, choices, portable, strict and not pretrained)
     records, made = manifest.modules, dict[str, Tensor]()
     if (state := manifest.state) is not None:

@@ -5,16 +5,16 @@ from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.manifest import model_state
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.references import Dependencies
 from quantkeep.models.placement import Device, as_device
 from quantkeep.progress import Progress
-from quantkeep.tensors.loader import CPU, TensorLoader
+from quantkeep.tensors.loader import CPU, TensorLoader, read_ahead
 
 Provided = Mapping[str, Tensor]
 """By name, the sharded tensors that stand for saved ones. They are filled in another step."""
@@ -33,7 +33,7 @@ def decode_state(
     state = checkpoint.manifest.state or model_state(checkpoint.manifest)
     needs = Dependencies(checkpoint, provided).add_values([*state.values.values(), state.metadata])
     needs.add_tensors(key for key in state.keys if key not in state.values)
-    loader = _loader(needs, trusted, verify, progress)
+    loader = _loader(needs, trusted, verify, progress, target)
     loader.provide(provided)
     loaded = {
         key: loader.value(state.values[key], repr(key), target)
@@ -58,9 +58,8 @@ def decode_extra(
     provided: Provided = NONE_PROVIDED,
 ) -> dict[str, Any]:
     extra = checkpoint.manifest.extra
-    loader = _loader(
-        Dependencies(checkpoint, provided).add_values([extra]), trusted, True, progress, True
-    )
+    needs = Dependencies(checkpoint, provided).add_values([extra])
+    loader = _loader(needs, trusted, True, progress, CPU, for_model=True)
     loader.provide(provided)
     found = {} if extra is None else loader.value(extra, "extra")
     if not isinstance(found, dict):
@@ -73,13 +72,13 @@ def _loader(
     trusted: Iterable[type],
     verify: bool,
     progress: Progress,
+    target: torch.device,
     for_model: bool = False,
 ) -> TensorLoader:
     registry = audited(needs, trusted)
-    needs.checkpoint.fetch(needs.keys)
-    if verify:
-        verify_checksums(needs.checkpoint, needs.keys, progress=progress)
-    return TensorLoader(needs.checkpoint, registry, for_model=for_model, drift=registry.drift())
+    ready = read_ahead(needs.checkpoint, needs.keys, verify, progress, keep=target == CPU)
+    drift = registry.drift()
+    return TensorLoader(needs.checkpoint, registry, for_model=for_model, drift=drift, ready=ready)
 
 
 def audited(

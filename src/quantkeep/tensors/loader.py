@@ -1,14 +1,15 @@
 """Building tensors and values from a checkpoint's records."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantkeep.container.header import ALIGNMENT
+from quantkeep.container.checksums import read_tensors
+from quantkeep.container.header import ALIGNMENT, Entry
 from quantkeep.container.manifest import Chunked, Inline, TensorRecord, Value, View, Wrapper
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import (
@@ -20,6 +21,7 @@ from quantkeep.errors import (
     UntrustedError,
     unforeseen,
 )
+from quantkeep.progress import Progress
 from quantkeep.tensors.memory import (
     DTYPE_BY_CODE,
     DTYPE_BY_NAME,
@@ -37,20 +39,53 @@ CPU = torch.device("cpu")
 _SMALL_BYTES = 4096
 
 
+def read_ahead(
+    checkpoint: Checkpoint, keys: Collection[str], verify: bool, progress: Progress, keep: bool
+) -> dict[str, torch.Tensor]:
+    """Fetch and verify stored tensors. With ``keep``, return those that a loader would copy.
+
+    That saves a second pass, but holds them all on the CPU at once.
+    """
+    ready, homes, mapped = {}, checkpoint.homes, checkpoint.mapped
+    for key in keys if keep else ():
+        entry = homes[key].header.entries[key]
+        if key not in mapped and entry.nbytes and (form := _form_of(entry)):
+            ready[key] = huge_empty(*form, CPU)
+    read_tensors(checkpoint, keys, {key: borrow(t) for key, t in ready.items()}, verify, progress)
+    return ready
+
+
+def _form_of(entry: Entry) -> tuple[tuple[int, ...], torch.dtype] | None:
+    dtype, shape = DTYPE_BY_CODE.get(entry.dtype), entry.shape
+    if entry.dtype == "F4":
+        shape = (*shape[:-1], shape[-1] // 2)
+    if dtype is None or math.prod(shape) * dtype.itemsize != entry.nbytes:
+        return None
+    return shape, dtype
+
+
 class TensorLoader:
     """Gives each name one tensor, so that ties come back as ties."""
 
     def __init__(
-        self, checkpoint: Checkpoint, types: Types, *, for_model: bool = False, drift: str = ""
+        self,
+        checkpoint: Checkpoint,
+        types: Types,
+        *,
+        for_model: bool = False,
+        drift: str = "",
+        ready: dict[str, torch.Tensor] | None = None,
     ) -> None:
         """A model gets copies even of mapped tensors, if they are misaligned or may be resized.
 
         ``drift`` says how the installed libraries differ from those that saved, if they do.
+        ``ready`` is from ``read_ahead``, and loses each tensor as that is used.
         """
         self.types = types
         self.checkpoint = checkpoint
         self._for_model = for_model
         self._drift = drift
+        self._ready = ready or {}
         self._built: dict[str, torch.Tensor] = {}
 
     @contextmanager
@@ -130,17 +165,16 @@ class TensorLoader:
         self._built.update(tensors)
 
     def stored(self, key: str, device: torch.device = CPU) -> torch.Tensor:
+        if (tensor := self._ready.pop(key, None)) is not None:
+            return tensor if device is CPU else tensor.to(device)
         shard = self.checkpoint.homes[key]
         entry = shard.header.entries[key]
-        dtype, shape = DTYPE_BY_CODE.get(entry.dtype), entry.shape
-        if entry.dtype == "F4":
-            shape = (*shape[:-1], shape[-1] // 2)
-        start, end = entry.data_offsets
-        if dtype is None or math.prod(shape) * dtype.itemsize != end - start:
+        if (form := _form_of(entry)) is None:
             raise UnsupportedError(
                 f"{shard.path}: torch {torch.__version__} cannot hold tensor {key!r}, of dtype "
                 f"{entry.dtype} and shape {list(entry.shape)}."
             )
+        (shape, dtype), (start, end) = form, entry.data_offsets
         if start == end or device.type == "meta":
             with self.blame(f"tensor {key!r}"):
                 return torch.empty(shape, dtype=dtype, device=device)

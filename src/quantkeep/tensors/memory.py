@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -66,6 +67,16 @@ def pieces(tensor: torch.Tensor) -> Iterator[memoryview]:
     else:
         for rows in tensor.split(max(1, BATCH_BYTES * len(tensor) // tensor.nbytes)):
             yield from pieces(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """A blob's data that shows its tensor, for whoever can copy that in one step."""
+
+    tensor: torch.Tensor
+
+    def __call__(self) -> Iterator[memoryview]:
+        return pieces(self.tensor)
 
 
 def _copied(tensor: torch.Tensor) -> memoryview:

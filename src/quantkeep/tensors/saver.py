@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +26,7 @@ from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import (
     CODE_BY_DTYPE,
+    Pieces,
     borrow,
     dtype_name,
     is_dense,
@@ -292,7 +292,7 @@ def to_blob(
         return Blob(key, code, shape, tensor.nbytes, reader)
     if lies_in_order(tensor):
         return Blob(key, code, shape, tensor.nbytes, borrow(tensor))
-    return Blob(key, code, shape, tensor.nbytes, partial(pieces, tensor))
+    return Blob(key, code, shape, tensor.nbytes, Pieces(tensor))
 
 
 def _check_storable(tensor: torch.Tensor, name: str) -> None:

@@ -1,18 +1,29 @@
 """A planned checkpoint, and writing it."""
 
 import itertools
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import torch
 
-from quantkeep.container.commit import replacing
+from quantkeep.container import background
+from quantkeep.container.commit import rehearse, replacing
 from quantkeep.container.draft import Target, require_few_enough, target_of
-from quantkeep.container.layout import is_single_file, known_heads, require_writable_format
+from quantkeep.container.layout import (
+    anchored,
+    is_single_file,
+    known_heads,
+    require_writable_format,
+)
 from quantkeep.container.manifest import Manifest, encode_manifest, model_state
 from quantkeep.container.remote import reporting
+from quantkeep.container.reuse import part_ways, read_earlier
 from quantkeep.container.sharding import plan_shards
 from quantkeep.container.side_files import ADAPTER_CONFIG, SideFiles, recorded_files
 from quantkeep.container.swap import digest_file
@@ -21,6 +32,7 @@ from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError
 from quantkeep.models.config import file_names
 from quantkeep.progress import Progress, track
+from quantkeep.tensors.snapshot import snapshot
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,10 @@ class ConvertReport:
     """Those that did not, such as the same weights in another format."""
 
 
+def _nothing() -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that a save will write."""
@@ -70,7 +86,7 @@ class Plan:
     """The chunks that only this rank holds."""
     personal: frozenset[str] = frozenset()
     """The tensors in which ranks may differ: those of ``extra`` and of plain attributes."""
-    require_unchanged: Callable[[], None] = lambda: None
+    require_unchanged: Callable[[], None] = _nothing
     """Raises if what the blobs are read from has changed since the plan was made."""
     report: ConvertReport = field(default_factory=lambda: ConvertReport((), (), ()))
     keeps_layout: bool = False
@@ -83,6 +99,19 @@ class Plan:
     """The most that the weights may allow."""
     metadata: dict[str, str] = field(default_factory=dict)
     """What the source's headers say of the model, such as its author."""
+
+    def restless(self) -> set[str]:
+        """The keys that training is likely to change."""
+        names = {name for name, record in self.manifest.tensors.items() if record.requires_grad}
+        names |= self.personal
+        # A suffix gives a chunk's offsets, or the digest of a rank's own tensor.
+        return {blob.key for blob in self.blobs if re.split("[@#]", blob.key)[0] in names}
+
+    def copied(self) -> "Plan":
+        """Take the tensors as they are now. The copy is valid until the next is made."""
+        blobs = snapshot(self.blobs)
+        self.require_unchanged()
+        return replace(self, blobs=blobs, require_unchanged=_nothing)
 
 
 def as_it_is(manifest: Manifest) -> ConvertReport:
@@ -136,19 +165,66 @@ def write_plan(
     durable: bool = True,
     progress: Progress = False,
     variant: str | None = None,
+    reuse: Path | None = None,
 ) -> int:
     """Return the size of the weight files."""
-    if plan.own:
-        raise UnsupportedError("This rank holds only shards. Call quantkeep.save on every rank.")
-    require_few_enough(len(plan.blobs))
     with reporting("save", path):
+        job = _Job.of(plan, path, durable, variant)
+    return job.write(plan, shard_limit, progress, reuse)
+
+
+def write_in_background(
+    plan: Plan,
+    path: Path,
+    shard_limit: int,
+    *,
+    durable: bool = True,
+    progress: Progress = False,
+    variant: str | None = None,
+    reuse: Path | None = None,
+) -> Future[None]:
+    """Refuse what ``write_plan`` would, copy the tensors, and leave the rest to a thread."""
+    path, reuse = anchored(path), None if reuse is None else anchored(reuse)
+    with background.turn():
+        background.raise_unasked()
+        with reporting("save", path):
+            job = _Job.of(plan, path, durable, variant)
+            rehearse(job.target, job.side)
+            if job.target.names is None:  # Only one file can have too long a header.
+                plan_shards(plan.blobs, job.manifest, None, 0, plan.metadata)
+        return background.start(
+            partial(job.write, plan.copied(), shard_limit, progress, reuse), path
+        )
+
+
+class _Job(NamedTuple):
+    path: Path
+    variant: str | None
+    target: Target
+    side: SideFiles
+    manifest: str
+
+    @classmethod
+    def of(cls, plan: Plan, path: Path, durable: bool, variant: str | None) -> "_Job":
+        if plan.own:
+            raise UnsupportedError(
+                "This rank holds only shards. Call quantkeep.save on every rank."
+            )
+        require_few_enough(len(plan.blobs))
         target, side = destination(plan, path, durable, variant)
-        limit = shard_limit if target.names else None
-        shards = plan_shards(plan.blobs, encode_manifest(side.manifest), limit, 0, plan.metadata)
-        with (
-            replacing(target, len(shards), side) as draft,
-            track(progress, "Saving", sum(blob.nbytes for blob in plan.blobs)) as advance,
-        ):
-            draft.write(shards, advance)
-            plan.require_unchanged()
-    return sum(shard.size for shard in shards)
+        return cls(path, variant, target, side, encode_manifest(side.manifest))
+
+    def write(self, plan: Plan, shard_limit: int, progress: Progress, reuse: Path | None) -> int:
+        limit, set_apart = shard_limit if self.target.names else None, None
+        with reporting("save", self.path):
+            if limit and reuse is not None:
+                earlier = read_earlier(reuse, self.path, self.variant)
+                set_apart = partial(part_ways, plan.blobs, earlier, limit, plan.restless())
+            shards = plan_shards(plan.blobs, self.manifest, limit, 0, plan.metadata, set_apart)
+            with (
+                replacing(self.target, len(shards), self.side) as draft,
+                track(progress, "Saving", sum(blob.nbytes for blob in plan.blobs)) as advance,
+            ):
+                draft.write(shards, advance)
+                plan.require_unchanged()
+        return sum(file.size for file in draft.written)

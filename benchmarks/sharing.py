@@ -1,0 +1,44 @@
+"""Saves with ``reuse`` of a state of which 1% changes, beside durable safetensors saves."""
+
+import itertools
+import re
+import shutil
+from pathlib import Path
+
+import torch
+
+import quantkeep as qk
+from benchmarks.files import large, savers
+from benchmarks.measure import make_room, medians, report
+
+
+def bytes_written():
+    return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+def main(root, scale=1):
+    state = large(0.99 * scale)
+    trained = {f"lora.{at}": torch.randn(16, 2600) for at in range(60 * scale)}
+    state |= trained
+    steps, written = itertools.count(), []
+
+    def save():
+        step, before = next(steps), bytes_written()
+        qk.save(state, root / str(step), reuse=root / str(step - 1) if step else None)
+        written.append(bytes_written() - before)
+
+    def train(name):
+        shutil.rmtree(root / str(len(written) - 2), ignore_errors=True)
+        make_room(root / "safetensors")
+        for tensor in trained.values():
+            tensor.add_(1)
+
+    for _ in range(2):
+        train("quantkeep")
+        save()
+    contenders = {"quantkeep": save, "safetensors": savers(state, root, True)["safetensors"]}
+    report(
+        f"{scale} GB, from the third save on", medians(contenders, 5 if scale == 1 else 2, train)
+    )
+    changed = sum(tensor.nbytes for tensor in trained.values())
+    print(f"Changed {changed / 1e6:.1f} MB; wrote {max(written[2:]) / changed:.3f} times that")
