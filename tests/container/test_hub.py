@@ -127,6 +127,15 @@ def test_a_conversion_gets_the_files_of_a_folder_and_no_other_weights(hub):
     assert not [path for path in hub.requests if path.endswith(tuple(unwanted))]
 
 
+def test_a_mirror_that_lists_only_branches(hub):
+    qk.save(LLAMA.build(), MAIN, max_shard_size="400KB")
+    (MAIN / "tokenizer.json").write_text("{}")
+    qk.convert(MAIN, "by-folder", to="float")
+    hub.failures[f"/tree/{COMMITS['main']}"] = (404, None)
+    hub.run("import quantkeep as qk; qk.inspect('owner/model')" + CONVERT)
+    assert files_of("by-id") == files_of("by-folder")
+
+
 VARIANTS = """
 import quantkeep as qk
 from tests.support.architectures import LLAMA, transformers

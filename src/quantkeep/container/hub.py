@@ -64,7 +64,7 @@ def locate(
         weights = [head]
         if head.endswith(".json"):
             weights += set(read_index(snapshot.fetch([head]) / head).weight_map.values())
-        if download or all(map(snapshot.is_cached, weights)):
+        if download or snapshot.is_mirrored or all(map(snapshot.is_cached, weights)):
             return snapshot.fetch([*wanted, *weights])
         return snapshot.in_place([*wanted, weights[-1]])
 
@@ -97,14 +97,20 @@ class _Snapshot:
     tree: list[str]
     """The files in it and below it."""
     options: dict[str, Any]
+    is_mirrored: bool = False
+    """A mirror may serve a commit's files, and list only those of a branch."""
 
     @property
     def names(self) -> list[str]:
         return [name for name in self.tree if "/" not in name]
 
     def fetch(self, names: list[str]) -> Path:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download, snapshot_download
 
+        if self.is_mirrored:
+            where = {"revision": self.commit, "subfolder": self.folder, **self.options}
+            found = [Path(hf_hub_download(self.repository, name, **where)) for name in names]
+            return found[-1].parents[names[-1].count("/")]
         patterns = [glob.escape(posixpath.join(self.folder, name)) for name in names]
         root = snapshot_download(
             self.repository, revision=self.commit, allow_patterns=patterns, **self.options
@@ -159,12 +165,19 @@ def _find_snapshot(
         except errors.RevisionResolutionError:
             raise error from None
     folder = Path(subfolder).as_posix() if subfolder and Path(subfolder).parts else ""
-    paths, start = (
-        _list_files(api, repository, commit, complete, options),
-        posixpath.join(folder, ""),
-    )
+    start, is_mirrored = posixpath.join(folder, ""), False
+    try:
+        paths = _list_files(api, repository, commit, complete, options)
+    except errors.HfHubHTTPError as error:
+        if not _is_absent(error):
+            raise
+        paths, is_mirrored = api.list_repo_files(repository, revision=revision), True
     tree = sorted(path.removeprefix(start) for path in paths if path.startswith(start))
-    return _Snapshot(repository, commit, folder, tree, options)
+    return _Snapshot(repository, commit, folder, tree, options, is_mirrored)
+
+
+def _is_absent(error: Any) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
 
 
 def _list_files(
@@ -185,8 +198,8 @@ def _list_files(
         return cached()
     try:
         return api.list_repo_files(repository, revision=commit)
-    except Exception:
-        if not complete:
+    except Exception as error:
+        if not (complete or _is_absent(error)):
             with suppress(errors.LocalEntryNotFoundError):
                 return cached()
         raise
