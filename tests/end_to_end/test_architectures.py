@@ -1,6 +1,7 @@
 """Each kind of architecture through quantizing, loading and exporting, judged by transformers."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -141,9 +142,26 @@ def test_served_experts_come_back(model_type):
     assert qk.diff("packed", "served").equal
 
 
-def test_stacks_that_the_format_cannot_hold_are_refused_by_name():
-    packed("gpt_oss")
-    with pytest.raises(qk.UnsupportedError, match=r"experts\.gate_up_proj"):
+def test_stacks_that_the_format_cannot_pack_keep_their_values():
+    model = packed("gpt_oss")
+    with pytest.warns(qk.QuantkeepWarning, match=r"experts\.gate_up_proj.*room of floats"):
+        qk.convert("packed", "served", to="compressed-tensors", runtime="transformers")
+    wanted = output("causal", reference(model, HERE))
+    assert error(output("causal", plainly_loaded(model, "served")), wanted) < 1e-5
+
+
+def test_a_config_that_holds_infinity_is_built_again():
+    model = build("causal", "nemotron_h")
+    qk.save(model, "saved")
+    assert list(qk.load("saved").config.time_step_limit) == [0, math.inf]
+
+
+def test_names_are_never_guessed_for_a_model_that_is_renamed_and_cannot_be_built():
+    build("causal", "mixtral").save_pretrained("float")
+    config = json.loads(Path("float/config.json").read_text()) | {"architectures": ["Unknown"]}
+    Path("float/config.json").write_text(json.dumps(config))
+    command("quantize", "float", "packed", "--scheme", "int8")
+    with pytest.raises(qk.LibraryError, match="under another name"):
         qk.convert("packed", "served", to="compressed-tensors")
 
 

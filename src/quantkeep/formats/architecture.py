@@ -55,8 +55,8 @@ class Architecture:
     """The layers of a language model's vision and audio towers, and of their projectors."""
     recut: frozenset[str] = frozenset()
     """The layers that transformers cuts, joins or reorders as it loads them, experts aside."""
-    cut: frozenset[str] = frozenset()
-    """The layers from which transformers makes several."""
+    splits: bool = False
+    """Whether transformers' table makes several weights of one, whatever this file holds."""
     merged: frozenset[str] = frozenset()
     """The layers of single experts that are loaded into stacks."""
     unstacked: frozenset[str] = frozenset()
@@ -78,7 +78,7 @@ class Architecture:
         if self.modules is None:
             raise LibraryError(
                 f"Transformers may load {path!r} under another name, and only it can say which. "
-                "Run `pip install transformers`."
+                "Install a transformers that can build the model from its config."
             )
         return self.modules.get(path, path)
 

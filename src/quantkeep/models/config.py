@@ -52,7 +52,9 @@ def float_dtype(model: nn.Module) -> torch.dtype | None:
 
 
 def safe_config(recorded: ModelConfig) -> dict[str, Any]:
-    return _without(recorded.config, set(), _CODE_KEYS)
+    return json.loads(
+        json.dumps(_without(recorded.config, set(), _CODE_KEYS)), object_hook=_as_float
+    )
 
 
 def without_kernels(config: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +92,9 @@ def config_of(model: Any) -> ModelConfig | None:
         return ModelConfig(
             library, name, config | {"_class_name": name, "_diffusers_version": version}
         )
-    config = plain_config(model.config.to_diff_dict()) | {"architectures": [name]}
+    config = plain_config(_with_named_floats(model.config.to_diff_dict())) | {
+        "architectures": [name]
+    }
     if dtype := float_dtype(model):
         config["dtype"] = dtype_name(dtype)
     generation = getattr(model, "generation_config", None) if model.can_generate() else None
@@ -238,6 +242,18 @@ def _without(config: Any, keys: set[str], endings: tuple[str, ...] = ()) -> Any:
         for key, value in config.items()
         if key not in keys and not str(key).endswith(endings)
     }
+
+
+def _with_named_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity, so transformers writes it as an object, and so must a manifest."""
+    return json.loads(
+        json.dumps(config, default=_listed), parse_constant=lambda x: {"__float__": x}
+    )
+
+
+def _as_float(fields: dict[str, Any]) -> Any:
+    is_named = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(fields["__float__"]) if is_named else fields
 
 
 def _listed(value: Any) -> Any:

@@ -76,6 +76,28 @@ def saving_moves(model: Any, shapes: Shapes) -> dict[str, Move]:
     return _moves(model, shapes, converters, route, lambda k: loading.apply_renamings(k, renamings))
 
 
+def keeps_names(config: Mapping[str, Any]) -> bool:
+    """Whether transformers is known to rename nothing in a model, without building it."""
+    try:
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    except ImportError:
+        return False
+    names = [config.get("model_type"), *(config.get("architectures") or ())]
+    inner = [item for item in config.values() if isinstance(item, dict) and "model_type" in item]
+    is_listed = any(get_checkpoint_conversion_mapping(str(name)) for name in names)
+    # It applies no table to a model that brings its own code.
+    return "auto_map" in config or (not is_listed and all(map(keeps_names, inner)))
+
+
+def splits_weights(model: Any) -> bool:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return any(
+        len(x.target_patterns) > 1 and [p.endswith(".weight") for p in x.source_patterns] == [True]
+        for x in _by_kind(get_model_conversion_mapping(model))[1]
+    )
+
+
 def _by_kind(transforms: list[Any]) -> tuple[list[Any], list[Any]]:
     from transformers.core_model_loading import WeightConverter
 

@@ -59,11 +59,12 @@ _ONE_GROUP = Fault(
     silent=True,
 )
 _FLOAT_EXPERTS = Fault(
-    "It decodes all experts by one group, and unless that is FP8 it drops those that are floats.",
-    "Quantize all experts, or none.",
+    "It decodes all that it stacks or rearranges by the experts' group, and unless that is FP8 it "
+    "drops the floats among them.",
+    "Quantize the experts to FP8, or leave all of them as floats.",
 )
-_CUT = Fault(
-    "It cuts these layers apart as it loads, which it cannot do in any model of this format.",
+_SPLITS = Fault(
+    "Its table for this architecture cuts layers apart, which it cannot do in this format.",
     "Convert the model to float.",
 )
 _NO_LINEAR = Fault(
@@ -111,7 +112,7 @@ def _modules(served: Served) -> Iterator[Finding]:
         coded = [path for path, parts in served.layers.items() if holds_codes(parts)]
         yield from [(_NOT_COMPRESSED, coded)] * bool(coded)
         return
-    yield from [(_CUT, sorted(architecture.cut))] * bool(architecture.cut)
+    yield from [(_SPLITS, sorted(architecture.recut))] * architecture.splits
     known = architecture.layers | architecture.embeddings | architecture.recut | served.routers
     modules = (architecture.linears | architecture.embeddings) - architecture.recut
     if architecture.modules is None:  # Its routers are seldom linear layers.
@@ -150,13 +151,12 @@ def _experts(served: Served) -> Iterator[Finding]:
     choices += [s for s, names in groups if not all(name.startswith("re:") for name in names)]
     scheme = next(iter(choices + [scheme for scheme, _ in groups]), None)
     is_fp8 = scheme and scheme.words[0].startswith("float8")
-    merged = served.architecture.merged
+    converted = served.architecture.merged | served.architecture.recut
     decodes = cache(partial(kernel_fault, _EXPERT_KERNELS, what="experts", remedy=_OTHER_EXPERTS))
     for path, parts in served.layers.items():
-        if not (scheme and _is_stacked(served, path)):
-            continue
-        if not is_quantized(parts):
-            yield from [(_FLOAT_EXPERTS, [path])] * (path in merged and not is_fp8)
+        if path in converted and "weight" in parts and not (is_fp8 or is_quantized(parts)):
+            yield _FLOAT_EXPERTS, [path]
+        if not (scheme and _is_stacked(served, path) and is_quantized(parts)):
             continue
         own = _scheme_of(served, path, "Linear") or scheme
         if path in served.architecture.unstacked:

@@ -7,6 +7,7 @@ import torch
 
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.formats.activation import (
+    FP8_TOKENS,
     INT8_TOKENS,
     OTHER,
     Activation,
@@ -68,6 +69,8 @@ def of_tensor(layer: Layer, tensor: Any) -> Layer:
     """Add what a weight of ``quantize_`` does to its input."""
     if (named := getattr(tensor, "activation_quantization", None)) is not None:
         return with_activation(layer, INT8_TOKENS if named == "int8_asym_per_token" else OTHER)
+    if getattr(tensor, "activation_dtype", None) == torch.float8_e4m3fn:
+        return with_activation(layer, FP8_TOKENS)
     settings: Any = getattr(tensor, "act_quant_kwargs", None)
     if _ao["QuantizeTensorToInt8Kwargs"].is_base_of(settings):
         bits = 7 if settings.reduce_range else 8

@@ -28,7 +28,7 @@ from quantkeep.tensors.types import (
     require_known,
     require_tensor,
 )
-from quantkeep.weights.encodings.torchao import FLOAT8, FLOATS
+from quantkeep.weights.description import FLOAT8, FLOATS
 
 _stable = Upstream("torchao.quantization.quantize_.workflows", "torchao.quantization")
 _primitives = Upstream("torchao.quantization.quant_primitives")
@@ -353,8 +353,14 @@ ADAPTER = Adapter(
             _int8_encoding,
             cut=partial(_cut_affine, grouped=True),
         ),
-        # torchao cannot dequantize these two GPU layouts, so nothing could check a decoder.
-        _weight("int4", _stable["Int4Tensor"], _check_int4, _int4_scheme),
+        _weight(
+            "int4",
+            _stable["Int4Tensor"],
+            _check_int4,
+            _int4_scheme,
+            lambda t: _encoded("int4", group_size=t.block_size[-1]),
+        ),
+        # torchao cannot dequantize this GPU layout, so nothing could check a decoder.
         _weight("int4_tiled", _stable["Int4TilePackedTo4dTensor"], _check_int4_tiled, _int4_scheme),
         _weight(
             "int4_cpu",
