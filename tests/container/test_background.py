@@ -105,6 +105,14 @@ def test_a_failure_is_raised_by_result_and_leaves_the_old_checkpoint():
     assert qk.save_async({"new": torch.ones(2)}, "run").result() is None
 
 
+def test_the_folder_is_there_for_the_callers_own_files_whatever_the_thread_does():
+    assert qk.save_async({"w": torch.ones(2)}, "runs/1", progress=full).exception()
+    assert os.listdir("runs/1") == []
+    Path("runs/1/notes.txt").touch()
+    with pytest.raises(qk.StorageError, match="Not a directory"):
+        qk.save_async({"w": torch.ones(2)}, "runs/1/notes.txt/below")
+
+
 def test_a_failure_that_nobody_asks_for_is_logged_and_stops_the_next_call(caplog):
     state = {"w": torch.ones(2)}
     qk.save_async(state, "run", progress=full)

@@ -237,15 +237,22 @@ def _sweep(folder: Path, single: str, index: str | None, listed: Iterable[str]) 
     )
 
 
+def make_folder(folder: Path) -> list[Path]:
+    """Return the folders that this took, innermost first. A store needs none."""
+    if remote.is_remote(folder):
+        return []
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    return missing
+
+
 @contextmanager
 def _created(target: Target) -> Iterator[None]:
     """Make the folder, and take it away again if the save leaves it empty."""
-    missing = [path for path in (target.folder, *target.folder.parents) if not path.exists()]
-    target.folder.mkdir(parents=True, exist_ok=True)
+    missing = make_folder(target.folder)
     try:
-        if target.durable:
-            for path in missing:
-                system.sync_folder(path.parent)
+        for path in missing:
+            target.sync(path.parent)
         yield
     except BaseException:
         with suppress(OSError):

@@ -28,7 +28,7 @@ from quantkeep.distributed.outcomes import first_cause, on_all_ranks
 from quantkeep.distributed.writer import Share, StorageWriter, without_guards
 from quantkeep.models import parallel
 from quantkeep.progress import Progress
-from quantkeep.writers.plan import Plan, destination
+from quantkeep.writers.plan import Plan, destination, in_its_folder
 from quantkeep.writers.quantkeep import plan_save
 
 _own_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -66,13 +66,16 @@ def start_together(
             folder, plan = anchored(as_path(path)), _plan(source, extra)
             writer = _Writer(folder, durable=durable, progress=progress)
             writer.set_up_storage_writer(False)
-            if group is None or group.rank() == 0:
-                with remote.reporting("save", folder):
-                    rehearse(*destination(plan, folder, durable))
             manifest = decode_manifest(encode_manifest(plan.manifest), "A rank's plan")
             copy = replace(plan.copied(), manifest=manifest)
-        planner = _Planner(lambda: copy, source, folder, reuse and anchored(reuse))
-        return background.start(partial(writer.run, planner, group), folder)
+            planner = _Planner(lambda: copy, source, folder, reuse and anchored(reuse))
+            write: Callable[[], None] = partial(writer.run, planner, group)
+            if group is None or group.rank() == 0:
+                with remote.reporting("save", folder):
+                    target, side = destination(plan, folder, durable)
+                    rehearse(target, side)
+                write = in_its_folder(target, write)
+        return background.start(write, folder)
 
 
 def _own_group() -> Any:

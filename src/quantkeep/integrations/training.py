@@ -31,8 +31,10 @@ def checkpoint(call: Call) -> Any:
         last = get_last_checkpoint(arguments.output_dir)
         if last and any(Path(last, name).exists() for name in known_heads()):
             earlier = Path(last)
-    # The Trainer goes straight on to upload this checkpoint, or to delete the only other one.
-    needed_at_once = arguments.push_to_hub or arguments.save_total_limit == 1
+    # The Trainer goes straight on to upload this checkpoint, or to delete the one before.
+    # The best one so far takes a place too, and may be long past.
+    places = 1 + (arguments.metric_for_best_model is not None)
+    needed_at_once = arguments.push_to_hub or 0 < (arguments.save_total_limit or 0) <= places
     with writing(in_background and not needed_at_once, earlier):
         return call.proceed()
 

@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from quantkeep.container import background
-from quantkeep.container.commit import rehearse, replacing
+from quantkeep.container.commit import make_folder, rehearse, replacing
 from quantkeep.container.draft import Target, require_few_enough, target_of
 from quantkeep.container.layout import (
     anchored,
@@ -192,9 +192,22 @@ def write_in_background(
             rehearse(job.target, job.side)
             if job.target.names is None:  # Only one file can have too long a header.
                 plan_shards(plan.blobs, job.manifest, None, 0, plan.metadata)
-        return background.start(
-            partial(job.write, plan.copied(), shard_limit, progress, reuse), path
-        )
+        write = partial(job.write, plan.copied(), shard_limit, progress, reuse)
+        return background.start(in_its_folder(job.target, write), path)
+
+
+def in_its_folder(target: Target, write: Callable[[], object]) -> Callable[[], None]:
+    """Make the folder now and for good, since the caller may go on to put its own files there."""
+    with reporting("save", target.folder):
+        made = make_folder(target.folder)
+
+    def sync_and_write() -> None:
+        with reporting("save", target.folder):
+            for path in made:
+                target.sync(path.parent)
+        write()
+
+    return sync_and_write
 
 
 class _Job(NamedTuple):
