@@ -246,11 +246,15 @@ def test_many_requests_are_in_flight(url, monkeypatch):
     call, gates, waiting = s3fs.S3FileSystem._call_s3, defaultdict(asyncio.Event), Counter()
 
     async def gather(store, method, *arguments, **options):
-        if method == "upload_part" or (method == "get_object" and "IfMatch" not in options):
+        is_past_the_header = not options.get("Range", "bytes=0-").startswith("bytes=0-")
+        if method == "upload_part" or is_past_the_header:
             waiting[method] += 1
             if waiting[method] == 12:
                 gates[method].set()
-            await asyncio.wait_for(gates[method].wait(), 60)
+            try:
+                await asyncio.wait_for(gates[method].wait(), 30)
+            except TimeoutError:  # The driver would try again.
+                raise PermissionError(f"Too few calls of {method} came") from None
         return await call(store, method, *arguments, **options)
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", gather)

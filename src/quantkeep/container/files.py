@@ -19,7 +19,7 @@ from quantkeep.errors import StorageError
 Span = tuple[int, int]
 
 _RANGE_BYTES = 8 << 20
-_HEADER_BYTES = 32 << 10
+_HEADER_BYTES = 16 << 10
 """Read ahead, so that one request brings most headers."""
 
 
