@@ -69,13 +69,13 @@ def groups_of(folder):
         ("torchao_qat-static", "pack-quantized", 4, "group"),
         ("modelopt-fp8", "float-quantized", 8, "tensor"),
         ("quanto-qint8", "pack-quantized", 8, "channel"),
-        ("torch_ao-dynamic", "pack-quantized", 8, "tensor"),
+        ("torch_ao-dynamic", "pack-quantized", 8, "channel"),
         ("compressed_tensors-w4a16_frozen", "pack-quantized", 4, "group"),
     ],
 )
 def test_transformers_loads_identical_weights(name, form, bits, strategy):
     saved(name)
-    report = qk.convert("source", "served", **TARGET)
+    report = qk.convert("source", "served", runtime="transformers", **TARGET)
     (group,) = groups_of("served")
     assert (group["format"], group["weights"]["num_bits"]) == (form, bits)
     assert group["weights"]["strategy"] == strategy

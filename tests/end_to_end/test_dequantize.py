@@ -14,6 +14,7 @@ from torch import nn
 from torch.ao import quantization as tq
 from torch.ao.nn.intrinsic import _FusedModule
 from torch.ao.nn.quantized import FloatFunctional, FXFloatFunctional
+from transformers.core_model_loading import revert_weight_conversion
 
 import quantkeep as qk
 from quantkeep.adapters.protocol import blank
@@ -70,6 +71,8 @@ def survey(name, case, folder):
 
         skeleton = case.architecture.build(device="meta")
         floats = skeleton.state_dict()
+        renames = case.architecture.library == "transformers"
+        found["saved"] = digests(revert_weight_conversion(skeleton, state) if renames else state)
         if case.float_keys:
             assert {k: (v.shape, v.dtype) for k, v in state.items()} == {
                 k: (v.shape, v.dtype) for k, v in floats.items()
@@ -140,9 +143,9 @@ def test_the_export_needs_no_library(results, name):
         return
     assert exported["status"] == 0, exported["stderr"]
     assert ("activation scales" in exported["stderr"]) == live["calibrated"]
-    assert digests(qk.load_state_dict(root / name / "export")) == live["live"]
+    assert digests(qk.load_state_dict(root / name / "export")) == live["saved"]
     (file,) = (root / name / "export").glob("*.safetensors")
-    assert safetensors.torch.load_file(file).keys() <= live["live"].keys()
+    assert safetensors.torch.load_file(file).keys() <= live["saved"].keys()
     if CASES[name].runs_in_transformers:
         assert exported["problems"] == []
         # Quantizing activations, calibrated or not, is another function than the float model.
