@@ -86,14 +86,15 @@ def test_transformers_loads_identical_weights(name, form, bits, strategy):
 
 @pytest.mark.parametrize("name", ["gptq/llama", "awq/llama", "awq/symmetric"])
 def test_gptq_and_awq_keep_the_weights_that_gptqmodel_reads(name):
-    qk.convert(FIXTURES / name, "served", **TARGET)
+    qk.convert(FIXTURES / name, "served", runtime="transformers", **TARGET)
     found = served("served")
     assert digests({key: found[key] for key in expected(name)}) == expected(name)
 
 
 @pytest.mark.parametrize("name", ["gptq/mixed", "gptq/auto_round_v1", "gptq/auto_round_v2"])
 def test_layers_of_several_widths_get_a_group_each(name):
-    qk.convert(FIXTURES / name, "served", **TARGET)
+    with pytest.warns(qk.QuantkeepWarning, match="In vllm, for .*q_proj.* with one scheme"):
+        qk.convert(FIXTURES / name, "served", **TARGET)
     assert {group["weights"]["num_bits"] for group in groups_of("served")} == {2, 3, 4, 8}
     model = transformers.AutoModelForCausalLM.from_pretrained("served")
     model(torch.arange(4)[None])  # The first forward decodes.
