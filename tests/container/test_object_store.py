@@ -12,6 +12,7 @@ import pytest
 import s3fs
 import torch
 import transformers
+from aiobotocore.client import AioBaseClient
 
 import quantkeep as qk
 from quantkeep.cli.main import main
@@ -216,19 +217,19 @@ def test_a_stores_other_name_for_the_source_is_refused(url):
 @pytest.fixture
 def requests(monkeypatch):
     """Each call to S3, with the size of its body."""
-    made, call = [], s3fs.S3FileSystem._call_s3
+    made, call = [], AioBaseClient._make_api_call
 
-    async def record(store, method, *arguments, **options):
+    async def record(client, method, options):
         made.append((method, len(options.get("Body", b""))))
-        return await call(store, method, *arguments, **options)
+        return await call(client, method, options)
 
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", record)
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", record)
     return made
 
 
 def test_all_parts_but_the_last_have_one_size(url, requests):
     qk.save({str(at): torch.zeros(1_700_001 + at) for at in range(6)}, f"{url}/a.safetensors")
-    sizes = sorted((size for method, size in requests if method == "upload_part"), reverse=True)
+    sizes = sorted((size for method, size in requests if method == "UploadPart"), reverse=True)
     assert len(sizes) == 3
     assert sizes[0] == sizes[1]
 
@@ -243,11 +244,11 @@ def test_many_requests_are_in_flight(url, monkeypatch):
     """Each request is held until twelve are there, which is more than a client's own limit."""
     monkeypatch.setattr(remote, "_PART_BYTES", 5 << 20)
     monkeypatch.setattr(files, "_RANGE_BYTES", 1 << 20)
-    call, gates, waiting = s3fs.S3FileSystem._call_s3, defaultdict(asyncio.Event), Counter()
+    call, gates, waiting = AioBaseClient._make_api_call, defaultdict(asyncio.Event), Counter()
 
-    async def gather(store, method, *arguments, **options):
+    async def gather(client, method, options):
         is_past_the_header = not options.get("Range", "bytes=0-").startswith("bytes=0-")
-        if method == "upload_part" or is_past_the_header:
+        if method == "UploadPart" or is_past_the_header:
             waiting[method] += 1
             if waiting[method] == 12:
                 gates[method].set()
@@ -255,13 +256,13 @@ def test_many_requests_are_in_flight(url, monkeypatch):
                 await asyncio.wait_for(gates[method].wait(), 30)
             except TimeoutError:  # The driver would try again.
                 raise PermissionError(f"Too few calls of {method} came") from None
-        return await call(store, method, *arguments, **options)
+        return await call(client, method, options)
 
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", gather)
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", gather)
     state, path = {"weight": torch.arange(16 << 20, dtype=torch.int32)}, f"{url}/a.safetensors"
     qk.save(state, path)
     assert qk.load_state_dict(path)["weight"].equal(state["weight"])
-    assert min(waiting["upload_part"], waiting["get_object"]) >= 12
+    assert min(waiting["UploadPart"], waiting["GetObject"]) >= 12
     assert remote.from_url(url).fs.s3.meta.config.max_pool_connections >= 12
 
 
@@ -276,19 +277,19 @@ def test_a_header_may_be_longer_than_a_part(url, monkeypatch):
 
 
 def test_a_failed_part_leaves_the_old_checkpoint_and_no_upload(url, monkeypatch):
-    call, methods = s3fs.S3FileSystem._call_s3, []
+    call, methods = AioBaseClient._make_api_call, []
 
-    async def fail(store, method, *arguments, **options):
+    async def fail(client, method, options):
         methods.append(method)
         if options.get("PartNumber") == 2:
             raise PermissionError("Access Denied")
-        return await call(store, method, *arguments, **options)
+        return await call(client, method, options)
 
     qk.save({"old": torch.ones(2)}, url)
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", fail)
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", fail)
     with pytest.raises(qk.StorageError, match="Access Denied"):
         qk.save({"new": torch.ones(5 << 20)}, url)
-    assert "abort_multipart_upload" in methods
+    assert "AbortMultipartUpload" in methods
     assert list(qk.load_state_dict(url)) == ["old"]
 
 
