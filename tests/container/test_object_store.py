@@ -216,11 +216,11 @@ def test_a_stores_other_name_for_the_source_is_refused(url):
 
 @pytest.fixture
 def requests(monkeypatch):
-    """Each call to S3, with the size of its body."""
+    """For each call to S3, its part's number and the size of its body."""
     made, call = [], AioBaseClient._make_api_call
 
     async def record(client, method, options):
-        made.append((method, len(options.get("Body", b""))))
+        made.append((options.get("PartNumber"), len(options.get("Body", b""))))
         return await call(client, method, options)
 
     monkeypatch.setattr(AioBaseClient, "_make_api_call", record)
@@ -229,9 +229,9 @@ def requests(monkeypatch):
 
 def test_all_parts_but_the_last_have_one_size(url, requests):
     qk.save({str(at): torch.zeros(1_700_001 + at) for at in range(6)}, f"{url}/a.safetensors")
-    sizes = sorted((size for method, size in requests if method == "UploadPart"), reverse=True)
+    sizes = {number: size for number, size in requests if number}
     assert len(sizes) == 3
-    assert sizes[0] == sizes[1]
+    assert sizes[1] == sizes[2]
 
 
 @pytest.mark.parametrize("size", [1, 160 * 10**9, 200 * 10**9, 5 << 40])

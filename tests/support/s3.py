@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -55,15 +56,17 @@ class Server:
         names = [f"{n}.port{g}" for n in ("s3", "master", "volume", "filer") for g in ("", ".grpc")]
         return [
             *(self.weed, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=."),
-            *("-s3.config=users.json", "-master.volumeSizeLimitMB=256", "-volume.max=100"),
+            *("-s3.config=users.json", "-master.volumeSizeLimitMB=4096", "-volume.max=100"),
             *("-master.telemetry=false", "-s3.port.iceberg=0"),
             *(f"-{name}={port}" for name, port in zip(names, self.ports, strict=True)),
         ]
 
     def start(self):
+        # SeaweedFS adds seven volumes at a time, and in its first 15 s that holds up uploads.
+        settings = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
-                self._command(), cwd=self.folder, stdout=log, stderr=log
+                self._command(), cwd=self.folder, env=settings, stdout=log, stderr=log
             )
         client = botocore.session.get_session().create_client(
             "s3",
@@ -73,13 +76,19 @@ class Server:
             aws_secret_access_key="dummy",
             config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
         )
+
+        def put(number):
+            return client.put_object(Bucket="bucket", Key=f"ready-{number}", Body=b"ready")
+
         deadline = time.monotonic() + 90
         with closing(client):
             while self.process.poll() is None and time.monotonic() < deadline:
                 try:
                     if not client.list_buckets()["Buckets"]:
                         client.create_bucket(Bucket="bucket")
-                    return client.put_object(Bucket="bucket", Key="ready", Body=b"ready")
+                    # The first uploads that it gets side by side can fail.
+                    with ThreadPoolExecutor(8) as pool:
+                        return list(pool.map(put, range(8)))
                 except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
                     time.sleep(0.2)
         self.kill()
