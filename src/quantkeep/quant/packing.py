@@ -1,5 +1,6 @@
 """Rounding a float weight to a built-in scheme, a few rows at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
@@ -15,10 +16,13 @@ from quantkeep.weights.bits import pack_bits
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.encodings.quantkeep import ROWS, attributes_of
 from quantkeep.weights.joined import stack_of, window_of
+from quantkeep.weights.kernels import encode as kernel
 from quantkeep.weights.schemes import Grids, Scheme
 
 _RUN_VALUES = 1 << 18
 """Few enough for each step to find the last one's result in the cache."""
+_KERNEL_VALUES = 1 << 20
+"""The C kernel has only two steps, and would spend less on a short run than Python does."""
 
 
 def label(scheme: Scheme, whole: bool = False) -> str:
@@ -31,7 +35,7 @@ def as_rows(weight: torch.Tensor, transposed: bool) -> torch.Tensor:
 
 
 def require_finite(values: torch.Tensor, key: str) -> None:
-    if not values.isfinite().all():
+    if not (math.isfinite(values) if values.ndim == 0 else values.isfinite().all()):
         raise UnsupportedError(
             f"Cannot quantize {key!r}: it holds NaN or infinite values. Repair it, or exclude it."
         )
@@ -66,22 +70,27 @@ def packed_runs(
 ) -> Iterator[dict[str, torch.Tensor]]:
     """Yield the parts of some rows at a time, each rounded within its own range."""
     for run in runs:
-        for rows in run.split(max(1, _RUN_VALUES // run.shape[1])):
-            groups = schemes.in_groups(rows, scheme.group_size)
-            low, high = schemes.ranges(groups, scheme.symmetric)
-            require_finite(high if scheme.symmetric else high + low, key)
+        in_c = kernel.takes(run)
+        for rows in run.split(max(1, (_KERNEL_VALUES if in_c else _RUN_VALUES) // run.shape[1])):
+            groups = schemes.in_groups(rows.contiguous() if in_c else rows, scheme.group_size)
+            low, high = (kernel.ranges if in_c else schemes.ranges)(groups, scheme.symmetric)
+            require_finite((high if scheme.symmetric else high + low).abs().amax(), key)
             grids = schemes.grids_for(scheme, low, high, rows.dtype, overall)
-            yield _parts(scheme, rows, grids, with_codes)
+            yield _parts(scheme, groups, rows.shape[1], grids, with_codes)
 
 
 def _parts(
-    scheme: Scheme, rows: torch.Tensor, grids: Grids, with_codes: bool = True
+    scheme: Scheme, groups: torch.Tensor, columns: int, grids: Grids, with_codes: bool = True
 ) -> dict[str, torch.Tensor]:
     parts = {role: grid for role, grid in grids._asdict().items() if grid is not None}
     if not with_codes:
         return parts
-    codes = schemes.encode(scheme, schemes.in_groups(rows, scheme.group_size), grids)
-    return {"codes": pack_bits(codes.flatten(1)[:, : rows.shape[1]], scheme.bits)} | parts
+    if kernel.takes(groups):
+        scale = grids.multipliers()
+        codes = kernel.codes(scheme.name, groups, scale, grids.zero, schemes.NF4_MIDPOINTS)
+    else:
+        codes = schemes.encode(scheme, groups, grids)
+    return {"codes": pack_bits(codes.flatten(1)[:, :columns], scheme.bits)} | parts
 
 
 @torch.no_grad()
@@ -100,17 +109,17 @@ def pack(
     rows = as_rows(weight.detach(), transposed)
     if grids is not None:
         require_finite(largest_magnitude([rows]), key)
-        parts = {role: part.contiguous() for role, part in _parts(scheme, rows, grids).items()}
+        runs = [_parts(scheme, schemes.in_groups(rows, scheme.group_size), rows.shape[1], grids)]
     else:
         if overall is None and scheme.name == "nvfp4":
             overall = largest_magnitude([rows])
         runs = list(packed_runs(scheme, [rows], key, overall))
-        parts = {
-            role: first
-            if role == "divisor"
-            else torch.cat([run[role] for run in runs]).contiguous()
-            for role, first in runs[0].items()
-        }
+    parts = {
+        role: first.contiguous()
+        if role == "divisor" or len(runs) == 1
+        else torch.cat([run[role] for run in runs]).contiguous()
+        for role, first in runs[0].items()
+    }
     return wrap(parts, weight, scheme, transposed)
 
 

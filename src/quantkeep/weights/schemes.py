@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from quantkeep.errors import UsageError, listing
 from quantkeep.weights.description import E2M1, Affine, Codes, floats, integers
+from quantkeep.weights.kernels.decode import values_of
 
 E4M3 = torch.float8_e4m3fn
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
@@ -23,6 +24,7 @@ _NF4 = torch.tensor(
     dtype=torch.float32,
     device="cpu",
 )
+NF4_MIDPOINTS = (_NF4[1:] + _NF4[:-1]) / 2
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,9 @@ class Grids(NamedTuple):
 
     def multipliers(self) -> torch.Tensor:
         if self.scale.dtype == torch.uint8:
-            return Codes(self.scale, floats(torch.float8_e8m0fnu)).values()
+            return values_of(Codes(self.scale, floats(torch.float8_e8m0fnu)))
         if self.divisor is not None:
-            return Codes(self.scale.view(torch.uint8), floats(E4M3)).values() / self.divisor
+            return values_of(Codes(self.scale.view(torch.uint8), floats(E4M3))).div_(self.divisor)
         return self.scale
 
     def rows(self, index: slice | torch.Tensor) -> "Grids":
@@ -147,7 +149,7 @@ def encode(scheme: Scheme, groups: torch.Tensor, grids: Grids) -> torch.Tensor:
     if scheme.name == "fp8":
         return scaled.clamp_(-_E4M3_MAX, _E4M3_MAX).to(E4M3).view(torch.uint8)
     if scheme.name == "nf4":
-        midpoints = ((_NF4[1:] + _NF4[:-1]) / 2).to(scaled.device)
+        midpoints = NF4_MIDPOINTS.to(scaled.device)
         return torch.bucketize(scaled.contiguous(), midpoints, out_int32=True).to(torch.uint8)
     return e2m1_codes(scaled)
 

@@ -26,7 +26,7 @@ from quantkeep.weights.labels import facts_of
 
 _PIECE_VALUES = 1 << 20
 """How much is in flight while streaming."""
-_TASK_VALUES = 1 << (21 if kernel.WIDTH else 19)
+_TASK_VALUES = 1 << (22 if kernel.WIDTH else 19)
 """How much one thread decodes at a time. Torch needs its steps to stay in the cache, while the C
 kernel would spend less on so small a task than Python does."""
 _WIDTH_IN_LABEL = (
@@ -90,6 +90,25 @@ def check(weight: Weight) -> None:
             description = describe(weight)
             if description.rows * description.columns < math.prod(weight.shape):
                 raise ValueError(f"its codes are too few for the shape {list(weight.shape)}")
+
+
+@torch.no_grad()
+def fill(out: torch.Tensor, weight: Weight) -> None:
+    """Give a tensor of its shape the weight's values, with no copy between if it can take them."""
+    if isinstance(weight.base, Encoded) and not (weight.updates or weight.turned):
+        with blame(weight):
+            found = describe(weight)
+            parts = weight.base.parts.values()
+            if (
+                out.is_contiguous()
+                and out.numel() == found.rows * found.columns
+                and out.dtype == weight.dtype == (found.through or weight.dtype)
+                and not found.transposed
+                and all(part.device == out.device for part in parts)
+            ):
+                _decode(found, weight.shape, 0, found.rows, out.view(-1))
+                return
+    out.copy_(materialize(weight))
 
 
 @torch.no_grad()

@@ -1,17 +1,18 @@
 /* Decodes packed codes to floats: value = ((table[code] - zero) * scale + offset) * post.
  *
- * Every step rounds to the compute type, as evaluate.py defines it. That needs a compiler that
+ * Every step rounds to the compute type, as reference.py defines it. That needs a compiler that
  * does not fuse a multiply with an add, so this file is built with -ffp-contract=off.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
 enum { F32, BF16, F16 };                /* float types */
 enum { SINGLE, LOW_FIRST, HIGH_FIRST }; /* codes in a byte */
-enum { TABLE, SIGNED, UNSIGNED };       /* what an 8-bit code means */
+enum { TABLE, SIGNED, UNSIGNED, E4M3 }; /* what an 8-bit code means */
 
 typedef struct Job {
     const struct Job *shared; /* the original, so that no call takes the address of a copy */
@@ -24,6 +25,7 @@ typedef struct Job {
     int pairs, shift, mask, meaning;
     int compute, result, divide, has_post;
     float post;
+    int tame; /* see has_numbers */
 } Job;
 
 typedef struct {
@@ -84,22 +86,24 @@ static void decode_singly(const Job *job, const uint8_t *row, char *out, Py_ssiz
     }
 }
 
-/* The walk over rows and blocks, around each kernel's way to decode a run of one block. */
-#define FOR_EACH_BLOCK(job, decode_run)                                                    \
-    for (Py_ssize_t r = 0; r < (job)->rows; r++) {                                         \
-        const uint8_t *row = (job)->data + r * (job)->stride;                              \
-        char *out = (job)->out + r * (job)->columns * ((job)->result == F32 ? 4 : 2);      \
-        Py_ssize_t cell = r / (job)->tall * (job)->grid_columns;                           \
-        for (Py_ssize_t start = 0; start < (job)->columns; start += (job)->wide, cell++) { \
-            Py_ssize_t left = (job)->columns - start;                                      \
-            Block block = {(job)->zero ? (job)->zero[cell] : 0, (job)->scale[cell],        \
-                           (job)->offset ? (job)->offset[cell] : 0};                       \
-            decode_run(job, row, out, start,                                               \
-                       start + (left < (job)->wide ? left : (job)->wide), block);          \
-        }                                                                                  \
+/* The walk over rows and blocks, around a statement that decodes a block from start to stop. */
+#define FOR_EACH_BLOCK(job, statement)                                                       \
+    for (Py_ssize_t r = 0, top = 0, first = 0; r < (job)->rows; r++) {                       \
+        const uint8_t *row = (job)->data + r * (job)->stride;                                \
+        char *out = (job)->out + r * (job)->columns * ((job)->result == F32 ? 4 : 2);        \
+        if (r - top == (job)->tall) top = r, first += (job)->grid_columns;                   \
+        for (Py_ssize_t start = 0, stop, cell = first; start < (job)->columns; start = stop) { \
+            stop = (job)->columns - start < (job)->wide ? (job)->columns : start + (job)->wide; \
+            Block block = {(job)->zero ? (job)->zero[cell] : 0, (job)->scale[cell],          \
+                           (job)->offset ? (job)->offset[cell] : 0};                         \
+            statement;                                                                       \
+            cell++;                                                                          \
+        }                                                                                    \
     }
 
-static void decode_portable(const Job *job) { FOR_EACH_BLOCK(job, decode_singly) }
+static void decode_portable(const Job *job) {
+    FOR_EACH_BLOCK(job, decode_singly(job, row, out, start, stop, block))
+}
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAS_VECTORS 1
@@ -112,6 +116,8 @@ static int has_f16c(void) {
     return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
 #endif
+
+#include "_kernel_round.h"
 
 /* How many floats this processor takes at once. */
 static int widest(void) {
@@ -127,7 +133,7 @@ static int most;
 
 static PyObject *py_widest(PyObject *self, PyObject *unused) { return PyLong_FromLong(most); }
 
-/* The arguments are addresses and sizes that kernel.py has checked. */
+/* The arguments are addresses and sizes that decode.py has checked. */
 static PyObject *py_decode(PyObject *self, PyObject *args) {
     Job job = {&job};
     int width;
@@ -155,7 +161,39 @@ static PyObject *py_decode(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_ranges(PyObject *self, PyObject *args) {
+    Groups groups = {0};
+    int width;
+    unsigned long long values, low, high;
+    if (!PyArg_ParseTuple(args, "i(Kinn)KK", &width, &values, &groups.type, &groups.count,
+                          &groups.size, &low, &high))
+        return NULL;
+    groups.values = (const void *)(uintptr_t)values;
+    Py_BEGIN_ALLOW_THREADS
+    CHOSEN(ranges, width)(groups, (float *)(uintptr_t)low, (float *)(uintptr_t)high);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_encode(PyObject *self, PyObject *args) {
+    Groups groups = {0};
+    int width, kind;
+    unsigned long long values, scale, zero, midpoints, out;
+    if (!PyArg_ParseTuple(args, "i(Kinn)i(KKKK)", &width, &values, &groups.type, &groups.count,
+                          &groups.size, &kind, &scale, &zero, &midpoints, &out))
+        return NULL;
+    groups.values = (const void *)(uintptr_t)values;
+    Rounding rounding = {kind, (const float *)(uintptr_t)scale, (const int8_t *)(uintptr_t)zero,
+                         (const float *)(uintptr_t)midpoints};
+    Py_BEGIN_ALLOW_THREADS
+    CHOSEN(encode, width)(groups, rounding, (uint8_t *)(uintptr_t)out);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"ranges", py_ranges, METH_VARARGS, NULL},
+    {"encode", py_encode, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {"widest", py_widest, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -2,7 +2,7 @@
 
 import torch
 
-from quantkeep.weights.description import Affine, Codes, grid_shape, integers
+from quantkeep.weights.description import Affine, Codes, floats, grid_shape, integers
 from quantkeep.weights.kernels.reference import evaluate
 
 try:
@@ -13,8 +13,14 @@ except ImportError:
     WIDTH = 0
 """How many floats the C kernel takes at once, or 0 without it."""
 
-_FLOATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_INT8, _UINT8 = integers(8, signed=True), integers(8)
+FLOATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_MEANINGS = {
+    id(integers(8, signed=True)): 1,
+    id(integers(8)): 2,
+    id(floats(torch.float8_e4m3fn)): 3,
+}
+"""The tables whose values the kernel computes from a code. Each exists once, and for good."""
+_LEAST_CODES = 1 << 13
 _PAIRS = {None: 0, "low": 1, "high": 2}
 
 
@@ -28,12 +34,33 @@ def decode_into(affine: Affine, out: torch.Tensor) -> None:
         and isinstance(codes, Codes)
         and out.is_cpu
         and affine.group_index is None
-        and affine.compute in _FLOATS
-        and out.dtype in _FLOATS
+        and affine.compute in FLOATS
+        and out.dtype in FLOATS
     ):
         _decode_in_c(affine, codes, out)
     else:
         out.copy_(evaluate(affine))
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether C may read it in torch's place: it is in this memory, and nobody is tracing it."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._get_tracing_state()
+    )
+
+
+def values_of(codes: Codes) -> torch.Tensor:
+    """``codes.values()`` for a matrix, several times as fast where it is large."""
+    if not (WIDTH and is_ordinary(codes.data)) or codes.data.numel() < _LEAST_CODES:
+        return codes.values()
+    out = torch.empty(codes.shape, dtype=torch.float32, device="cpu")
+    _decode_in_c(Affine(codes, codes.shape, out.new_ones(1, 1), torch.float32), codes, out)
+    return out
 
 
 def _decode_in_c(affine: Affine, codes: Codes, out: torch.Tensor) -> None:
@@ -66,8 +93,8 @@ def _decode_in_c(affine: Affine, codes: Codes, out: torch.Tensor) -> None:
         (tall, wide, shape[1]),
         (_PAIRS[codes.pairs], codes.shift, count - 1, meaning),
         (
-            _FLOATS[affine.compute],
-            _FLOATS[out.dtype],
+            FLOATS[affine.compute],
+            FLOATS[out.dtype],
             affine.divide,
             affine.post is not None,
             affine.post or 0.0,
@@ -84,9 +111,9 @@ def _float_grid(item: torch.Tensor | None, compute: torch.dtype) -> torch.Tensor
 
 
 def _prepared(table: torch.Tensor, compute: torch.dtype) -> tuple[torch.Tensor, int]:
-    """Return the table as the kernel takes it, and whether it is that of int8 or of uint8."""
-    if table is _INT8 or table is _UINT8:
-        return table, 1 if table is _INT8 else 2
+    """Return the table as the kernel takes it, and its meaning."""
+    if meaning := _MEANINGS.get(id(table)):
+        return table, meaning
     table = table.to("cpu", compute).float().contiguous()
     short = (16 if len(table) <= 16 else 256) - len(table)
     return torch.nn.functional.pad(table, (0, short)) if short else table, 0
