@@ -9,7 +9,12 @@ from .api.dequantizing import (
 )
 from .api.loading import load as load, load_extra as load_extra, load_state_dict as load_state_dict
 from .api.outputs import OutputDiff as OutputDiff
-from .api.quantizing import fake_quantize as fake_quantize, freeze as freeze, quantize as quantize
+from .api.quantizing import (
+    fake_quantize as fake_quantize,
+    freeze as freeze,
+    quantize as quantize,
+    use_packed_kernels as use_packed_kernels,
+)
 from .api.reports import (
     InspectReport as InspectReport,
     VerifyReport as VerifyReport,

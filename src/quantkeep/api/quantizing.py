@@ -1,4 +1,4 @@
-"""``quantize``, ``fake_quantize`` and ``freeze``."""
+"""``quantize``, ``fake_quantize``, ``freeze`` and ``use_packed_kernels``."""
 
 import copy
 from collections.abc import Callable
@@ -21,6 +21,7 @@ from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.quant import fake
 from quantkeep.quant.fake import FakeQuantized
 from quantkeep.quant.inputs import add_input_quantizer, dynamic_inputs, token_quantizer
+from quantkeep.quant.packed import QuantizedTensor, use_kernels
 from quantkeep.quant.packing import (
     largest_magnitude,
     pack,
@@ -167,6 +168,27 @@ def freeze(model: nn.Module) -> nn.Module:
                 fake.unhook_input(layer)
                 del layer.input_quantizer
         _install(model, layers, packed)
+    return model
+
+
+def use_packed_kernels(model: nn.Module) -> nn.Module:
+    """Run linear layers with int8 or int4 ``QuantizedTensor`` weights on torch's packed products.
+
+    It works in place, on the CPU. The kernels compute in bfloat16, so outputs round differently.
+    The weights' values stay the same, and so does what a save writes. A 4-bit weight takes twice
+    its memory. Layers that no kernel takes stay as they are.
+
+    >>> model = use_packed_kernels(quantize(nn.Linear(64, 16), "int4"))
+    >>> model(torch.ones(1, 64)).shape
+    torch.Size([1, 16])
+    """
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"Expected a module, but got a {type(model).__name__}.")
+    for layer in model.modules():
+        weight = layer._parameters.get("weight")
+        is_linear = isinstance(layer, nn.Linear) or fake.is_transposed(layer)
+        if is_linear and isinstance(weight, QuantizedTensor):
+            use_kernels(weight)
     return model
 
 

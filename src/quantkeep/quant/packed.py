@@ -11,11 +11,13 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from quantkeep.errors import UnsupportedError
+from quantkeep.quant import products
 from quantkeep.quant.recipe import Recipe, decode, parse
 from quantkeep.quant.torchscript import refuse_in_torchscript_files
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float, span
+from quantkeep.weights.kernels.decode import is_ordinary
 from quantkeep.weights.labels import facts_of
-from quantkeep.weights.weight import chunks
+from quantkeep.weights.weight import chunks, fill
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.linear.default}
@@ -123,7 +125,8 @@ class QuantizedTensor(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _PRODUCTS and not kwargs:
-            return func(*map(_values, args))
+            result = _by_kernel(func, *args)
+            return func(*map(_values, args)) if result is None else result
         # A view must be of the same kind as its base, which may be older than inference mode.
         if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
@@ -166,7 +169,44 @@ def parts_of(tensor: QuantizedTensor) -> list[torch.Tensor]:
 
 
 def recipe_of(tensor: QuantizedTensor) -> tuple[Recipe, Window | None]:
-    return parse(tensor._text), tensor._window
+    """The recipe as it is stored, and the view."""
+    recipe = parse(tensor._text)
+    return recipe.with_kernels(False) if recipe.kernels else recipe, tensor._window
+
+
+def use_kernels(tensor: QuantizedTensor) -> None:
+    """Switch a weight to torch's packed products, in place, if one of them takes it."""
+    text = parse(tensor._text).with_kernels(True).text
+    if not tensor._window and products.operands_of(parts_of(tensor), text):
+        tensor._text = text
+
+
+def _by_kernel(func: Any, *args: Any) -> torch.Tensor | None:
+    """Return ``None`` unless this is plain inputs times all of a switched weight."""
+    if func is aten.addmm.default:
+        bias, inputs, weight = args
+    else:
+        inputs, weight, bias = (*args, None)[:3]
+    if not isinstance(weight, QuantizedTensor) or not (recipe := parse(weight._text)).kernels:
+        return None
+    if isinstance(inputs, QuantizedTensor) or len(recipe.shape) != 2:
+        return None
+    (rows, columns), window = recipe.shape, weight._window
+    if window and window != ((columns, rows), (1, columns), 0):
+        return None
+    turned = bool(window) != (func is aten.linear.default)
+    width = columns if turned else rows
+    # Torch has the words for operands that do not fit.
+    if inputs.shape[-1:] != (width,) or inputs.dtype != weight.dtype or not inputs.is_cpu:
+        return None
+    if func is aten.linear.default:
+        result = products.product(inputs.reshape(-1, width), parts_of(weight), weight._text, turned)
+        result = result.view(*inputs.shape[:-1], result.shape[1])
+    elif inputs.ndim == 2:
+        result = products.product(inputs, parts_of(weight), weight._text, turned)
+    else:
+        return None
+    return result if bias is None else result + _values(bias)
 
 
 def _values(item: Any) -> Any:
@@ -273,13 +313,19 @@ def _copy(
     return QuantizedTensor(parts, parse(tensor._text).composed(dtype).text, tensor._window)
 
 
-def _copy_into(target: Any, source: Any, non_blocking: bool = False) -> QuantizedTensor | None:
+def _copy_into(target: Any, source: Any, non_blocking: bool = False) -> torch.Tensor | None:
+    if is_ordinary(target) and not (target.is_neg() or source._window):
+        recipe, parts = parse(source._text), parts_of(source)
+        if target.shape == source.shape and is_ordinary(parts[0]):
+            fill(target.detach(), recipe.weight(parts))
+            return target
     if not (isinstance(target, QuantizedTensor) and isinstance(source, QuantizedTensor)):
         return None
     pairs = list(zip(parts_of(target), parts_of(source), strict=False))
     alike = all((old.shape, old.dtype) == (new.shape, new.dtype) for old, new in pairs)
-    if target._window or source._window or target._text != source._text or not alike:
+    if target._window or recipe_of(target) != recipe_of(source) or not alike:
         return None
+    products.forget(parts_of(target))
     for old, new in pairs:
         old.copy_(new, non_blocking)
     return target

@@ -20,7 +20,7 @@ from quantkeep.weights.weight import Weight, materialize
 _DIRECT_VALUES = 1 << 21
 
 
-class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A layer record that has the roles of its parts, in their order."""
 
     scheme: str
@@ -29,6 +29,8 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     roles: tuple[str, ...]
     encoding: str
     attributes: dict[str, Any]
+    kernels: bool = False
+    """Whether products run on torch's packed kernels. It is a process's choice, and not saved."""
 
     @property
     def text(self) -> str:
@@ -52,6 +54,9 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         encoded = Encoded(self.encoding, named, self.attributes, self.shape, dtype)
         return Weight(key, self.shape, dtype, encoded, None, scheme=self.scheme)
 
+    def with_kernels(self, kernels: bool) -> "Recipe":
+        return msgspec.structs.replace(self, kernels=kernels)
+
     def reshaped(self, shape: tuple[int, ...]) -> "Recipe":
         attributes = self.attributes
         if self.encoding == COMPOSED:
@@ -72,7 +77,8 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         roles = [f"+{at}.{role}" for at, update in enumerate(updates) for role in update.roles]
         attributes = {"base": _fields(self), "updates": [*map(_fields, updates)], "turned": turned}
         shape = self.shape[::-1] if turned else self.shape
-        return Recipe(self.scheme, name, shape, (*self.roles, *roles), COMPOSED, attributes)
+        roles = [*self.roles, *roles]
+        return Recipe(self.scheme, name, shape, (*roles,), COMPOSED, attributes, self.kernels)
 
 
 def _fields(recipe: Recipe) -> dict[str, Any]:
