@@ -1,6 +1,6 @@
 """Opening whatever a user names as a source: safetensors, GGUF or a legacy state dict."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -35,6 +35,8 @@ from quantkeep.weights.source import (
 )
 from quantkeep.weights.weight import Weight
 
+_NO_TYPES = Registry()
+
 
 def open_source(src: StrPath, revision: str | None = None, everything: bool = False) -> Source:
     path = locate(src, revision, everything=everything)
@@ -63,8 +65,10 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
     )
 
 
-def _fetcher(checkpoint: Checkpoint, name: str) -> Callable[[], torch.Tensor]:
-    return lambda: TensorLoader(checkpoint, Registry()).tensor(name).detach()
+def _fetch(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+    if name not in checkpoint.manifest.tensors:  # It is stored as it is, and has no type to find.
+        return TensorLoader(checkpoint, _NO_TYPES).stored(name)
+    return TensorLoader(checkpoint, Registry()).tensor(name).detach()
 
 
 def _encoded(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Encoded:
@@ -72,11 +76,11 @@ def _encoded(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Encoded:
         remedy = "Load the model, and pass it to quantkeep.save with dequantize=True"
         raise no_float_meaning(key, f"{layer.scheme} without its library", remedy)
     names = leaf_parts(checkpoint.manifest, layer)
-    parts = {role: _fetcher(checkpoint, name) for role, name in names.items()}
+    parts = FetchedParts(names, partial(_fetch, checkpoint))
     if layer.dtype not in DTYPE_BY_NAME:
         raise checkpoint.corrupt(f"{key!r} has the unknown dtype {layer.dtype!r}")
     dtype = DTYPE_BY_NAME[layer.dtype]
-    return Encoded(layer.encoding, FetchedParts(parts), layer.attributes, layer.shape, dtype)
+    return Encoded(layer.encoding, parts, layer.attributes, layer.shape, dtype)
 
 
 def _layer_weight(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Weight:
@@ -107,7 +111,7 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             raise no_float_meaning(key, f"a {record.type.removeprefix('class:')}")
         else:
             like = TensorLoader(checkpoint, Registry()).tensor(name, torch.device("meta"))
-            fetch, path = _fetcher(checkpoint, name), str(checkpoint.path)
+            fetch, path = partial(_fetch, checkpoint, name), str(checkpoint.path)
             weight = Weight(key, tuple(like.shape), like.dtype, fetch, key, path=path)
             identity = _stored_identity(manifest, name)
         identity = key if updates else identity

@@ -14,7 +14,7 @@ import torch
 
 from quantkeep.quant.recipe import decode, parse
 from quantkeep.weights.description import Affine, Codes
-from quantkeep.weights.regroup import as_matrix, first_rows
+from quantkeep.weights.regroup import as_matrix
 from quantkeep.weights.weight import blame, describe
 
 _FEW_TOKENS = 12
@@ -105,7 +105,7 @@ def _prepare(parts: Sequence[torch.Tensor], text: str) -> _Operands | None:
         if source.input_scale is not None:
             return None
         matrix = as_matrix(source, weight.shape[::-1] if source.transposed else weight.shape)
-        codes = first_rows(matrix).codes
+        codes = matrix.first.codes
         if matrix.element != "int" or not (isinstance(codes, Codes) or codes.itemsize == 1):
             return None
         rows = matrix.read(0, matrix.rows)

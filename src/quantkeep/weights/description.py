@@ -8,7 +8,7 @@ equal a library's own, bit for bit. One last cast gives the weight's dtype.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal
 
 import torch
@@ -98,6 +98,14 @@ class Description:
     """A decoder states this only where its codes have no table, and are not integers."""
     bits: int | None = None
     """A decoder states the codes' width only where they have no table, or use a part of it."""
+    joins: bool = True
+    """False where these parts could not be laid end to end with their like: see ``batches``."""
+
+    @cached_property
+    def first(self) -> Affine:
+        """The cheapest read. All others have its table, its kinds of grid and its compute dtype."""
+        stop = min(self.step, self.rows, *filter(None, self.breaks))
+        return (self.skim or self.read)(0, stop)
 
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)

@@ -30,7 +30,7 @@ def as_matrix(description: Description, shape: tuple[int, ...]) -> Description:
     as they are, for the writer to keep or to fold.
     """
     (rows, columns), width = shape, description.columns
-    first = first_rows(description)
+    first = description.first
     wide = min(first.block[1], width)
     if width != columns:
         if first.group_index is not None:
@@ -57,12 +57,6 @@ def as_matrix(description: Description, shape: tuple[int, ...]) -> Description:
         element=description.element or _element(table),
         bits=description.bits or (8 if table is None else (len(table) - 1).bit_length()),
     )
-
-
-def first_rows(description: Description) -> Affine:
-    """The cheapest read. All others have its table, its kinds of grid and its compute dtype."""
-    stop = min(description.step, description.rows, *filter(None, description.breaks))
-    return (description.skim or description.read)(0, stop)
 
 
 def matrix_runs(weight: Weight, release: Callable[[], None], with_codes: bool) -> Iterator[Affine]:

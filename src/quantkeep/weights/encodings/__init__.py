@@ -7,6 +7,7 @@ Whatever its encoding, a layer can also say how its input is quantized: see ``fo
 """
 
 import importlib
+import operator
 import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -63,11 +64,14 @@ class Encoded:
 class FetchedParts(Mapping[str, torch.Tensor]):
     """Parts that are fetched on first use, and let go with the description that used them."""
 
-    def __init__(self, parts: Mapping[str, Callable[[], torch.Tensor]]) -> None:
-        self._parts = parts
+    def __init__(
+        self, parts: Mapping[str, Any], fetch: Callable[[Any], torch.Tensor] = operator.call
+    ) -> None:
+        """``parts`` has what ``fetch`` takes for each role, or else a function."""
+        self._parts, self._fetch = parts, fetch
 
     def __getitem__(self, role: str) -> torch.Tensor:
-        return self._parts[role]()
+        return self._fetch(self._parts[role])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parts)

@@ -26,7 +26,7 @@ def columns_of(part: torch.Tensor) -> Rows:
     A few columns touch every page of the matrix, and streaming drops those pages after each piece.
     So a wide band of columns is copied at once, and the next runs are cut from it.
     """
-    width = _BAND_BYTES // (len(part) * part.itemsize)
+    width = _BAND_BYTES // (part.shape[0] * part.itemsize)
     first, band, lock = 0, part[:, :0], threading.Lock()
 
     def read(start: int, stop: int) -> torch.Tensor:
@@ -62,7 +62,9 @@ def describe(
         scale, zero = scales[:, start:stop].T.contiguous(), zeros(start, stop) if zeros else None
         return Affine(codes, (1, size), scale, scales.dtype, zero, group_index=group_index)
 
-    return Description(rows, columns, read, skim=partial(read, skim=True))
+    # Zero points must fill their words. Those that belie the config are for ``_zeros`` to judge.
+    joins = rows * bits % 32 == 0 and not (zeros and encoded.attributes.get("symmetric"))
+    return Description(rows, columns, read, skim=partial(read, skim=True), joins=joins)
 
 
 def group_count(encoded: Encoded) -> int:

@@ -63,7 +63,10 @@ def rows(encoded: Encoded) -> Description:
         return schemes.affine_of(scheme, codes, grids.rows(slice(start, stop)))
 
     transposed = bool(encoded.attributes["transposed"])
-    return Description(count, columns, read, transposed=transposed, divisor=grids.divisor)
+    joins = not transposed and shape == (count, groups)
+    return Description(
+        count, columns, read, transposed=transposed, divisor=grids.divisor, joins=joins
+    )
 
 
 def fake(encoded: Encoded) -> Description:

@@ -65,8 +65,9 @@ def quantization_config(
 ) -> dict[str, Any]:
     """``schemes`` has each packed layer, by its path on disk."""
     groups: dict[str, list[str]] = {}
+    texts = {at: json.dumps(x) for at, x in {id(x): x for x in schemes.values()}.items()}
     for path, scheme in schemes.items():
-        groups.setdefault(json.dumps(scheme), []).append(path)
+        groups.setdefault(texts[id(scheme)], []).append(path)
     described = [
         json.loads(scheme) | {"targets": _names(paths, architecture)}
         for scheme, paths in groups.items()

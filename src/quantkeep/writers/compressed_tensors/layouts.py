@@ -3,19 +3,20 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
 from quantkeep.errors import UnsupportedError
+from quantkeep.tensors.memory import borrow
 from quantkeep.weights.bits import pack_bits
-from quantkeep.weights.description import E2M1, Affine, Codes, Element, integers
+from quantkeep.weights.description import E2M1, Affine, Codes, Description, Element, integers
 from quantkeep.weights.kernels.reference import evaluate
-from quantkeep.weights.regroup import as_matrix, first_rows, matrix_runs
+from quantkeep.weights.regroup import as_matrix, matrix_runs
 from quantkeep.weights.schemes import E4M3, e2m1_codes
-from quantkeep.weights.weight import Weight, describe, float_runs
+from quantkeep.weights.weight import Weight, float_runs
 
 _LEAST_GROUP = 8
 _UNEVEN = "its codes are not evenly spaced, nor E4M3 or E2M1"
@@ -52,44 +53,76 @@ class Layout:
 class Part(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
-    runs: Callable[[], Iterator[torch.Tensor]]
+    runs: Callable[[Runs], Iterator[torch.Tensor]]
+    data: memoryview | None = None
+    """The bytes of one that does not depend on the rows."""
 
 
-class _Census:
+class _Census(NamedTuple):
     """What one pass over a matrix finds."""
 
-    def __init__(self, runs: Runs, layout: Layout, with_codes: bool, dtype: torch.dtype):
-        element, wide, divisor = layout.element, layout.block[1], layout.divisor
-        self.codes, self.zeros = list[int](), list[int]()
-        """The least and the greatest of each run."""
-        self.constant, self.fractional = True, False
-        self.narrow = layout.scale_dtype == torch.float32 and dtype.itemsize == 2
-        """Whether the scales fit the weight's own dtype."""
-        self.powers = element != "int" and wide == 32
-        first = None
-        for rows in runs(with_codes):
-            scale = rows.scale
-            first = scale[0, 0].item() if first is None else first
-            self.constant = self.constant and scale.shape[1] == 1 and bool((scale == first).all())
-            self.narrow = self.narrow and scale.to(dtype).float().equal(scale)
-            self.powers = self.powers and bool((scale.float().frexp().mantissa == 0.5).all())
-            if rows.zero is not None:
-                whole = rows.zero.round()
-                self.zeros += _bounds(whole)
-                self.fractional = self.fractional or not whole.equal(rows.zero)
-            if with_codes:
-                values = rows.code_values()
-                self.codes += _bounds(values)
-                if not _rounded(values, element).equal(values):
-                    raise UnfitError(_UNEVEN)
-            if element == "fp4" and not self.powers:
-                near = _block_scales(scale, divisor).float() / divisor
-                if wide != 16 or not torch.allclose(near, scale.float(), 2**-7, 0):
-                    raise UnfitError("its FP4 scales are neither MXFP4's nor NVFP4's")
+    codes: tuple[int, ...]
+    """The least and the greatest, if it read them."""
+    zeros: tuple[int, ...]
+    fractional: bool
+    constant: bool
+    narrow: bool
+    """Whether the scales fit the weight's own dtype."""
+    powers: bool
 
 
-def _bounds(values: torch.Tensor) -> list[int]:
-    return [int(bound.float().nan_to_num()) for bound in values.aminmax()]
+def _census(
+    runs: Runs, layout: Layout, with_codes: bool, dtype: torch.dtype, count: int
+) -> list[_Census]:
+    """Several matrices come as one run, and each gets a census of its own."""
+    element, wide, divisor = layout.element, layout.block[1], layout.divisor
+    one_group = wide >= layout.shape[1]
+    narrows = layout.scale_dtype == torch.float32 and dtype.itemsize == 2
+    has_powers = element != "int" and wide == 32
+    # Each is a list of observations, which have a number for each matrix.
+    codes, zeros, scales, whole, narrow, powers = (list[list[Any]]() for _ in range(6))
+
+    def bounds(values: torch.Tensor) -> list[list[Any]]:
+        values = values.reshape(count, -1)
+        return [values.amin(1).tolist(), values.amax(1).tolist()]
+
+    def everywhere(mask: torch.Tensor) -> list[bool]:
+        return mask.reshape(count, -1).view(torch.uint8).amin(1).tolist()
+
+    for rows in runs(with_codes):
+        scale = rows.scale
+        scales += bounds(scale) if one_group else []
+        narrow += [everywhere(scale.to(dtype).float() == scale)] if narrows else []
+        powers += [everywhere(scale.float().frexp().mantissa == 0.5)] if has_powers else []
+        if rows.zero is not None:
+            nearest = rows.zero.round()
+            zeros += bounds(nearest.float().nan_to_num())
+            whole.append(everywhere(nearest == rows.zero))
+        if with_codes:
+            values = rows.code_values()
+            codes += bounds(values.nan_to_num())
+            if not _rounded(values, element).equal(values):
+                raise UnfitError(_UNEVEN)
+        if element == "fp4" and not (has_powers and all(map(all, powers))):
+            near = _block_scales(scale, divisor).float() / divisor
+            if wide != 16 or not torch.allclose(near, scale.float(), 2**-7, 0):
+                raise UnfitError("its FP4 scales are neither MXFP4's nor NVFP4's")
+
+    def extremes(seen: list[list[Any]], at: int) -> tuple[int, ...]:
+        numbers = [int(each[at]) for each in seen]
+        return (min(numbers), max(numbers)) if numbers else ()
+
+    return [
+        _Census(
+            extremes(codes, at),
+            extremes(zeros, at),
+            not all(each[at] for each in whole),
+            len({each[at] for each in scales}) == 1,
+            narrows and all(each[at] for each in narrow),
+            has_powers and all(each[at] for each in powers),
+        )
+        for at in range(count)
+    ]
 
 
 def _rounded(values: torch.Tensor, element: Element) -> torch.Tensor:
@@ -98,11 +131,20 @@ def _rounded(values: torch.Tensor, element: Element) -> torch.Tensor:
     return values.round() if element == "int" else values.to(E4M3).float()
 
 
-def with_own_codes(weight: Weight, release: Callable[[], None]) -> tuple[Runs, Layout]:
-    """Lay out a linear layer's codes as they are, or raise ``UnfitError``."""
-    (rows, columns), source = weight.shape, describe(weight)
-    matrix, tall = as_matrix(source, weight.shape), first_rows(source).block[0]
-    first = first_rows(matrix)
+def own_runs(weight: Weight, release: Callable[[], None], with_codes: bool) -> Iterator[Affine]:
+    return map(_folded, matrix_runs(weight, release, with_codes))
+
+
+def with_own_codes(
+    weight: Weight, source: Description, release: Callable[[], None], count: int = 1
+) -> list[Layout]:
+    """Lay out a linear layer's codes as they are, or raise ``UnfitError``.
+
+    The weight may be a batch's ``whole``, with ``count`` members.
+    """
+    rows, columns = weight.shape[0] // count, weight.shape[1]
+    matrix, tall = as_matrix(source, weight.shape), source.first.block[0]
+    first = matrix.first
     if matrix.element is None or matrix.element == "other":
         raise UnfitError(_UNEVEN)
     if source.columns != columns:
@@ -114,18 +156,14 @@ def with_own_codes(weight: Weight, release: Callable[[], None]) -> tuple[Runs, L
     layout = Layout(
         matrix.element,
         4 if matrix.element == "fp4" else min(matrix.bits or 8, 8),
-        weight.shape,
+        (rows, columns),
         (tall, first.block[1]),
         first.compute,
         divisor=1 if matrix.divisor is None else matrix.divisor.item() or 1,
         identical=not (folds or rounds_otherwise),
     )
-
-    def runs(with_codes: bool) -> Iterator[Affine]:
-        return map(_folded, matrix_runs(weight, release, with_codes))
-
     table = first.codes.table if isinstance(first.codes, Codes) else None
-    return runs, _settled(runs, layout, table, weight.dtype)
+    return _layouts(partial(own_runs, weight, release), layout, table, weight.dtype, count)
 
 
 def requantized(weight: Weight, release: Callable[[], None]) -> tuple[Runs, Layout]:
@@ -139,7 +177,7 @@ def requantized(weight: Weight, release: Callable[[], None]) -> tuple[Runs, Layo
             yield Affine((values.float() / scale).round_().clamp_(-127, 127), block, scale, dtype)
 
     layout = Layout("int", 8, weight.shape, block, dtype, identical=False)
-    return runs, _settled(runs, layout, None, dtype)
+    return runs, _layouts(runs, layout, None, dtype, 1)[0]
 
 
 def _folded(rows: Affine) -> Affine:
@@ -155,17 +193,21 @@ def _folded(rows: Affine) -> Affine:
     return Affine(rows.codes, rows.block, scale, rows.compute, zero)
 
 
-def _settled(runs: Runs, layout: Layout, table: torch.Tensor | None, dtype: torch.dtype) -> Layout:
-    """Turn the source's own width, block and compute dtype into a layout that the format has.
+def _layouts(
+    runs: Runs, layout: Layout, table: torch.Tensor | None, dtype: torch.dtype, count: int
+) -> list[Layout]:
+    """This reads all the scales, and the codes too where their table does not bound them."""
+    if table is None or (layout.element == "int" and len(table) > 1 << layout.bits):
+        return [_settled(layout, x, dtype) for x in _census(runs, layout, True, dtype, count)]
+    codes = tuple(map(int, table.nan_to_num().aminmax()))
+    found = _census(runs, layout, False, dtype, count)
+    return [_settled(layout, x._replace(codes=codes), dtype) for x in found]
 
-    This reads all the scales, and the codes too where their table does not bound them.
-    """
+
+@lru_cache(maxsize=1024)
+def _settled(layout: Layout, census: _Census, dtype: torch.dtype) -> Layout:
+    """Turn the source's own width, block and compute dtype into a layout that the format has."""
     element, compute, columns = layout.element, layout.scale_dtype, layout.shape[1]
-    bounded = table is not None and (element != "int" or len(table) <= 1 << layout.bits)
-    census = _Census(runs, layout, not bounded, dtype)
-    if bounded and table is not None:
-        census.codes += _bounds(table.nan_to_num())
-
     scale_dtype = dtype if census.narrow else compute
     layout = replace(
         layout, scale_dtype=scale_dtype if scale_dtype in _SCALE_DTYPES else torch.float32
@@ -188,7 +230,7 @@ def _with_range(layout: Layout, census: _Census) -> Layout:
 
     Shifting both changes no difference, and a zero point that all blocks share is shifted away.
     """
-    codes, zeros, rounds = census.codes, census.zeros or [0], census.fractional
+    codes, zeros, rounds = census.codes, census.zeros or (0,), census.fractional
     bounds, shared = codes if rounds else codes + zeros, len(set(zeros)) == 1 and not rounds
     for bits in range(layout.bits, 9):
         half = 1 << (bits - 1)
@@ -215,6 +257,7 @@ def _with_strategy(layout: Layout, constant: bool) -> Layout:
     return replace(layout, strategy="group", block=(1, size))
 
 
+@lru_cache(maxsize=1024)
 def with_a_kernel(layout: Layout, is_expert: bool) -> Layout:
     """Repeat the scales of integer weights with float inputs, where servers need finer ones."""
     if layout.element != "int" or layout.strategy not in ("tensor", "channel"):
@@ -299,24 +342,25 @@ def _words(data: torch.Tensor) -> torch.Tensor:
     return pad(data, (0, short)) if short else data
 
 
-def parts_of(runs: Runs, layout: Layout, packed: bool) -> dict[str, Part]:
+@lru_cache(maxsize=1024)
+def parts_of(layout: Layout, packed: bool) -> dict[str, Part]:
     """Plan a layer's tensors, by their names in the module. Integers may be ``packed`` in words."""
     (rows, columns), (tall, wide), bits = layout.shape, layout.block, layout.bits
     grid = (-(-rows // tall), -(-columns // wide))
 
-    def codes() -> Iterator[torch.Tensor]:
+    def codes(runs: Runs) -> Iterator[torch.Tensor]:
         for run in runs(True):
             data = _code_bytes(run, layout, packed)
             yield _words(data) if packed else data
 
-    def grids(make: Callable[[Affine, Layout], torch.Tensor]) -> Iterator[torch.Tensor]:
+    def grids(make: Callable[[Affine, Layout], torch.Tensor], runs: Runs) -> Iterator[torch.Tensor]:
         first = 0
         for run in runs(False):
             yield make(run, layout)[-first % tall :: tall]
             first += len(run.scale)
 
-    def packed_zeros() -> Iterator[torch.Tensor]:
-        for zero in grids(_zeros):
+    def packed_zeros(runs: Runs) -> Iterator[torch.Tensor]:
+        for zero in grids(_zeros, runs):
             stored = zero.T.contiguous().view(torch.uint8) + (1 << (bits - 1))
             yield _words(pack_bits(stored, bits)).reshape(-1).view(torch.int32).view(grid[1], -1).T
 
@@ -340,8 +384,14 @@ def parts_of(runs: Runs, layout: Layout, packed: bool) -> dict[str, Part]:
     return parts
 
 
+def by_row(layout: Layout) -> bool:
+    """Whether the parts of several such layers, end to end, are those of one with all their rows."""
+    return layout.block[0] == 1 and layout.shape[0] * layout.bits % 32 == 0
+
+
 def constant(values: list[float], dtype: torch.dtype) -> Part:
-    return Part(dtype, (len(values),), lambda: iter([torch.tensor(values, dtype=dtype)]))
+    tensor = torch.tensor(values, dtype=dtype, device="cpu")
+    return Part(dtype, (len(values),), lambda runs: iter([tensor]), borrow(tensor))
 
 
 def decoded(runs: Runs, layout: Layout, dtype: torch.dtype) -> Iterator[torch.Tensor]:
