@@ -10,6 +10,7 @@ from quantkeep.container.layers import LayerReport, layer_reports
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.remote import file_name, reporting
 from quantkeep.container.side_files import verify_side_files
+from quantkeep.container.system import collector_paused
 from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, UnsupportedError, masked
 from quantkeep.formats.detect import described, open_any
 from quantkeep.progress import Progress
@@ -72,6 +73,7 @@ def verify(
     )
 
 
+@collector_paused()
 def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
     """List a checkpoint's layers from its headers alone, without importing torch."""
     checkpoint = open_any(locate(path, revision, download=False))
@@ -97,4 +99,6 @@ def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
 
 
 def _stored_bytes(checkpoint: Checkpoint) -> int:
+    if checkpoint.sealed:  # Such a file has no gaps, and may have many entries.
+        return sum(shard.file.size - shard.header.size for shard in checkpoint.shards)
     return sum(e.nbytes for shard in checkpoint.shards for e in shard.header.entries.values())

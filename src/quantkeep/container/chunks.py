@@ -1,21 +1,27 @@
 """Tensors that are stored as boxes, each written by one rank."""
 
 import itertools
+import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
+
+import msgspec
 
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.header import Entry
 from quantkeep.container.manifest import Chunked, Manifest
 
 _OFFSETS = re.compile(r"\d{1,18}(,\d{1,18})*", re.ASCII)
+_CODES = {dtype.name: code for code, dtype in DTYPES.items() if code != "F4"}
+_BOX = attrgetter("offsets", "shape")
 _MOST_CUTS = 4
 """The dimensions that one tensor may be cut along."""
 
 
-class Chunk(NamedTuple):
+class Chunk(msgspec.Struct, frozen=True, gc=False):
     key: str
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
@@ -26,26 +32,46 @@ def chunk_key(name: str, offsets: Sequence[int]) -> str:
 
 
 def find_chunks(
-    manifest: Manifest, keys: Iterable[str], entry: Callable[[str], Entry]
-) -> dict[str, list[Chunk]]:
-    """Raise ``ValueError`` unless each tensor's chunks fill it exactly once."""
+    manifest: Manifest, entries: Iterable[tuple[str, Entry]]
+) -> tuple[dict[str, list[Chunk]], list[str]]:
+    """Return each tensor's chunks, and the other keys.
+
+    Raise ``ValueError`` unless each tensor's chunks fill it exactly once.
+    """
     records = {name: r for name, r in manifest.tensors.items() if isinstance(r, Chunked)}
     found: dict[str, list[Chunk]] = {name: [] for name in records}
-    for key in keys if records else ():
+    wanted = {name: _CODES.get(record.dtype) for name, record in records.items()}
+    if not records:
+        return found, [key for key, _ in entries]
+    others = []
+    for key, stored in entries:
         name, _, text = key.rpartition("@")
-        if name in records and _OFFSETS.fullmatch(text):
-            stored = entry(key)
-            if DTYPES[stored.dtype].name != records[name].dtype or stored.dtype == "F4":
+        if name in found and (offsets := _offsets(text)):
+            if stored.dtype != wanted[name]:
                 raise ValueError(f"the chunk {key!r} is not of {records[name].dtype}")
-            found[name].append(Chunk(key, tuple(map(int, text.split(","))), stored.shape))
+            found[name].append(Chunk(key, offsets, stored.shape))
+        else:
+            others.append(key)
     # Many tensors are cut alike, and one check serves them all.
     checked = set()
     for name, chunks in found.items():
-        pattern = (records[name].shape, *(chunk[1:] for chunk in chunks))
-        if pattern not in checked and not _fills(records[name].shape, chunks):
-            raise ValueError(f"the chunks of {name!r} leave a gap or overlap")
-        checked.add(pattern)
-    return found
+        pattern = (records[name].shape, *map(_BOX, chunks))
+        if pattern not in checked:
+            if not _fills(records[name].shape, chunks):
+                raise ValueError(f"the chunks of {name!r} leave a gap or overlap")
+            checked.add(pattern)
+    return found, others
+
+
+def whole_bytes(record: Chunked) -> int:
+    """The size of all a tensor's chunks, once they are known to fill it."""
+    code = _CODES.get(record.dtype)
+    return math.prod(record.shape) * DTYPES[code].bits // 8 if code else 0
+
+
+@lru_cache(maxsize=1 << 14)
+def _offsets(text: str) -> tuple[int, ...] | None:
+    return tuple(map(int, text.split(","))) if _OFFSETS.fullmatch(text) else None
 
 
 def _fills(shape: tuple[int, ...], chunks: list[Chunk]) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from quantkeep.container.chunks import whole_bytes
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.manifest import (
     Chunked,
@@ -71,10 +72,14 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
         if len(names) == 1 and not isinstance(
             manifest.tensors.get(names[0]), Wrapper | View | Chunked
         ):
-            stored = [name for name in names if name in checkpoint.homes]
+            stored, cut = [name for name in names if name in checkpoint.homes], []
         else:
-            stored = sorted(Dependencies(checkpoint).add_tensors(names).keys)
+            needs = Dependencies(checkpoint, with_chunks=False).add_tensors(names)
+            stored, cut = sorted(needs.keys), sorted(needs.records)
         sizes = {part: checkpoint.entry(part).nbytes for part in stored}
+        for part in cut:
+            if isinstance(record := manifest.tensors[part], Chunked) and 0 not in record.shape:
+                sizes[part] = whole_bytes(record)
         tied_to = owners.get(max(sizes, key=sizes.__getitem__)) if sizes else None
         nbytes = sum(size for part, size in sizes.items() if owners.setdefault(part, key) == key)
         count = math.prod(shape)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -102,11 +103,21 @@ class Checkpoint:
             raise self.corrupt(f"the manifest needs the tensor {key!r}, which no shard holds")
         return self.homes[key].header.entries[key]
 
-    @cached_property
+    @property
     def chunks(self) -> dict[str, list[Chunk]]:
         """The stored pieces of each tensor that ranks wrote, which are checked to fill it."""
+        return self._by_kind[0]
+
+    @property
+    def unchunked(self) -> dict[str, Shard]:
+        """``homes`` without the chunks, which may be nearly all of it."""
+        return {key: self.homes[key] for key in self._by_kind[1]} if self.chunks else self.homes
+
+    @cached_property
+    def _by_kind(self) -> tuple[dict[str, list[Chunk]], list[str]]:
         try:
-            return find_chunks(self.manifest, self.homes, self.entry)
+            entries = (shard.header.entries.items() for shard in self.shards)
+            return find_chunks(self.manifest, chain.from_iterable(entries))
         except ValueError as error:
             raise self.corrupt(str(error)) from None
 
@@ -242,7 +253,8 @@ def _header_of(file: File) -> Header:
 
 
 def _check_index(head: Path, index: Index, shards: dict[str, Shard]) -> None:
-    for key, name in index.weight_map.items():
+    found = ([*map(index.weight_map.get, x.header.entries)].count(k) for k, x in shards.items())
+    for key, name in index.weight_map.items() if sum(found) < len(index.weight_map) else ():
         if key not in shards[name].header.entries:
             raise CorruptCheckpointError(
                 f"{head} puts tensor {key!r} in {name}, which does not hold it. {DAMAGE_REMEDY}."

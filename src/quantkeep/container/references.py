@@ -20,6 +20,8 @@ class Dependencies:
     """The tensors that are not followed."""
     keys: set[str] = field(default_factory=set)
     """Stored tensors."""
+    with_chunks: bool = True
+    """Whether ``keys`` has the chunks of the ``records`` that have some."""
     records: set[str] = field(default_factory=set)
     tensor_tags: set[str] = field(default_factory=set)
     object_tags: set[str] = field(default_factory=set)
@@ -72,7 +74,8 @@ class Dependencies:
         elif isinstance(record, View):
             below = [self._tensor(record.base, depth + 1)]
         elif isinstance(record, Chunked):
-            self.keys.update(chunk.key for chunk in self.checkpoint.chunks[name])
+            chunks = self.checkpoint.chunks[name] if self.with_chunks else []
+            self.keys.update(chunk.key for chunk in chunks)
         elif not isinstance(record, Inline):
             self.checkpoint.entry(name)
             self.keys.add(name)
@@ -107,10 +110,12 @@ def _module_tensors(manifest: Manifest) -> Iterable[str | None]:
 def check_references(checkpoint: Checkpoint) -> None:
     """Check that every reference leads to a tensor, and that no stored tensor is left over."""
     manifest = checkpoint.manifest
-    needs = Dependencies(checkpoint).add_model().add_values([manifest.extra])
+    needs = Dependencies(checkpoint, with_chunks=False).add_model().add_values([manifest.extra])
     needs.add_values(v for rank in manifest.ranks for v in (*rank.extra, *rank.state.values()))
     layers = itertools.chain(manifest.layers.values(), *manifest.updates.values())
     needs.add_tensors(name for layer in layers for name in layer.parts.values())
     needs.add_tensors((manifest.floats or {}).values())
-    if leftovers := checkpoint.homes.keys() - needs.keys - set(manifest.decoys):
+    unused = (chunks for name, chunks in checkpoint.chunks.items() if name not in needs.records)
+    stored = checkpoint.unchunked.keys() | {chunk.key for chunks in unused for chunk in chunks}
+    if leftovers := stored - needs.keys - set(manifest.decoys):
         raise checkpoint.corrupt(f"nothing in the manifest uses {listing(sorted(leftovers))}")

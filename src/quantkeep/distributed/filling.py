@@ -93,7 +93,7 @@ class Filler:
         self, chunks: list[Chunk], box: Box, shape: tuple[int, ...]
     ) -> list[tuple[int, Box, tuple[int, ...]]]:
         """Ask DCP how to reshard, once for all the tensors that are cut alike."""
-        if (pattern := (box, *(chunk[1:] for chunk in chunks))) not in self._overlaps:
+        if (pattern := (box, *((c.offsets, c.shape) for c in chunks))) not in self._overlaps:
             wanted = [ChunkStorageMetadata(*map(torch.Size, box))]
             items = create_read_items_for_chunk_list("", metadata_of(chunks, shape), wanted)
             self._overlaps[pattern] = [

@@ -290,7 +290,7 @@ def _manifest_of(receipts: list[_Receipt], count: int) -> tuple[Manifest, list[B
             "Two ranks wrote the same tensor. The planner must assign it to one."
         )
     try:
-        find_chunks(manifest, stored, lambda key: Entry(*stored[key][:2], (0, 0)))
+        find_chunks(manifest, ((key, Entry(*x[:2], (0, 0))) for key, x in stored.items()))
     except ValueError as error:
         raise UnsupportedError(f"Cannot save: {error}. Every rank of the mesh must save.") from None
     if differing:

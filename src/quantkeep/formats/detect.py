@@ -63,6 +63,7 @@ def is_gguf(path: Path) -> bool:
             return file.read(4) == b"GGUF"
 
 
+@collector_paused()
 def open_any(located: Path) -> Checkpoint:
     """Open a checkpoint of any readable format, without describing its layers yet."""
     if is_gguf(located):
@@ -80,7 +81,7 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
     manifest = checkpoint.manifest
     if manifest.state is None or manifest.floats is not None or manifest.layers:
         return checkpoint
-    files = StoredFiles(checkpoint, shapes)
+    files = StoredFiles(replace(checkpoint, homes=checkpoint.unchunked), shapes)
     if stacked := with_stacks(files, lambda apart: described(apart, shapes)):
         return replace(checkpoint, manifest=stacked)
     found = _read(files)

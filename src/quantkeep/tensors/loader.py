@@ -121,8 +121,9 @@ class TensorLoader:
     def _assembled(self, name: str, record: Chunked, device: torch.device) -> torch.Tensor:
         chunks = self.checkpoint.chunks[name]
         whole = torch.empty(record.shape, dtype=_plain_dtype(record.dtype), device=device)
-        for key, offsets, shape in [] if whole.is_meta else chunks:
-            window(as_integers(whole), offsets, shape).copy_(as_integers(self.stored(key)))
+        for chunk in [] if whole.is_meta else chunks:
+            place = window(as_integers(whole), chunk.offsets, chunk.shape)
+            place.copy_(as_integers(self.stored(chunk.key)))
         return whole
 
     def provide(self, tensors: Mapping[str, torch.Tensor]) -> None:
