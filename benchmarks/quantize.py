@@ -82,12 +82,30 @@ def compare(scheme, peer, floats, batch, expected):
     }
     times = medians(contenders, 3, lambda name: fresh.update({name: copy.deepcopy(floats)}))
     report(f"{scheme}, quantizing", times)
-    runnable(made["peer"])
-    ours, theirs = ((made[name](batch).logits.float() - expected).norm() for name in contenders)
-    print(f"{scheme}, logit error: {ours / expected.norm():.4f}, {ours / theirs:.3f}x the peer's")
-    for length in (1, 128) if scheme not in ("nf4", "mxfp4") else ():
-        forwards = {name: partial(model, batch[:1, :length]) for name, model in made.items()}
-        report(f"{scheme}, forward of {length} tokens", medians(forwards, 5))
+    if expected is not None:
+        runnable(made["peer"])
+        ours, theirs = ((made[x](batch).logits.float() - expected).norm() for x in contenders)
+        print(f"{scheme}, logit error: {ours / expected.norm():.4f}, {ours / theirs:.3f}x the peer's")
+    if scheme not in ("nf4", "mxfp4"):
+        forwards(scheme, made, batch)
+    if scheme.startswith("int"):
+        qk.use_packed_kernels(made["quantkeep"])
+        forwards(f"{scheme} on packed kernels", made, batch)
+
+
+def forwards(label, models, batch):
+    for length, rounds in ((1, 15), (128, 3)):
+        runs = {name: partial(model, batch[:1, :length]) for name, model in models.items()}
+        report(f"{label}, forward of {length} tokens", medians(runs, rounds))
+
+
+def widened(model, scale):
+    """The same architecture with random weights, and about ``scale`` times as many in each layer."""
+    config, factor = copy.deepcopy(model.config), round(scale**0.5)
+    for name in ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"):
+        setattr(config, name, getattr(config, name) * factor)
+    config.num_hidden_layers = config.num_hidden_layers * scale // factor**2
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype).eval()
 
 
 def file_cost(source, destination):
@@ -95,14 +113,16 @@ def file_cost(source, destination):
 
 
 @torch.no_grad()
-def main(root):
+def main(root, scale=1):
     floats, batch = transformers.AutoModelForCausalLM.from_pretrained(NAME), tokens()
-    expected = copy.deepcopy(floats).float()(batch).logits
+    if scale == 1:
+        expected = copy.deepcopy(floats).float()(batch).logits
+    else:
+        floats, expected = widened(floats, scale), None
     for scheme, peer in PEERS.items():
         compare(scheme, peer, floats, batch, expected)
     print("int4 beside torchao's integer zero points, in place of its int4 kernel:")
     compare("int4", partial(with_torchao, INTX), floats, batch, expected)
-    for gigabytes in (0.3, 3):
-        qk.save(large(gigabytes), root / "float", durable=False)
-        used = in_new_process(file_cost, str(root / "float"), str(root / "packed"))
-        print(f"quantizing {gigabytes} GB from file to file: {used}")
+    qk.save(large(0.3 * scale), root / "float", durable=False)
+    used = in_new_process(file_cost, str(root / "float"), str(root / "packed"))
+    print(f"quantizing {0.3 * scale:g} GB from file to file: {used}")

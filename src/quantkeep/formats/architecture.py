@@ -6,6 +6,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from quantkeep.errors import LibraryError
@@ -66,7 +67,7 @@ class Architecture:
     modules: Mapping[str, str] | None = field(default_factory=dict)
     """Transformers' path for each layer that it renames, or ``None`` if that is not known."""
 
-    @property
+    @cached_property
     def layers(self) -> frozenset[str]:
         """All that could be quantized."""
         return self.linears | self.convolutions | self.stacks | self.transposed

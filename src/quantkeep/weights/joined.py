@@ -125,8 +125,12 @@ def _fields(member: Encoded) -> dict[str, Any]:
 
 
 def _starts(encoded: Encoded) -> list[int]:
-    counts = (math.prod(member["shape"][:-1]) for member in encoded.attributes["members"])
-    return list(itertools.accumulate(counts, initial=0))
+    """Each expert of a stack asks in turn, so the answer stays with the stack."""
+    if "starts" not in encoded.derived:
+        counts = (math.prod(member["shape"][:-1]) for member in encoded.attributes["members"])
+        encoded.derived["starts"] = list(itertools.accumulate(counts, initial=0))
+    starts: list[int] = encoded.derived["starts"]
+    return starts
 
 
 def _member(encoded: Encoded, at: int) -> Encoded:

@@ -1,5 +1,6 @@
 """Quantizing from one checkpoint to another, without ever holding a model."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -34,6 +35,10 @@ class Job(NamedTuple):
     inputs: Activation | None = None
 
 
+_HELD_VALUES = 1 << 21
+"""A layer up to this size is rounded once for all its parts."""
+_Parts = dict[str, torch.Tensor]
+_Held = Callable[[Callable[[], Iterator[_Parts]]], list[_Parts]]
 _Overall = Callable[[], torch.Tensor | None]
 """Gives the magnitude that sets NVFP4's global scale."""
 _Pack = Callable[[Weight, bool, _Overall], QuantizedTensor]
@@ -43,7 +48,8 @@ _Pack = Callable[[Weight, bool, _Overall], QuantizedTensor]
 def plan(source: Source, job: Job) -> Plan:
     """Plan a state dict of ``QuantizedTensor``, whose parts are made as they are written."""
     source, deferred = _floats(source), Deferred()
-    packed = _packed(source, job, partial(_deferred, job.scheme, source, deferred))
+    held: _Held = lru_cache(maxsize=1)(lambda runs: list(runs()))
+    packed = _packed(source, job, partial(_deferred, job.scheme, source, deferred, held))
     plain, state = dict[object, torch.Tensor](), {}
     for key, weight in source.weights.items():
         if key not in packed and weight.identity not in plain:
@@ -61,7 +67,7 @@ def plan(source: Source, job: Job) -> Plan:
 
 def rounded(source: Source, job: Job) -> Source:
     """Give another writer the weights that ``plan`` would write, holding one layer at a time."""
-    source, deferred = _floats(source), Deferred()
+    source = _floats(source)
     makers: dict[int, tuple[Callable[[], QuantizedTensor], int]] = {}
 
     def pack(weight: Weight, transposed: bool, overall: _Overall) -> QuantizedTensor:
@@ -70,7 +76,7 @@ def rounded(source: Source, job: Job) -> Source:
                 materialize(weight), job.scheme, transposed, weight.key, None, overall()
             )
 
-        blank = _deferred(job.scheme, source, deferred, weight, transposed, overall)
+        blank = _blank(job.scheme, weight, transposed)
         makers.update({id(part): (make, at) for at, part in enumerate(parts_of(blank))})
         return blank
 
@@ -154,6 +160,7 @@ def _deferred(
     scheme: Scheme,
     source: Source,
     deferred: Deferred,
+    held: _Held,
     weight: Weight,
     transposed: bool,
     overall: _Overall,
@@ -165,18 +172,39 @@ def _deferred(
         yield from (packing.as_rows(run, transposed) for run in runs)
         source.release()
 
-    def read(role: str) -> Iterator[memoryview]:
-        for parts in packing.packed_runs(scheme, rows(), weight.key, overall(), role == "codes"):
-            yield from bytes_of(parts[role])
-            if role == "divisor":
-                return
+    def runs(with_codes: bool = True) -> Iterator[_Parts]:
+        return packing.packed_runs(scheme, rows(), weight.key, overall(), with_codes)
 
-    like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+    def read(role: str) -> Iterator[memoryview]:
+        if role == "divisor":
+            yield from bytes_of(next(runs(False))[role])
+            return
+        is_small = math.prod(weight.shape) <= _HELD_VALUES
+        for parts in held(runs) if is_small else runs(role == "codes"):
+            yield from bytes_of(parts[role])
+
+    blank = _blank(scheme, weight, transposed)
+    parts = zip(recipe_of(blank)[0].roles, parts_of(blank), strict=True)
+    deferred.readers.update({id(part): partial(read, role) for role, part in parts})
+    return blank
+
+
+def _blank(scheme: Scheme, weight: Weight, transposed: bool) -> QuantizedTensor:
+    text, parts = _form(scheme, weight.shape, weight.dtype, transposed)
+    return QuantizedTensor([torch.empty(x, dtype=dtype, device="meta") for x, dtype in parts], text)
+
+
+@lru_cache(maxsize=256)
+def _form(
+    scheme: Scheme, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool
+) -> tuple[str, list[tuple[torch.Size, torch.dtype]]]:
+    """Round one row to learn the recipe, and the shape and dtype of each part."""
+    like = torch.empty(shape, dtype=dtype, device="meta")
     count, columns = packing.as_rows(like, transposed).shape
-    sample = next(packing.packed_runs(scheme, [torch.zeros(1, columns, dtype=like.dtype)], ""))
+    sample = next(packing.packed_runs(scheme, [torch.zeros(1, columns, dtype=dtype)], ""))
     parts = {
         role: like.new_empty((1,) if role == "divisor" else (count, row.shape[1]), dtype=row.dtype)
         for role, row in sample.items()
     }
-    deferred.readers.update({id(part): partial(read, role) for role, part in parts.items()})
-    return packing.wrap(parts, like, scheme, transposed)
+    text = recipe_of(packing.wrap(parts, like, scheme, transposed))[0].text
+    return text, [(part.shape, part.dtype) for part in parts.values()]

@@ -11,7 +11,7 @@ import operator
 import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -34,6 +34,11 @@ class Encoded:
     attributes: Mapping[str, Any]
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @cached_property
+    def derived(self) -> dict[str, Any]:
+        """For what a decoder works out from the attributes, and needs again."""
+        return {}
 
     def part(
         self, role: str, size: int | Sequence[int] | None = None, *dtypes: torch.dtype
