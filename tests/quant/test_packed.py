@@ -40,6 +40,9 @@ OPERATIONS = {
     "chunks": lambda w: torch.cat(w.chunk(5, 1), 1),
     "reshape": lambda w: w.T.reshape(-1, 6) + 0,
     "copy": lambda w: torch.empty(24, 128).copy_(w),
+    "copy with a cast": lambda w: torch.empty(24, 128, dtype=torch.bfloat16).copy_(w),
+    "copy with strides": lambda w: torch.empty(128, 24).T.copy_(w).contiguous(),
+    "copy to many": lambda w: torch.empty(2, 24, 128).copy_(w),
     "integers": lambda w: (w * 100).to(torch.int8) + w.to(torch.int8),
     "list": lambda w: torch.tensor(w.tolist()),
 }

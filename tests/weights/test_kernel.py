@@ -42,7 +42,7 @@ def decoded(affine, dtype, width):
 @given(
     packing=st.sampled_from(PACKINGS),
     shape=st.tuples(st.integers(1, 5), st.integers(1, 100)),
-    block=st.tuples(st.integers(1, 3), st.sampled_from([1, 7, 16, 33, 64, 1000])),
+    block=st.tuples(st.integers(1, 3), st.sampled_from([1, 7, 16, 32, 33, 64, 1000])),
     dtypes=st.tuples(st.sampled_from(DTYPES), st.sampled_from(DTYPES)),
     steps=st.tuples(st.booleans(), st.booleans(), st.booleans(), st.booleans()),
     exponent=st.sampled_from([-40, -7, -5, -2, 0, 3, 36]),
@@ -66,6 +66,24 @@ def test_all_ways_agree(packing, shape, block, dtypes, steps, exponent, seed):
     expected = decoded(affine, dtypes[1], 0)
     for width in WIDTHS:
         assert torch.equal(decoded(affine, dtypes[1], width), expected), width
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("wide", [16, 32, 64, 128])
+@pytest.mark.parametrize("compute", DTYPES)
+def test_whole_blocks_with_scales_that_repeat_collide_or_are_no_numbers(packing, wide, compute):
+    """The kernel has loops of their own for these, and remembers levels by a scale's high bits."""
+    torch.manual_seed(0)
+    codes = Codes(torch.randint(256, (24, 1024), dtype=torch.uint8), **packing)
+    near = torch.tensor([1, 1.001, 256, 2**-8, -1, 0, -0.0, 1e-40, 3e38, torch.inf, torch.nan])
+    choices = torch.cat([near, torch.randn(40)])
+    scale, zero = choices[torch.randint(len(choices), (2, 24, codes.shape[1] // wide))]
+    for grids in ({}, {"zero": zero}, {"zero": torch.randint_like(zero, -8, 8).char()}):
+        affine = Affine(codes, (1, wide), scale, compute, **grids)
+        for dtype in DTYPES:
+            expected = decoded(affine, dtype, 0)
+            for width in WIDTHS:
+                assert torch.equal(decoded(affine, dtype, width), expected), (dtype, width)
 
 
 def test_a_grid_that_is_too_small_never_reaches_the_kernel():

@@ -16,6 +16,7 @@ from quantkeep.container.reader import Checkpoint
 from quantkeep.container.references import Dependencies
 from quantkeep.container.writer import BATCH_BYTES
 from quantkeep.errors import ModelMismatchError
+from quantkeep.quant import products
 from quantkeep.tensors.loader import TensorLoader
 from quantkeep.tensors.memory import as_integers, dtype_name
 from quantkeep.tensors.pieces import Piece, window
@@ -87,6 +88,7 @@ class Filler:
                 "device='meta' and followed by to_empty and a second load",
             )
         inner = self._registry.tensor_type(live.type).take_apart(piece.local)[0]
+        products.forget(inner.values())
         return ((saved.parts[role], saver.pieces[id(part)]) for role, part in inner.items())
 
     def _overlapping(

@@ -85,10 +85,11 @@ class QuantizedTensor(torch.Tensor):
         flags = isinstance(self, nn.Parameter), self.requires_grad
         # Plain pickle cannot bring back a tensor of 8-bit floats.
         parts = [(p.view(torch.uint8) if p.itemsize == 1 else p, p.dtype) for p in parts_of(self)]
-        return _rebuild, (parts, self._text, self._window, *flags)
+        return _rebuild, (parts, recipe_of(self)[0].text, self._window, *flags)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return _rebuild(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
+        parts, _, *rest = copy.deepcopy(self.__reduce_ex__(None)[1], memo)
+        return _rebuild(parts, self._text, *rest)
 
     def fsdp_pre_all_gather(
         self, mesh: Any, whole: torch.Size, strides: object, module: object, policy: Any

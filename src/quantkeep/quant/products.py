@@ -19,6 +19,9 @@ from quantkeep.weights.weight import blame, describe
 
 _FEW_TOKENS = 12
 """The kernels unpack the weight again for every four tokens. Past this, once is cheaper."""
+_FEW_TO_WIDEN = 32
+"""The same, where the values must also be widened to float32."""
+_WIDENED_VALUES = 1 << 21
 _GROUPS = (256, 128, 64, 32)
 _LANES = 16
 """The int8 kernel reads whole vectors of inputs, and the int4 kernel writes such of outputs."""
@@ -73,11 +76,11 @@ def _product(
     inputs: torch.Tensor, parts: list[torch.Tensor], text: str, turned: bool
 ) -> torch.Tensor:
     tokens, dtype = inputs.shape[0], inputs.dtype
-    pays = tokens <= _FEW_TOKENS or (dtype == torch.bfloat16 and not _has_dense_bfloat16())
+    pays = tokens <= _FEW_TOKENS or (tokens <= _FEW_TO_WIDEN and _is_emulated(dtype))
     found = operands_of(parts, text) if tokens and pays else None
     if found is None or found.transposed == turned:
         values = decode(parts, text)
-        return inputs.mm(values.T if turned else values)
+        return _dense(inputs, values.T if turned else values)
     codes, grids, group, _, order = found
     rows = inputs if order is None else inputs.index_select(1, order)
     if dtype != torch.bfloat16 or not rows.is_contiguous() or rows.data_ptr() % _ALIGNMENT:
@@ -90,10 +93,20 @@ def _product(
     return result if dtype == torch.bfloat16 else result.to(dtype)
 
 
+def _dense(inputs: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    if not (values.is_cpu and _is_emulated(inputs.dtype)):
+        return inputs.mm(values)
+    wide, bands = inputs.float(), values.split(max(1, _WIDENED_VALUES // len(values)), 1)
+    return torch.cat([wide.mm(band.float()).to(inputs.dtype) for band in bands], 1)
+
+
 @cache
-def _has_dense_bfloat16() -> bool:
-    """Without oneDNN's, a plain product in bfloat16 is slower than the kernels at any size."""
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def _is_emulated(dtype: torch.dtype) -> bool:
+    """Without oneDNN's, a product of 16-bit floats takes eight times as long as one in float32."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    if name is None or not torch.backends.mkldnn.is_available():
+        return name is not None
+    return not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
 def _prepare(parts: Sequence[torch.Tensor], text: str) -> _Operands | None:
