@@ -2,17 +2,22 @@
 
 import copy
 import io
+import pickle
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
+from quantkeep.distributed import StorageReader
 from tests.formats.gptq_support import FIXTURES
+from tests.quant.test_packed import OPERATIONS
 from tests.support import digest
 from tests.support.architectures import LLAMA
 
@@ -48,7 +53,7 @@ def in_float64(model, inputs):
     return inputs.double() @ model[0].weight.dequantize().double().T + model[0].bias.double()
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("scheme", "group_size"), [("int8", None), *(("int4", size) for size in (32, 64, 96, -1))]
@@ -102,13 +107,16 @@ def test_a_layer_that_no_kernel_takes_stays_as_it_is(scheme, shape, group_size):
     assert not kernels
 
 
-@pytest.mark.parametrize("name", ["awq/llama", "gptq/llama", "gptq/ordered_v1", "gptq/gpt2"])
+@pytest.mark.parametrize(
+    ("name", "left"), [("awq/llama", 0), ("gptq/llama", 0), ("gptq/gpt2", 0), ("gptq/ordered_v1", 1)]
+)
 @torch.no_grad()
-def test_portable_loads_switch(name):
+def test_portable_loads_switch(name, left):
+    """The last has activation order, and layers of 2, 3, 4 and 8 bits, all in groups."""
     model, inputs = qk.load(FIXTURES / name, portable=True), torch.arange(3, 9)[None]
     expected = model(inputs).logits
     output, kernels = run(qk.use_packed_kernels(model), inputs)
-    assert len(kernels) == sum(isinstance(x, qk.QuantizedTensor) for x in model.parameters())
+    assert len(kernels) + left == sum(isinstance(x, qk.QuantizedTensor) for x in model.parameters())
     assert_near(output.logits, expected, 2**-6)
 
 
@@ -139,13 +147,13 @@ def test_every_file_is_written_as_before(scheme):
 
 
 @pytest.mark.parametrize("scheme", KERNELS)
-@pytest.mark.parametrize("how", ["load_state_dict", "into"])
+@pytest.mark.parametrize("how", ["load_state_dict", "dcp"])
 def test_new_codes_reach_the_kernel(scheme, how):
     model, other, inputs = switched(scheme), switched(scheme, seed=1), torch.randn(1, 256).bfloat16()
     assert not torch.equal(model(inputs), other(inputs))
     qk.save(other.state_dict(), "other")
-    if how == "into":
-        qk.load_state_dict("other", into=model.state_dict())
+    if how == "dcp":
+        dcp.load(model.state_dict(), storage_reader=StorageReader("other"), no_dist=True)
     else:
         model.load_state_dict(qk.load_state_dict("other"))
     assert torch.equal(model(inputs), other(inputs))
@@ -175,12 +183,35 @@ def test_gradients_reach_the_inputs_and_the_bias(compiled, tokens):
         assert_near(found, expected, 2**-6)
 
 
+@torch.no_grad()
 def test_autocast_chooses_the_dtype():
     model, inputs = switched("int4", torch.float32), torch.randn(2, 256)
     with torch.autocast("cpu"):
         output = model(inputs)
     assert output.dtype == torch.bfloat16
     assert_near(output, in_float64(model, inputs))
+
+
+@pytest.mark.parametrize("name", sorted(OPERATIONS.keys() - {"linear"}))
+def test_other_operations_see_the_float_values(name):
+    weight = switched("int8", torch.float32, shape=(128, 24))[0].weight
+    assert digest(OPERATIONS[name](weight)) == digest(OPERATIONS[name](weight.dequantize()))
+
+
+@pytest.mark.parametrize("how", ["compile", "trace", "pickle", "lora"])
+@torch.no_grad()
+def test_a_switched_model_goes_where_a_packed_one_does(how):
+    model, inputs = switched("int4"), torch.randn(2, 256).bfloat16()
+    expected = in_float64(model, inputs)
+    model = {
+        "compile": lambda: torch.compile(model, backend="aot_eager", fullgraph=True),
+        "trace": lambda: torch.jit.trace(model, torch.ones_like(inputs)),
+        "pickle": lambda: pickle.loads(pickle.dumps(model)),
+        "lora": lambda: peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])),
+    }[how]()
+    output, kernels = run(model, inputs)
+    assert kernels == ([] if how == "pickle" else ["int4"])
+    assert_near(output, expected)
 
 
 def test_misuse_is_refused():

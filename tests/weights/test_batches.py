@@ -58,15 +58,27 @@ def awq_folder(count, columns=64, change=lambda at, layer: None):
 
 
 @pytest.mark.filterwarnings("ignore::quantkeep.QuantkeepWarning")
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("awq/llama", "awq/symmetric", "awq/auto_round", "gptq/llama", "gptq/mixed"),
-        *("gptq/auto_round_v1", "gptq/auto_round_v2", "gptq/ordered_v1", "gptq/ordered_v2"),
-    ],
-)
+@pytest.mark.parametrize("name", ["awq/llama", "awq/symmetric", "awq/auto_round", "gptq/llama"])
 def test_other_tools_files(name):
-    assert assert_as_one_by_one(FIXTURES / name) or "ordered" in name
+    assert assert_as_one_by_one(FIXTURES / name)
+
+
+@pytest.mark.filterwarnings("ignore::quantkeep.QuantkeepWarning")
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_each_width_of_gptq(bits, version, ordered):
+    torch.manual_seed(0)
+    tensors, groups = {}, torch.arange(64, dtype=torch.int32) // 32
+    for at in range(4):
+        layer = {"qweight": words(2 * bits, 32), "qzeros": words(2, bits)}
+        layer["scales"] = torch.rand(2, 32).half()
+        layer["g_idx"] = groups[torch.randperm(64)] if ordered else groups
+        tensors |= {f"model.layers.{at}.mlp.up_proj.{role}": x for role, x in layer.items()}
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": 32, "sym": False}
+    settings |= {"checkpoint_format": version, "desc_act": ordered}
+    folder = write_folder(tensors, {"dtype": "float16", "quantization_config": settings})
+    assert assert_as_one_by_one(folder) == (0 if ordered else 4)
 
 
 @pytest.mark.parametrize("columns", [32, 64])

@@ -12,7 +12,7 @@ from quantkeep.errors import ModelMismatchError
 from quantkeep.formats.activation import OTHER, Activation, input_attributes
 from quantkeep.quant import fake
 from quantkeep.quant.fake import FakeQuantized
-from quantkeep.quant.packed import QuantizedTensor, parts_of, recipe_of
+from quantkeep.quant.packed import QuantizedTensor, SwitchedTensor, parts_of, recipe_of
 from quantkeep.quant.packing import label
 from quantkeep.quant.quantizer import (
     SETTINGS,
@@ -167,13 +167,16 @@ def _capture_input(module: nn.Module) -> Claim | None:
 ADAPTER = Adapter(
     "quantkeep",
     [
-        TensorType(
-            TENSOR_TAG,
-            QuantizedTensor,
-            describe=_describe,
-            flatten=_flatten,
-            unflatten=_unflatten,
-            cut=_cut,
+        *(
+            TensorType(
+                TENSOR_TAG,
+                cls,
+                describe=_describe,
+                flatten=_flatten,
+                unflatten=_unflatten,
+                cut=_cut,
+            )
+            for cls in (SwitchedTensor, QuantizedTensor)
         ),
         ModuleType(
             "quantkeep.quantizer",

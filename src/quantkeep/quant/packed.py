@@ -48,8 +48,9 @@ class QuantizedTensor(torch.Tensor):
     ) -> "QuantizedTensor":
         parsed = parse(recipe)
         shape, strides, offset = window or (parsed.shape, None, None)
-        self = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=DTYPE_BY_NAME[parsed.dtype], device=parts[0].device
+        kind = SwitchedTensor if parsed.kernels and not window else QuantizedTensor
+        self: QuantizedTensor = torch.Tensor._make_wrapper_subclass(
+            kind, shape, strides, offset, dtype=DTYPE_BY_NAME[parsed.dtype], device=parts[0].device
         )
         # Torch finds inner tensors by attribute. Roles come from files, so they name none.
         vars(self).update(zip(_names(recipe), parts, strict=True))
@@ -140,8 +141,30 @@ class QuantizedTensor(torch.Tensor):
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             return _view(func, *args, **kwargs)
-        args = [_values(arg) if isinstance(arg, cls | list | tuple) else arg for arg in args]
-        return func(*args, **{key: _values(value) for key, value in kwargs.items()})
+        return func(*map(_values, args), **{key: _values(value) for key, value in kwargs.items()})
+
+
+class SwitchedTensor(QuantizedTensor):
+    """A weight after ``use_packed_kernels``.
+
+    Autograd splits ``linear`` into two operations, which for one token take as long as the product.
+    Meeting the call before that slows every other use of a tensor, so only these do it.
+    """
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if (
+                func is nn.functional.linear
+                and not kwargs
+                and is_ordinary(args[0])
+                and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+                and (result := _by_kernel(aten.linear.default, *args)) is not None
+            ):
+                return result
+            return func(*args, **(kwargs or {}))
 
 
 def _rebuild(
@@ -179,7 +202,7 @@ def use_kernels(tensor: QuantizedTensor) -> None:
     """Switch a weight to torch's packed products, in place, if one of them takes it."""
     text = parse(tensor._text).with_kernels(True).text
     if not tensor._window and products.operands_of(parts_of(tensor), text):
-        tensor._text = text
+        tensor._text, tensor.__class__ = text, SwitchedTensor
 
 
 def _by_kernel(func: Any, *args: Any) -> torch.Tensor | None:
