@@ -28,7 +28,10 @@ INSTRUCTIONS = {16: "AVX-512", 8: "AVX2", 1: "plain C", 0: "torch"}
 
 
 def layer(rows):
-    return nn.Sequential(nn.Linear(COLUMNS, rows, bias=False, dtype=torch.bfloat16))
+    """Drawing every row would take longer than all that is timed."""
+    made = nn.Linear(COLUMNS, 256, bias=False, dtype=torch.bfloat16)
+    made.weight.data, made.out_features = made.weight.data.repeat(rows // 256, 1), rows
+    return nn.Sequential(made)
 
 
 # Each of these returns a quantized layer and its library's own way to dequantize it.
@@ -41,12 +44,14 @@ def with_torchao(config, rows=ROWS):
 
 
 def with_bitsandbytes(rows):
-    model = nn.Sequential(bnb.nn.LinearNF4(COLUMNS, rows, bias=False, compress_statistics=False))
-    model[0].weight = bnb.nn.Params4bit(
-        layer(rows)[0].weight.data, False, quant_type="nf4", compress_statistics=False
+    codes, state = bnb.functional.quantize_4bit(layer(256)[0].weight.data, quant_type="nf4")
+    codes, state.absmax = codes.repeat(rows // 256, 1), state.absmax.repeat(rows // 256)
+    state.shape = torch.Size([rows, COLUMNS])
+    made = bnb.nn.LinearNF4(COLUMNS, rows, bias=False, compress_statistics=False, device="meta")
+    made.weight = bnb.nn.Params4bit.from_prequantized(
+        codes, state.as_dict(packed=True), device="cpu", module=made
     )
-    weight = model.to("cpu")[0].weight
-    return model, lambda: bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+    return nn.Sequential(made), lambda: bnb.functional.dequantize_4bit(codes, state)
 
 
 def with_quanto(rows):
@@ -94,7 +99,7 @@ def export(root, count):
         "by hand": by_hand,
     }
     label = f"export of {count * ROWS * COLUMNS * 2 / 1e6:,.0f} MB"
-    report(label, medians(contenders, 5, lambda name: make_room(root / name)))
+    report(label, medians(contenders, 3, lambda name: make_room(root / name)))
     used = in_new_process(export_cost, str(root / "source"), str(root / "export"))
     print(f"{label}, from file to file: {used}")
 
@@ -112,29 +117,28 @@ def into_used_memory(name, model, target, source):
     contenders = {
         "quantkeep": lambda: fill(target, weight),
         "memcpy": lambda: memcpy(target, source),
-        "Tensor.copy_": lambda: target.copy_(source),
     }
     for width in {kernel.WIDTH: None, min(kernel.WIDTH, 8): None}:
         with mock.patch.object(kernel, "WIDTH", width):
             report(f"{name}, into used memory, {INSTRUCTIONS[width]}", medians(contenders))
 
 
-def weights(rows):
+def weights(rows, names):
     source, target = torch.ones(2, rows, COLUMNS, dtype=torch.bfloat16)
-    for name, prepare in WEIGHTS.items():
-        model, theirs = prepare(rows)
+    for name in names:
+        model, theirs = WEIGHTS[name](rows)
         state = qk.dequantized_state_dict(model)
         assert torch.equal(state["0.weight"], theirs())
         contenders = {"quantkeep": lambda state=state: state["0.weight"], "library": theirs}
         report(f"{name}, {rows:,} rows, into new memory", medians(contenders, 5))
         into_used_memory(f"{name}, {rows:,} rows", model, target, source)
-    floats = layer(rows)[0].weight
     for scheme in SCHEMES:
-        (model := layer(1))[0].weight = floats
-        into_used_memory(f"{scheme}, {rows:,} rows", qk.quantize(model, scheme), target, source)
+        model = qk.quantize(layer(rows), scheme)
+        into_used_memory(f"{scheme}, {rows:,} rows", model, target, source)
 
 
 @torch.no_grad()
 def main(root: Path, scale=1):
-    weights(ROWS * scale)
+    # At ten times the size, the other libraries would take minutes.
+    weights(ROWS * scale, WEIGHTS if scale == 1 else ["bitsandbytes NF4"])
     export(root, scale)

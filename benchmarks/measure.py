@@ -15,11 +15,11 @@ from pathlib import Path
 MIB = 1 << 20
 
 
-def medians(contenders, rounds=7, before=lambda name: None):
+def medians(contenders, rounds=7, before=lambda name: None, warm_up=True):
     """Time the contenders in turn, starting each round with another, after one warm-up round."""
     names = list(contenders)
     times = {name: [] for name in names}
-    for number in range(rounds + 1):
+    for number in range(rounds + warm_up):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             before(name)
             gc.collect()
@@ -27,7 +27,7 @@ def medians(contenders, rounds=7, before=lambda name: None):
             result = contenders[name]()
             times[name].append(time.perf_counter() - start)
             del result
-    return {name: statistics.median(found[1:]) for name, found in times.items()}
+    return {name: statistics.median(found[warm_up:]) for name, found in times.items()}
 
 
 def report(title, times):

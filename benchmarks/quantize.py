@@ -1,6 +1,7 @@
 """The built-in quantizer on SmolLM2-135M, beside torchao and bitsandbytes."""
 
 import copy
+import re
 from functools import partial
 
 import bitsandbytes as bnb
@@ -11,13 +12,16 @@ from torchao import quantization as q
 from torchao.prototype.mx_formats import NVFP4WeightOnlyConfig
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+from transformers.initialization import no_init_weights
 
 import quantkeep as qk
 from benchmarks.files import large
 from benchmarks.measure import cost, in_new_process, medians, report
 from quantkeep.api.converting import quantize_checkpoint
+from quantkeep.weights.schemes import SCHEMES
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = ("quantkeep", "peer")
 
 
 def body(model):
@@ -43,22 +47,31 @@ def with_nf4(model):
     return model
 
 
-def runnable(model):
-    for layer in body(model):
-        if hasattr(layer, "unpack"):
-            layer.weight.data = layer.unpack().bfloat16()
-    return model
+def values_of(layer):
+    if hasattr(layer, "unpack"):
+        return layer.unpack()
+    if type(layer.weight).__name__ == "Int4OpaqueTensor":  # It can only multiply.
+        return layer(torch.eye(layer.in_features, dtype=torch.bfloat16)).T
+    return layer.weight.dequantize()
 
 
+def logits(model, wide, batch):
+    """Run a model's weights in float32, so that the error is theirs alone."""
+    for layer, twin in zip(body(model), body(wide), strict=True):
+        twin.weight.copy_(values_of(layer).bfloat16())
+    return wide(batch).logits
+
+
+INTX = q.IntxWeightOnlyConfig(torch.int4, q.PerGroup(64), q.MappingType.ASYMMETRIC)
 PEERS = {
     "int8": partial(with_torchao, q.Int8WeightOnlyConfig()),
     "int4": partial(with_torchao, PrototypeInt4WeightOnlyConfig(group_size=64)),
+    "int4, beside integer zero points": partial(with_torchao, INTX),
     "fp8": partial(with_torchao, q.Float8WeightOnlyConfig()),
     "nf4": with_nf4,
     "mxfp4": with_mxfp4,
     "nvfp4": partial(with_torchao, NVFP4WeightOnlyConfig()),
 }
-INTX = q.IntxWeightOnlyConfig(torch.int4, q.PerGroup(64), q.MappingType.ASYMMETRIC)
 
 
 def tokens():
@@ -70,8 +83,12 @@ def tokens():
     return ids[0, :2048].view(8, 256)
 
 
-def compare(scheme, peer, floats, batch, expected):
+def quantized(label, scheme, peer, floats, rounds):
     made, fresh = {}, {}
+
+    def prepare(name):
+        made.pop(name, None)
+        fresh[name] = copy.deepcopy(floats)
 
     def run(name, function):
         made[name] = function(fresh.pop(name))
@@ -80,32 +97,55 @@ def compare(scheme, peer, floats, batch, expected):
         "quantkeep": partial(run, "quantkeep", lambda model: qk.quantize(model, scheme)),
         "peer": partial(run, "peer", peer),
     }
-    times = medians(contenders, 3, lambda name: fresh.update({name: copy.deepcopy(floats)}))
-    report(f"{scheme}, quantizing", times)
-    if expected is not None:
-        runnable(made["peer"])
-        ours, theirs = ((made[x](batch).logits.float() - expected).norm() for x in contenders)
-        print(f"{scheme}, logit error: {ours / expected.norm():.4f}, {ours / theirs:.3f}x the peer's")
-    if scheme not in ("nf4", "mxfp4"):
-        forwards(scheme, made, batch)
-    if scheme.startswith("int"):
-        qk.use_packed_kernels(made["quantkeep"])
-        forwards(f"{scheme} on packed kernels", made, batch)
+    report(f"{label}, quantizing", medians(contenders, rounds, prepare, warm_up=rounds > 1))
+    return made
 
 
-def forwards(label, models, batch):
-    for length, rounds in ((1, 15), (128, 3)):
+def forwards(label, models, batch, rounds):
+    for length, count in ((1, 15), (128, rounds)):
         runs = {name: partial(model, batch[:1, :length]) for name, model in models.items()}
-        report(f"{label}, forward of {length} tokens", medians(runs, rounds))
+        times = medians(runs, count, warm_up=length == 1)
+        report(f"{label}, forward of {length} tokens", times)
+
+
+def at_usual_size(floats, batch):
+    expected = (wide := copy.deepcopy(floats).float())(batch).logits
+    for label, peer in PEERS.items():
+        scheme = label.partition(",")[0]
+        made = quantized(label, scheme, peer, floats, 3)
+        ours, theirs = ((logits(made[x], wide, batch) - expected).norm() for x in NAMES)
+        error = ours / expected.norm()
+        print(f"{label}, logit error: {error:.4f}, {ours / theirs:.3f}x the peer's")
+        if scheme.startswith("int"):
+            made["unswitched"] = copy.deepcopy(made["quantkeep"])
+            qk.use_packed_kernels(made["quantkeep"])
+        if scheme not in ("nf4", "mxfp4"):
+            forwards(label, made, batch, 3)
+
+
+def at_larger_size(floats, batch):
+    for scheme in SCHEMES:
+        made = quantized(scheme, scheme, PEERS[scheme], floats, 1)
+        if scheme.startswith("int"):
+            qk.use_packed_kernels(made["quantkeep"])
+            forwards(scheme, made, batch, 1)
+        del made
 
 
 def widened(model, scale):
-    """The same architecture with random weights, and about ``scale`` times as many in each layer."""
-    config, factor = copy.deepcopy(model.config), round(scale**0.5)
+    """The same architecture with ``scale`` times the linear weights, which are tiles of its own."""
+    config, factor = copy.deepcopy(model.config), int(scale**0.5)
     for name in ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"):
         setattr(config, name, getattr(config, name) * factor)
     config.num_hidden_layers = config.num_hidden_layers * scale // factor**2
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype).eval()
+    with no_init_weights():
+        larger = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype)
+    larger.tie_weights()
+    for key, weight in larger.named_parameters():
+        tile = model.get_parameter(re.sub(r"\d+", lambda at: str(int(at[0]) % 30), key))
+        repeats = [size // own for size, own in zip(weight.shape, tile.shape, strict=True)]
+        weight.copy_(tile.repeat(repeats))
+    return larger.eval()
 
 
 def file_cost(source, destination):
@@ -116,13 +156,9 @@ def file_cost(source, destination):
 def main(root, scale=1):
     floats, batch = transformers.AutoModelForCausalLM.from_pretrained(NAME), tokens()
     if scale == 1:
-        expected = copy.deepcopy(floats).float()(batch).logits
+        at_usual_size(floats, batch)
     else:
-        floats, expected = widened(floats, scale), None
-    for scheme, peer in PEERS.items():
-        compare(scheme, peer, floats, batch, expected)
-    print("int4 beside torchao's integer zero points, in place of its int4 kernel:")
-    compare("int4", partial(with_torchao, INTX), floats, batch, expected)
+        at_larger_size(widened(floats, scale), batch)
     qk.save(large(0.3 * scale), root / "float", durable=False)
     used = in_new_process(file_cost, str(root / "float"), str(root / "packed"))
     print(f"quantizing {0.3 * scale:g} GB from file to file: {used}")

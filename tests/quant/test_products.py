@@ -108,7 +108,8 @@ def test_a_layer_that_no_kernel_takes_stays_as_it_is(scheme, shape, group_size):
 
 
 @pytest.mark.parametrize(
-    ("name", "left"), [("awq/llama", 0), ("gptq/llama", 0), ("gptq/gpt2", 0), ("gptq/ordered_v1", 1)]
+    ("name", "left"),
+    [("awq/llama", 0), ("gptq/llama", 0), ("gptq/gpt2", 0), ("gptq/ordered_v1", 1)],
 )
 @torch.no_grad()
 def test_portable_loads_switch(name, left):
@@ -149,7 +150,11 @@ def test_every_file_is_written_as_before(scheme):
 @pytest.mark.parametrize("scheme", KERNELS)
 @pytest.mark.parametrize("how", ["load_state_dict", "dcp"])
 def test_new_codes_reach_the_kernel(scheme, how):
-    model, other, inputs = switched(scheme), switched(scheme, seed=1), torch.randn(1, 256).bfloat16()
+    model, other, inputs = (
+        switched(scheme),
+        switched(scheme, seed=1),
+        torch.randn(1, 256).bfloat16(),
+    )
     assert not torch.equal(model(inputs), other(inputs))
     qk.save(other.state_dict(), "other")
     if how == "dcp":

@@ -14,7 +14,7 @@ from quantkeep.weights.scales import check_scales
 from quantkeep.weights.weight import Weight, blame, check, describe
 
 _ROW_AXES = {"awq.gemm": 1, "gptq.packed": 1, "quantkeep.rows": 0}
-"""Joining like weights' 2-D parts along this axis gives the parts of a weight with all their rows."""
+"""Like weights' 2-D parts, joined along this axis, are those of a weight with all their rows."""
 _VALUES = 1 << 20
 """The most in a batch of several."""
 _NEIGHBOURS = 256
@@ -26,13 +26,11 @@ class Batch:
     members: Sequence[Weight]
 
     def whole(self) -> Weight:
-        """Return a weight with the rows of all members, in memory of its own if there are several."""
-        first, bases = (
-            self.members[0],
-            [x.base for x in self.members if isinstance(x.base, Encoded)],
-        )
+        """Return a weight with the rows of all members. Those of several are copied."""
+        first = self.members[0]
         if len(self.members) == 1:
             return first
+        bases = [x.base for x in self.members if isinstance(x.base, Encoded)]
         with blame(first), torch.no_grad():
             held = [[base.parts[role] for role in bases[0].parts] for base in bases]
             joined = (_joined(x, _ROW_AXES[bases[0].encoding]) for x in zip(*held, strict=True))

@@ -287,7 +287,8 @@ def _inputs(weight: Weight) -> tuple[dict[str, Any], dict[str, Part]] | None:
 
 def _bytes(packer: _Packer, choice: _Choice, packed: bool, name: str) -> Iterator[memoryview]:
     matrix, layout, _, _, batch, place = choice
-    assert matrix and layout
+    assert matrix
+    assert layout
     if batch and (len(batch.members) == 1 or by_row(layout)):
         data = packer(batch, layout, packed)[name]
         size = len(data) // len(batch.members)

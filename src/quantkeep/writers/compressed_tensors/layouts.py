@@ -385,7 +385,7 @@ def parts_of(layout: Layout, packed: bool) -> dict[str, Part]:
 
 
 def by_row(layout: Layout) -> bool:
-    """Whether the parts of several such layers, end to end, are those of one with all their rows."""
+    """Whether several such layers' parts, end to end, are those of one with all their rows."""
     return layout.block[0] == 1 and layout.shape[0] * layout.bits % 32 == 0
 
 
