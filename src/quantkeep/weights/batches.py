@@ -39,7 +39,7 @@ class Batch:
         return replace(first, shape=shape, base=replace(bases[0], parts=parts, shape=shape))
 
 
-def _joined(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
+def _joined(parts: tuple[torch.Tensor, ...], axis: int) -> torch.Tensor:
     if len({(part.shape, part.dtype, part.device) for part in parts}) > 1:
         raise ValueError("its neighbours' parts are of other kinds")
     if parts[0].ndim == 2:

@@ -1,8 +1,13 @@
 """Ranges and codes by the C kernel. ``weights.schemes`` defines both, and gives the same bits."""
 
+from contextlib import suppress
+
 import torch
 
 from quantkeep.weights.kernels import decode
+
+with suppress(ImportError):  # Then ``takes`` is false.
+    from quantkeep.weights.kernels import _kernel
 
 _KINDS = {"int8": 0, "int4": 1, "fp8": 2, "mxfp4": 3, "nvfp4": 3, "nf4": 4}
 
@@ -14,7 +19,7 @@ def takes(groups: torch.Tensor) -> bool:
 def ranges(groups: torch.Tensor, symmetric: bool) -> tuple[torch.Tensor, torch.Tensor]:
     groups = groups.resolve_neg().contiguous()
     low, high = (groups.new_empty(groups.shape[:-1], dtype=torch.float32) for _ in range(2))
-    decode._kernel.ranges(decode.WIDTH, _described(groups), low.data_ptr(), high.data_ptr())
+    _kernel.ranges(decode.WIDTH, _described(groups), low.data_ptr(), high.data_ptr())
     if symmetric:
         high = high.maximum(-low)
         return -high, high
@@ -34,7 +39,7 @@ def codes(
     zero = None if zero is None else zero.to("cpu", torch.int8).expand(shape).contiguous()
     out = groups.new_empty(groups.shape, dtype=torch.uint8)
     addresses = tuple(0 if x is None else x.data_ptr() for x in (scale, zero, midpoints, out))
-    decode._kernel.encode(decode.WIDTH, _described(groups), _KINDS[scheme], addresses)
+    _kernel.encode(decode.WIDTH, _described(groups), _KINDS[scheme], addresses)
     return out
 
 
