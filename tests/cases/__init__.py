@@ -4,6 +4,7 @@ import importlib
 import os
 import pkgutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tests.support.architectures import LLAMA, Architecture
@@ -50,12 +51,33 @@ class Case:
         return self.quantize(model, self.architecture.run)
 
 
+def lazy(make):
+    """Put off a recipe that not every version of its library has."""
+    return lambda model, run: make()(model, run)
+
+
+def located(*paths):
+    """Return the first of these that the installed version of a library has."""
+    for path in paths:
+        with suppress(ImportError, AttributeError):
+            return pkgutil.resolve_name(path)
+    raise ImportError(f"There is no {' and no '.join(paths)}")
+
+
+MODULES = [module.name for module in pkgutil.iter_modules(__path__)]
+
+
+def cases_of(module, older=False):
+    """A module's ``OLDER`` cases are those that the pinned versions can no longer make."""
+    found = vars(importlib.import_module(f"{__name__}.{module}"))
+    cases = [*found["CASES"], *(found.get("OLDER", ()) if older else ())]
+    return {f"{module}-{case.name}": case for case in cases}
+
+
 def all_cases():
-    """Return every case, or those of the modules that the CASES variable lists."""
-    modules = [module.name for module in pkgutil.iter_modules(__path__)]
-    wanted = os.environ.get("CASES", ",".join(modules)).split(",")
-    return {
-        f"{module}-{case.name}": case
-        for module in wanted
-        for case in importlib.import_module(f"{__name__}.{module}").CASES
-    }
+    """Return every case, or the modules and single states that the CASES variable lists."""
+    found = {}
+    for name in os.environ.get("CASES", ",".join(MODULES)).split(","):
+        module, _, state = name.partition("-")
+        found |= {name: cases_of(module, older=True)[name]} if state else cases_of(module)
+    return found

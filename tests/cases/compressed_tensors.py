@@ -3,19 +3,20 @@ from dataclasses import replace
 
 import torch
 from accelerate.hooks import remove_hook_from_module
-from compressed_tensors.compressors import ModelCompressor, decompress_module
+from compressed_tensors import compressors
+from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import (
     QuantizationArgs,
     QuantizationConfig,
     QuantizationStatus,
     apply_quantization_config,
     disable_quantization,
+    utils,
 )
 from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 from compressed_tensors.quantization.utils import (
     calculate_qparams,
     generate_gparam,
-    maybe_pad_tensor_for_block_quant,
 )
 
 from tests.cases import Case
@@ -34,7 +35,7 @@ def calibrate(module):
             module.weight_global_scale.data.copy_(options["global_scale"])
         if args.block_structure:
             tall, wide = args.block_structure
-            padded = maybe_pad_tensor_for_block_quant(weight, (tall, wide))
+            padded = utils.maybe_pad_tensor_for_block_quant(weight, (tall, wide))
             weight = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, tall)).transpose(1, 2)
         groups = weight.reshape(*module.weight_scale.shape, -1)
         scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), args, **options)
@@ -47,7 +48,7 @@ def frozen(preset, targets=("Linear",), **options):
     def quantize(model, run):
         groups = {preset: list(targets)}
         config = QuantizationConfig(config_groups=groups, ignore=["lm_head"], **options)
-        apply_quantization_config(model, config, show_progress=False)
+        apply_quantization_config(model, config)
         for module in model.modules():
             if hasattr(module, "quantization_scheme"):
                 calibrate(module)
@@ -84,7 +85,7 @@ def float_weight(module):
     status, args = module.quantization_status, module.quantization_scheme.weights
     if status == QuantizationStatus.COMPRESSED:
         module = copy.deepcopy(module)
-        decompress_module(module)
+        compressors.decompress_module(module)
     elif getattr(module, "quantization_enabled", True):
         return forward_quantize(module, module.weight.detach(), "weight", args)
     return module.weight.detach()

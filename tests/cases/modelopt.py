@@ -8,7 +8,7 @@ from modelopt.torch.quantization.nn import QuantModule
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tests.cases import Case
+from tests.cases import Case, lazy
 from tests.support.architectures import (
     CONVNET,
     GPT2,
@@ -57,7 +57,10 @@ LSTM = Architecture(Recurrent, lambda model: model(features()))
 
 def recipe(base, *rules, **changes):
     config = copy.deepcopy(base) | changes
-    config["quant_cfg"] += rules
+    if isinstance(config["quant_cfg"], dict):  # Older versions map each pattern to its settings.
+        config["quant_cfg"] |= {r["quantizer_name"]: r.get("cfg", {"enable": False}) for r in rules}
+    else:
+        config["quant_cfg"] += rules
     return config
 
 
@@ -121,7 +124,10 @@ def float_weights(model):
 
 
 FORMATS = {"fp8": mtq.FP8_DEFAULT_CFG, "int8": mtq.INT8_DEFAULT_CFG, "int4_awq": mtq.INT4_AWQ_CFG}
-KV_CACHE = recipe(mtq.FP8_DEFAULT_CFG, *mtq.FP8_AFFINE_KV_CFG["quant_cfg"])
+KV_RULES = mtq.FP8_AFFINE_KV_CFG["quant_cfg"]
+if isinstance(KV_RULES, dict):
+    KV_RULES = [{"quantizer_name": name, "cfg": cfg} for name, cfg in KV_RULES.items()]
+KV_CACHE = recipe(mtq.FP8_DEFAULT_CFG, *KV_RULES)
 PADDED = recipe(mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, weights(num_bits=4, block_sizes={-1: 48}))
 SVD = recipe(mtq.INT4_AWQ_CFG, algorithm={"method": "svdquant", "lowrank": 4})
 
@@ -145,7 +151,7 @@ CASES = [
     Case("w4a8_sequential", quantized(mtq.W4A8_AWQ_BETA_CFG), MLP),
     Case("int8_mse", quantized(recipe(mtq.INT8_DEFAULT_CFG, algorithm="mse")), MLP),
     Case("svdquant", quantized(SVD), MLP, float_limit="file"),
-    Case("nvfp4_compressed", quantized(mtq.W4A16_NVFP4_CFG, True), MLP),
+    Case("nvfp4_compressed", lazy(lambda: quantized(mtq.W4A16_NVFP4_CFG, True)), MLP),
     Case("edited", edited, MLP),
     Case("dispatched", dispatched, GPT2),
 ]

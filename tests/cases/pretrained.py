@@ -8,10 +8,10 @@ import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from torchao import quantization as q
-from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 
-from tests.cases import Case, mixtures
+from tests.cases import Case, lazy, mixtures
 from tests.cases.compressed_tensors import float_weights as compressed_weights, unhooked
+from tests.cases.torchao_tensors import INTX, int4_cpu
 from tests.support.architectures import GPT2, LLAMA, LLAMA_BF16, T5, Architecture
 
 
@@ -37,7 +37,7 @@ def loaded(config_class, *arguments, **settings):
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             return type(model).from_pretrained(
-                folder, quantization_config=config, dtype=model.dtype
+                folder, quantization_config=config, torch_dtype=model.dtype
             )
 
     return quantize
@@ -75,21 +75,20 @@ def float_weights(model):
 
 
 INT8 = q.Int8WeightOnlyConfig()
-INTX = q.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=q.PerGroup(32))
 
 TORCHAO_INT8 = loaded(transformers.TorchAoConfig, INT8)
 NF4 = loaded(transformers.BitsAndBytesConfig, load_in_4bit=True, bnb_4bit_quant_type="nf4")
 LLM_INT8 = loaded(transformers.BitsAndBytesConfig, load_in_8bit=True)
-BY_NAME = loaded(
+BY_NAME = lazy(lambda: loaded(
     transformers.TorchAoConfig,
     q.FqnToConfig({"re:.*q_proj": INTX, "re:.*k_proj": None, "_default": INT8}),
-)
+))
 
 CASES = [
     Case("torchao_int8", TORCHAO_INT8),
     Case(
         "torchao_int4_cpu",
-        loaded(transformers.TorchAoConfig, PrototypeInt4WeightOnlyConfig(group_size=32)),
+        lazy(lambda: loaded(transformers.TorchAoConfig, int4_cpu())),
         LLAMA_BF16,
     ),
     Case("bitsandbytes_nf4", NF4),

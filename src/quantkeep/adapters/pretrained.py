@@ -21,6 +21,7 @@ _torchao = Upstream(
     "torchao.quantization.quantize_.common.quantization_step",
     "torchao.prototype.mx_formats.inference_workflow",
     "torchao.prototype.quantization.int4",
+    "torchao.prototype.int4_opaque_tensor",
 )
 _TORCHAO_CONFIG = Upstream("torchao.core.config")["AOBaseConfig"]
 
@@ -156,7 +157,7 @@ def unmark_layers(model: nn.Module) -> None:
 
 _TORCHAO_CONFIGS = (
     *("Float8DynamicActivationFloat8WeightConfig", "Float8WeightOnlyConfig", "FqnToConfig"),
-    *("Int4WeightOnlyConfig", "PrototypeInt4WeightOnlyConfig"),
+    *("Int4WeightOnlyConfig", "PrototypeInt4WeightOnlyConfig", "Int4WeightOnlyOpaqueTensorConfig"),
     *("Int8DynamicActivationInt8WeightConfig", "Int8DynamicActivationIntxWeightConfig"),
     *("Int8StaticActivationInt8WeightConfig", "Int8WeightOnlyConfig", "IntxWeightOnlyConfig"),
     "MXDynamicActivationMXWeightConfig",

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import Self
 
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import Chunked, Inline, Manifest, Value, View, Wrapper
@@ -25,7 +24,7 @@ class Dependencies:
     object_tags: set[str] = field(default_factory=set)
     _heights: dict[str, int] = field(default_factory=dict)
 
-    def add_tensors(self, names: Iterable[str | None]) -> Self:
+    def add_tensors(self, names: Iterable[str | None]) -> "Dependencies":
         wanted = {name for name in names if name is not None and name not in self.skipped}
         records, homes = self.checkpoint.manifest.tensors, self.checkpoint.homes
         plain = {name for name in wanted if name not in records and name in homes}
@@ -34,12 +33,12 @@ class Dependencies:
             self._tensor(name, 0)
         return self
 
-    def add_values(self, values: Iterable[Value]) -> Self:
+    def add_values(self, values: Iterable[Value]) -> "Dependencies":
         for value in values:
             self._value(value, 0)
         return self
 
-    def add_model(self) -> Self:
+    def add_model(self) -> "Dependencies":
         """Add the state dict or the modules."""
         manifest = self.checkpoint.manifest
         if state := manifest.state:

@@ -162,7 +162,9 @@ def _discover(module: nn.Module) -> None:
         _plugins.register_custom_model_plugins_on_the_fly(module)
         if cls not in _nn.QuantModuleRegistry and cls.__name__.endswith("Attention"):
             # By itself, the plugin for transformers acts only on a whole model.
-            wrappers = _plugins._QUANT_ATTENTION_WRAPPERS
+            wrappers = _plugins["_QUANT_ATTENTION_WRAPPERS"].find() or filter(
+                None, (_plugins[name].find() for name in ("_QuantAttention", "_T5QuantAttention"))
+            )
             fitting = (w for w in wrappers if w.is_compatible_attention(cls))
             if wrapper := next(fitting, None):
                 _conversion.register(cls, wrapper)

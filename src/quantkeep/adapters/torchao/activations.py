@@ -23,7 +23,9 @@ _mx = Upstream(
     "torchao.prototype.mx_formats.mx_tensor", "torchao.prototype.mx_formats.nvfp4_tensor"
 )
 
-_FLOAT_BITS = {torch.float8_e4m3fn: 8, torch.float4_e2m1fn_x2: 4}
+FLOAT4 = getattr(torch, "float4_e2m1fn_x2", "fp4_e2m1")
+"""Where torch lacks the dtype, torchao stands this string in for it."""
+_FLOAT_BITS = {torch.float8_e4m3fn: 8, FLOAT4: 4}
 
 
 def with_activation(layer: Layer, activation: InputKind, **parts: torch.Tensor) -> Layer:
@@ -73,9 +75,9 @@ def of_tensor(layer: Layer, tensor: Any) -> Layer:
         return with_activation(layer, FP8_TOKENS)
     settings: Any = getattr(tensor, "act_quant_kwargs", None)
     if _ao["QuantizeTensorToInt8Kwargs"].is_base_of(settings):
-        bits = 7 if settings.reduce_range else 8
-        if tensor.act_quant_scale is not None:
-            return with_static(layer, bits, tensor.act_quant_scale, tensor.act_quant_zero_point)
+        bits = 7 if getattr(settings, "reduce_range", False) else 8
+        if (scale := getattr(tensor, "act_quant_scale", None)) is not None:
+            return with_static(layer, bits, scale, getattr(tensor, "act_quant_zero_point", None))
         symmetric = settings.mapping_type is not _ao.MappingType.ASYMMETRIC
         return with_activation(layer, dynamic("int", bits, symmetric, settings.granularity))
     if _ao["QuantizeTensorToFloat8Kwargs"].is_base_of(settings):

@@ -11,7 +11,8 @@ from torch import nn
 
 from quantkeep.adapters.libraries import library_of
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
-from quantkeep.adapters.torchao import activations as torchao_activations
+from quantkeep.adapters.torchao import activations as torchao_activations, affine
+from quantkeep.adapters.torchao.activations import FLOAT4
 from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.torchao import block_label
@@ -33,9 +34,17 @@ from quantkeep.weights.description import FLOAT8, FLOATS
 _stable = Upstream("torchao.quantization.quantize_.workflows", "torchao.quantization")
 _primitives = Upstream("torchao.quantization.quant_primitives")
 _granularity = Upstream("torchao.quantization.granularity")
-_common = Upstream("torchao.quantization.quantize_.common", "torchao.quantization.utils")
+_common = Upstream(
+    "torchao.quantization.quantize_.common",
+    "torchao.quantization.utils",
+    "torchao.quantization.quant_api",
+)
 _intx = Upstream("torchao.quantization.quantize_.workflows.intx.intx_unpacked_to_int8_tensor")
-_int4 = Upstream("torchao.prototype.quantization.int4.int4_opaque_tensor", "torchao.quantization")
+_int4 = Upstream(
+    "torchao.prototype.quantization.int4.int4_opaque_tensor",
+    "torchao.prototype.int4_opaque_tensor",
+    "torchao.quantization",
+)
 _nf4 = Upstream(
     "torchao.quantization.quantize_.workflows.nf4.nf4_tensor", "torchao.dtypes.nf4tensor"
 )
@@ -45,7 +54,7 @@ _nvfp4 = Upstream("torchao.prototype.mx_formats.nvfp4_tensor")
 
 # torch has no 6-bit dtypes, so torchao stands strings in for them.
 _MX_ELEMENTS = {
-    torch.float4_e2m1fn_x2: "e2m1",
+    FLOAT4: "e2m1",
     "fp6_e2m3": "e2m3",
     "fp6_e3m2": "e3m2",
     torch.float8_e4m3fn: "e4m3",
@@ -75,7 +84,7 @@ def _check_affine(flat: Flat, *codes: torch.dtype) -> None:
 
 
 def _check_microscaled(flat: Flat) -> None:
-    nibbles = flat.context.get("elem_dtype", torch.float4_e2m1fn_x2) == torch.float4_e2m1fn_x2
+    nibbles = flat.context.get("elem_dtype", FLOAT4) == FLOAT4
     _require_count(flat, "qdata", flat.shape.numel() // (2 if nibbles else 1))
     blocks = flat.shape.numel() // flat.context["block_size"]
     if not flat.context["is_swizzled_scales"]:
@@ -125,7 +134,7 @@ def _check_optimizer_state(flat: Flat, per_byte: int) -> None:
 
 def _flatten_int4_cpu(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
     """The order of the codes depends on the processor's vector width, so that is stored too."""
-    if tensor.act_mapping_type is not None:
+    if getattr(tensor, "act_mapping_type", None) is not None:
         raise UnsupportedError(
             "torchao packs CPU int4 weights with int8 activations for one processor, in a layout "
             "that cannot be checked on another. Use Int8DynamicActivationIntxWeightConfig."
@@ -215,7 +224,7 @@ def _encoded(kind: str, **attributes: Any) -> dict[str, Any]:
 
 
 def _int8_encoding(tensor: Any) -> dict[str, Any]:
-    zero, smoothing = tensor.zero_point, getattr(tensor, "act_pre_scale", None)
+    zero, smoothing = (getattr(tensor, name, None) for name in ("zero_point", "act_pre_scale"))
     # torchao subtracts in the weight's dtype, which is exact for int8 alone.
     narrower = torch.promote_types(tensor.dtype, tensor.scale.dtype) != tensor.dtype
     if zero is None or zero.dtype == torch.int8 or not narrower:
@@ -232,7 +241,7 @@ def _float8_encoding(tensor: Any) -> dict[str, Any]:
 
 
 def _int4_cpu_encoding(tensor: Any) -> dict[str, Any]:
-    if tensor.act_mapping_type is not None:
+    if getattr(tensor, "act_mapping_type", None) is not None:
         return {}
     return _encoded("int4_cpu", group_size=tensor.block_size[1], **int4_layout.native_attributes())
 
@@ -389,6 +398,7 @@ ADAPTER = Adapter(
             lambda t: "nvfp4",
             _microscaled_encoding,
         ),
+        *affine.TYPES,
         _optimizer_state("8bit", "OptimState8bit", 1),
         _optimizer_state("4bit", "OptimState4bit", 2),
         _optimizer_state("fp8", "OptimStateFp8", 1),

@@ -44,6 +44,37 @@ def int8(encoded: Encoded) -> Description:
     return _smoothed(_blocked(data, block, scale, zero, compute), encoded)
 
 
+def uintx(encoded: Encoded) -> Description:
+    """``(code - zero_point) * scale``, with a pair for each ``group_size`` codes of a row.
+
+    A code of ``bits`` is split, low bits first, over ``int4_shard``, ``int2_shard`` and
+    ``int1_shard``, as far as needed. Each cuts a row into as many runs as fit in a byte, with the
+    first run in the low bits.
+    """
+    (rows, columns), bits = encoded.shape, encoded.choice("bits", range(1, 8))
+    block = (1, encoded.count("group_size"))
+    count = math.prod(whole_blocks(encoded.shape, block))
+    scale = encoded.part("weight.scale", count, *FLOATS)
+    zero = encoded.part("weight.zero_point", count)
+    whole_blocks([columns], [8])
+    shards = {
+        width: encoded.part(f"weight.int{width}_shard", (rows, columns * width // 8), torch.uint8)
+        for width in (4, 2, 1)
+        if bits & width
+    }
+
+    def codes(start: int, stop: int) -> Codes:
+        total, shift = torch.zeros(stop - start, columns, dtype=torch.uint8, device=scale.device), 0
+        for width, data in shards.items():
+            runs = [data[start:stop] >> at & (1 << width) - 1 for at in range(0, 8, width)]
+            total |= torch.cat(runs, dim=1) << shift
+            shift += width
+        return Codes(total, integers(bits))
+
+    compute = torch.promote_types(encoded.dtype, scale.dtype)
+    return tiled(codes, (rows, columns), block, scale, compute, zero=zero)
+
+
 def float8(encoded: Encoded) -> Description:
     """``qdata * scale``, in float32 or wider.
 
@@ -275,6 +306,7 @@ def _microscaled(
 
 ENCODINGS = {
     "torchao.int8": int8,
+    "torchao.uintx": uintx,
     "torchao.float8": float8,
     "torchao.int4": int4,
     "torchao.int4_cpu": int4_cpu,
