@@ -6,7 +6,7 @@ VLLM ?= .venv/vllm
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm lint sweep bench
+.PHONY: demo test test-vllm stacks test-overlay lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,13 @@ test: $(READY) $(if $(shell command -v micromamba),.venv/seaweedfs)
 
 test-vllm: $(READY) $(VLLM)/.ready
 	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/pytest tests/runtimes/in_vllm/test_vllm.py
+
+# Older versions of the libraries. STACKS="middle old" picks some.
+stacks: $(READY)
+	$(BIN)/python -m tests.stacks $(STACKS)
+
+test-overlay: $(READY)
+	$(BIN)/python -m tests.stacks --quick recent
 
 lint: $(READY)
 	$(BIN)/ruff check .

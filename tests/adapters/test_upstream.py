@@ -16,7 +16,9 @@ from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, q
 import quantkeep as qk
 from quantkeep import adapters
 from quantkeep.adapters import upstream
-from quantkeep.adapters.libraries import LIBRARIES, TESTED, library_of
+from quantkeep.adapters.libraries import LIBRARIES, library_of
+from quantkeep.adapters.torchao import affine
+from quantkeep.versions import supported
 from tests.support import ROOT, edit_manifest, fingerprint, run_python
 from tests.support.architectures import MLP
 
@@ -46,8 +48,8 @@ def test_a_missing_class_refuses_only_itself(monkeypatch):
     qk.save(model, "saved")
     before = fingerprint(skeleton)
     take_away(monkeypatch, "Float8Tensor", *FLOAT8_PLACES)
-    versions = f"torchao {metadata.version('torchao')} is installed. quantkeep is tested with "
-    message = "Float8Tensor.*" + re.escape(versions + TESTED["torchao"])
+    versions = f"torchao {metadata.version('torchao')} is installed. quantkeep supports "
+    message = "Float8Tensor.*" + re.escape(versions + supported("torchao"))
     with pytest.raises(qk.LibraryError, match=message):
         qk.load("saved", skeleton)
     assert fingerprint(skeleton) == before
@@ -111,17 +113,14 @@ def test_every_name_is_in_the_tested_versions():
     rows = {row for name in MODULES for row in spelled_in(importlib.import_module(name))}
     rows = rows.union(*upstream._namesakes.values())
     assert len(rows) > 300
-    for row in rows:
+    # torchao has dropped these, and the older stacks make their states.
+    dropped = {row for row in spelled_in(affine) if row.find() is None}
+    dropped.update(affine._FUNCTIONS.values())
+    for row in rows - dropped:
         found = row.resolve()
         # A live class is recognized by its own name, so a row must not spell an alias.
         if inspect.isclass(found) and library_of(found.__module__):
             assert row.matches(found), row
-
-
-def test_the_tested_versions_are_the_constraints():
-    pins = dict(re.findall(r"(?m)^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text()))
-    packages = {library.package for library in LIBRARIES.values() if library.adapter}
-    assert {package: pins[package] for package in packages - {"quantkeep"}} == TESTED
 
 
 def test_the_manual_lists_the_libraries_that_are_refused():

@@ -8,7 +8,7 @@ from modelopt.torch.quantization.nn import QuantModule
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tests.cases import Case, lazy
+from tests.cases import Case
 from tests.support.architectures import (
     CONVNET,
     GPT2,
@@ -128,6 +128,9 @@ KV_RULES = mtq.FP8_AFFINE_KV_CFG["quant_cfg"]
 if isinstance(KV_RULES, dict):
     KV_RULES = [{"quantizer_name": name, "cfg": cfg} for name, cfg in KV_RULES.items()]
 KV_CACHE = recipe(mtq.FP8_DEFAULT_CFG, *KV_RULES)
+NVFP4 = getattr(mtq, "W4A16_NVFP4_CFG", None) or recipe(
+    mtq.NVFP4_DEFAULT_CFG, {"quantizer_name": "*input_quantizer", "enable": False}
+)
 PADDED = recipe(mtq.INT4_BLOCKWISE_WEIGHT_ONLY_CFG, weights(num_bits=4, block_sizes={-1: 48}))
 SVD = recipe(mtq.INT4_AWQ_CFG, algorithm={"method": "svdquant", "lowrank": 4})
 
@@ -151,7 +154,7 @@ CASES = [
     Case("w4a8_sequential", quantized(mtq.W4A8_AWQ_BETA_CFG), MLP),
     Case("int8_mse", quantized(recipe(mtq.INT8_DEFAULT_CFG, algorithm="mse")), MLP),
     Case("svdquant", quantized(SVD), MLP, float_limit="file"),
-    Case("nvfp4_compressed", lazy(lambda: quantized(mtq.W4A16_NVFP4_CFG, True)), MLP),
+    Case("nvfp4_compressed", quantized(NVFP4, True), MLP),
     Case("edited", edited, MLP),
     Case("dispatched", dispatched, GPT2),
 ]

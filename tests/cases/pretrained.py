@@ -79,10 +79,12 @@ INT8 = q.Int8WeightOnlyConfig()
 TORCHAO_INT8 = loaded(transformers.TorchAoConfig, INT8)
 NF4 = loaded(transformers.BitsAndBytesConfig, load_in_4bit=True, bnb_4bit_quant_type="nf4")
 LLM_INT8 = loaded(transformers.BitsAndBytesConfig, load_in_8bit=True)
-BY_NAME = lazy(lambda: loaded(
-    transformers.TorchAoConfig,
-    q.FqnToConfig({"re:.*q_proj": INTX, "re:.*k_proj": None, "_default": INT8}),
-))
+BY_NAME = lazy(
+    lambda: loaded(
+        transformers.TorchAoConfig,
+        q.FqnToConfig({"re:.*q_proj": INTX, "re:.*k_proj": None, "_default": INT8}),
+    )
+)
 
 CASES = [
     Case("torchao_int8", TORCHAO_INT8),

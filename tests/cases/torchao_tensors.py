@@ -60,8 +60,8 @@ def affine(make):
     """Few layouts of AffineQuantizedTensor kept a config for as long as they worked."""
 
     def quantize(model, run):
-        for module in model.modules():
-            if isinstance(module, nn.Linear):
+        for name, module in model.named_modules():
+            if is_body_linear(module, name):
                 weight = make(located("torchao.dtypes"), module.weight.detach())
                 module.weight = nn.Parameter(weight, requires_grad=False)
         return model
@@ -148,7 +148,11 @@ CASES = [
     Case("mxfp4", lazy(lambda: mx(torch.float4_e2m1fn_x2)), LLAMA_BF16, weight_only=False),
     Case("nvfp4", lazy(nvfp4), LLAMA_BF16),
     Case("int8_t5", quantized(q.Int8WeightOnlyConfig()), T5),
-    Case("int8_per_tensor", lazy(lambda: quantized(q.Int8WeightOnlyConfig(granularity=q.PerTensor()))), MLP),
+    Case(
+        "int8_per_tensor",
+        lazy(lambda: quantized(q.Int8WeightOnlyConfig(granularity=q.PerTensor()))),
+        MLP,
+    ),
 ]
 
 OLDER = [
@@ -159,10 +163,10 @@ OLDER = [
         MLP,
         weight_only=False,
     ),
-    Case("affine_int4", affine_int4, MLP.to(torch.bfloat16)),
+    Case("affine_int4", affine_int4, MLP),
     Case("affine_qdq", affine_qdq, MLP),
-    Case("affine_int4_cpu", affine_int4_cpu, MLP.to(torch.bfloat16)),
+    Case("affine_int4_cpu", affine_int4_cpu, LLAMA_BF16),
     Case("affine_float8", affine_float8, MLP),
     Case("affine_uint3", lazy(lambda: affine_uintx(torch.uint3)), MLP),
-    Case("affine_uint7", lazy(lambda: affine_uintx(torch.uint7)), MLP.to(torch.bfloat16)),
+    Case("affine_uint7", lazy(lambda: affine_uintx(torch.uint7)), MLP),
 ]

@@ -38,6 +38,10 @@ ORIGINS = [
         "_weight_conversions|hf_quantizer/metadata|_hf_quantized_needs_local_tp",
         "pretrained|peft",
     ),
+    Allowed(
+        "An older quantizer adds Llama 4's experts to the plan of the config's class",
+        r"(config/base_model)?_tp_plan/(model\.)?layers\.\*\.feed_forward\.experts\..*",
+    ),
     Allowed("quanto never reads it", "source_cls", "pretrained-diffusers_quanto"),
     Allowed("A local path, which is private", r"peft_config/\w+/base_model_name_or_path", "peft"),
     Allowed("What the constructor had no use for", "kwargs", "peft"),

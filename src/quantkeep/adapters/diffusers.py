@@ -25,7 +25,7 @@ _QUANTIZERS = (
         _home["TorchAoHfQuantizer"],
         "TorchAoConfig",
         "TORCHAO",
-        settings=("quant_type", "modules_to_not_convert"),
+        settings=("quant_type", "quant_type_kwargs", "modules_to_not_convert"),
         attributes=("offload",),
         scratch=("_metadata", "_pending_flattened_state_dict"),
     ),

@@ -4,7 +4,6 @@ import functools
 import types
 from collections.abc import Callable, Iterable
 from functools import cache
-from importlib import metadata
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
@@ -71,20 +70,6 @@ LIBRARIES = {
     "quark": Library("amd-quark", ("quark",)),
 }
 
-TESTED = {
-    "bitsandbytes": "0.50.2",
-    "compressed-tensors": "0.21.0",
-    "diffusers": "0.43.0",
-    "hqq": "0.2.8.post1",
-    "nvidia-modelopt": "0.49.0",
-    "optimum-quanto": "0.2.7",
-    "peft": "0.22.0",
-    "torch": "2.13.0",
-    "torchao": "0.18.0",
-    "transformers": "5.27.1",
-}
-"""The versions in constraints.txt, which a refusal names."""
-
 _BY_MODULE = {module: name for name, library in LIBRARIES.items() for module in library.modules}
 
 
@@ -118,14 +103,6 @@ def qualified(cls: type) -> str:
     """Name a class alike in all processes. A spawned one imports the script as ``__mp_main__``."""
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
     return f"{module}.{cls.__qualname__}"
-
-
-@cache
-def installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def libraries_in(value: Any, depth: int = 3) -> set[str]:

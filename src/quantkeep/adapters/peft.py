@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters.mentions import mentioned_by
 from quantkeep.adapters.peft_floats import trained_copy, updates
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, extended_class, present
 from quantkeep.adapters.upstream import Name, Upstream, key_of
@@ -92,12 +93,15 @@ def _finish_configs(state: dict[str, Any], module: nn.Module) -> None:
 
 # The wrappers around a whole model.
 
-_MODEL = (
-    *("active_adapter", "peft_type", "special_peft_forward_args"),
-    *("_adapters_disabled", "cls_layer_name"),
-)
+_MODEL = ("active_adapter", "peft_type", "special_peft_forward_args", "cls_layer_name")
 _TUNER = ("active_adapter", "targeted_module_names", "targeted_parameter_names")
-_GENERATION = "base_model_prepare_inputs_for_generation"
+_GENERATION = {
+    "base_model_prepare_inputs_for_generation": "prepare_inputs_for_generation",
+    "base_model_prepare_encoder_decoder_kwargs_for_generation": (
+        "_prepare_encoder_decoder_kwargs_for_generation"
+    ),
+}
+"""The wrapped model's methods that a class may keep, since ``generate`` swaps them for a while."""
 
 
 def _claim_model(module: Any) -> Claim:
@@ -107,17 +111,17 @@ def _claim_model(module: Any) -> Claim:
             f"{module.peft_type}. Call merge_and_unload() first if the method allows it, or "
             "save the base model here and the adapter with PEFT's own save_pretrained."
         )
-    derived = ("_is_prompt_learning", "_peft_config", _GENERATION, "hf_device_map")
+    derived = ("_is_prompt_learning", "_peft_config", *_GENERATION, "hf_device_map")
     return Claim(None, derived, transparent=["base_model"])
 
 
-def _model(name: str, cls: str, generates: bool = False) -> ModuleType:
+def _model(name: str, cls: str) -> ModuleType:
     def setup(state: dict[str, Any], module: nn.Module, skeleton: nn.Module | None) -> None:
         vars(module).update(_is_prompt_learning=False, _peft_config=None)
 
     def finish(state: dict[str, Any], module: Any) -> None:
-        if generates:
-            vars(module)[_GENERATION] = module.base_model.prepare_inputs_for_generation
+        for kept in mentioned_by(type(module)).intersection(_GENERATION):
+            vars(module)[kept] = getattr(module.base_model, _GENERATION[kept])
 
     return _wrapper(name, _peft[cls], _MODEL, "base_model", _claim_model, setup, finish=finish)
 
@@ -128,8 +132,8 @@ def _claim_tuner(module: Any) -> Claim:
             "The adapters of this PEFT model have been unloaded. Save the model that unload() or "
             "merge_and_unload() returned."
         )
-    # generate() swaps the last for a while, and leaves the wrapped model's own method behind.
-    return Claim(None, ("peft_config", "prepare_inputs_for_generation"), transparent=["model"])
+    # generate() swaps some for a while, and leaves the wrapped model's own methods behind.
+    return Claim(None, ("peft_config", *_GENERATION.values()), transparent=["model"])
 
 
 def _finish_tuner(state: dict[str, Any], module: Any) -> None:
@@ -139,15 +143,11 @@ def _finish_tuner(state: dict[str, Any], module: Any) -> None:
 # The wrappers around a layer.
 
 _LAYER = (
-    *("r", "lora_alpha", "scaling", "use_dora", "use_rslora", "lora_bias", "lora_variant"),
-    *("_active_adapter", "_disable_adapters", "merged_adapters"),
-    "_caches",  # Despite its name, this is what unmerging a DoRA adapter needs.
-    *("in_features", "out_features", "fan_in_fan_out", "is_target_conv_1d_layer", "_kernel_dim"),
-    *("ephemeral_gpu_offload", "cast_input_dtype_enabled"),
+    *("lora_variant", "_active_adapter", "merged_adapters", "parameter_name"),
     *("adapter_layer_names", "other_param_names"),
-    *("parameter_name", "num_experts", "_param_ndim", "_did_swap_in_out_features"),
     *("device_mesh", "tp_layer", "input_fns", "output_fns"),  # Empty unless tensor-parallel.
 )
+_OPTIONAL = ("lora_magnitude_vector", "input_fns", "output_fns")
 _PARAMETER_TABLES = ("lora_embedding_A", "lora_embedding_B")
 _RECIPE = "get_apply_tensor_subclass"
 """What a layer over torchao requantizes with when it merges."""
@@ -155,7 +155,7 @@ _RECIPE = "get_apply_tensor_subclass"
 
 def _check_layer(state: dict[str, Any]) -> None:
     base = _layers.LoraLayer
-    members = (*base.adapter_layer_names, *base.other_param_names, "input_fns", "output_fns")
+    members = (*base.adapter_layer_names, *base.other_param_names, *_OPTIONAL)
     # PEFT passes each of these names to getattr.
     for listed in ("adapter_layer_names", "other_param_names"):
         require_known(state["attributes"].get(listed, ()), members, f"An entry of {listed}")
@@ -237,18 +237,23 @@ def _variant(name: str, cls: Name) -> ValueType:
 
 
 def _magnitude(kind: str) -> ModuleType:
+    def setup(state: dict[str, Any], module: nn.Module, skeleton: nn.Module | None) -> None:
+        made = {"_dora_cache": {}, "conv_fn": vars(nn.functional).get(kind.lower())}
+        own = mentioned_by(type(module)).intersection(made)
+        vars(module).update({name: made[name] for name in own if not hasattr(module, name)})
+
     return extended_class(
         f"peft.magnitude_{kind.lower()}",
         _dora[f"Dora{kind}Layer"],
-        ["fan_in_fan_out"],
-        lambda module: Claim(None, ["_dora_cache"]),
-        lambda state, module, skeleton: vars(module).update(_dora_cache={}),
+        (),
+        lambda module: Claim(None, ["_dora_cache", "conv_fn"]),
+        setup,
     )
 
 
 # modules_to_save: each adapter trains its own copy of a module.
 
-_COPIES = ("_active_adapter", "_disable_adapters", "_adapters")
+_COPIES = ("_active_adapter", "_adapters")
 
 
 def _claim_copies(module: Any) -> Claim:
@@ -320,8 +325,8 @@ ADAPTER = Adapter(
         enum_type("peft.task", _peft["TaskType"]),
         ModuleType("peft.configs", _capture_configs, finish=_finish_configs, check=_check_configs),
         _model("model", "PeftModel"),
-        _model("causal_lm", "PeftModelForCausalLM", generates=True),
-        _model("seq2seq_lm", "PeftModelForSeq2SeqLM", generates=True),
+        _model("causal_lm", "PeftModelForCausalLM"),
+        _model("seq2seq_lm", "PeftModelForSeq2SeqLM"),
         _model("sequence_classification", "PeftModelForSequenceClassification"),
         _model("token_classification", "PeftModelForTokenClassification"),
         _model("question_answering", "PeftModelForQuestionAnswering"),

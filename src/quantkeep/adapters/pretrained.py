@@ -3,6 +3,7 @@
 It takes no part in a forward. PEFT, the Trainer, ``dequantize`` and ``save_pretrained`` consult it.
 """
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class Quantizer:
     attributes: Collection[str] = ()
     """The quantizer's, beyond those that all have."""
     scratch: Collection[str] = ()
-    """The quantizer's that its constructor makes, or that describe the files it once read."""
+    """The quantizer's that describe the files it once read."""
 
     def value_type(self) -> ValueType:
         return ValueType(self.tag, self.cls, self._encode, self._decode)
@@ -77,9 +78,10 @@ class Quantizer:
         if not Upstream(*self.cls.places)[self.config].is_class_of(config):
             raise UnsupportedError(_refusal(f"the config class {type(config).__name__}"))
         settings = _known_attributes(config, self.settings, ["quant_method"])
-        attributes = _known_attributes(
-            quantizer, self._stored, ["quantization_config", *self.scratch]
-        )
+        # Its constructor runs again on a load, and makes its own attributes again.
+        constructors = (vars(base).get("__init__") for base in type(quantizer).__mro__)
+        made = [x for f in filter(inspect.isfunction, constructors) for x in f.__code__.co_names]
+        attributes = _known_attributes(quantizer, self._stored, [*made, *self.scratch])
         if "quant_type" in settings:
             settings["quant_type"] = _encode_torchao(settings["quant_type"])
         if skipped := attributes.get("modules_to_not_convert"):
@@ -93,6 +95,9 @@ class Quantizer:
         require_known(attributes, self._stored, f"An attribute of {self.cls.name}")
         if "quant_type" in settings:
             settings["quant_type"] = _decode_torchao(settings["quant_type"])
+        for name, parameter in inspect.signature(home[self.config].resolve()).parameters.items():
+            if name in self.settings and parameter.default is not parameter.empty:
+                settings.setdefault(name, parameter.default)  # It is newer than the checkpoint.
         # The constructors of configs look up strings in torch, so they are passed over.
         config = object_class(self.config, home[self.config], self.settings).decode(settings)
         # It comes first in a constructed config too, and the order shows when that is saved.

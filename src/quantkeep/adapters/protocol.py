@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters.mentions import mentioned_by
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import (
     Named,
@@ -19,6 +20,9 @@ from quantkeep.tensors.types import (
     require_known,
     resolved,
 )
+
+_OF_EVERY_MODULE = frozenset(dir(nn.Module()))
+_DATA = (type(None), bool, int, float, torch.dtype, torch.qscheme, torch.Tensor)
 
 
 @dataclass(frozen=True)
@@ -109,10 +113,29 @@ def present(holder: Any, names: Collection[str]) -> dict[str, Any]:
     return {name: vars(holder)[name] for name in names if name in vars(holder)}
 
 
+def asked(cls: type, held: Mapping[str, Any]) -> list[str]:
+    """Name the attributes that a class's code mentions, and that can only be data to it.
+
+    A library may pass text to ``getattr`` or ``import``, so none is stored unless it is listed.
+    """
+    return sorted(
+        name
+        for name in mentioned_by(cls).intersection(held) - _OF_EVERY_MODULE
+        if _is_data(held[name]) and all(_is_data(vars(base).get(name)) for base in cls.__mro__)
+    )
+
+
+def _is_data(value: Any, depth: int = 4) -> bool:
+    if depth and isinstance(value, list | tuple | set | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return all(_is_data(item, depth - 1) for item in items)
+    return isinstance(value, _DATA)
+
+
 def module_class(
     tag: str,
     cls: type[nn.Module] | Named,
-    attributes: Collection[str] | re.Pattern[str],
+    attributes: Collection[str] | re.Pattern[str] = (),
     *,
     ignored: Collection[str] = (),
     layers: Callable[[Any], Mapping[str, Layer]] | None = None,
@@ -123,24 +146,28 @@ def module_class(
     setup: Callable[[Any, Any, Any], None] | None = None,
     finish: Callable[[Any, Any], None] | None = None,
 ) -> ModuleType:
-    """Describe a class whose whole state is its tensors, its children and these attributes.
+    """Describe a class whose whole state is its tensors, its children and its attributes.
 
-    ``attributes`` are names, or a pattern for them. ``ignored`` ones, such as caches, are dropped.
+    Those that hold plain data and that its code mentions need no listing. ``attributes`` names the
+    others, or is a pattern for them: text, objects, and state that only outside code knows.
+    ``ignored`` ones, such as caches, are dropped.
     ``more`` returns further fields of the ``Claim``. ``check`` adds to the check of the names, and
     ``setup`` receives the state, the new module and the skeleton's. Subclasses are not claimed.
     """
 
-    def among(held: Collection[str]) -> Collection[str]:
-        if isinstance(attributes, re.Pattern):
-            return sorted(filter(attributes.fullmatch, map(str, held)))
-        return attributes
+    def among(held: Mapping[str, Any]) -> Collection[str]:
+        listed = attributes
+        if isinstance(listed, re.Pattern):
+            listed = sorted(filter(listed.fullmatch, map(str, held)))
+        return [*listed, *(x for x in asked(resolved(cls), held) if x not in ignored)]
 
     def capture(module: nn.Module) -> Claim | None:
         if not is_class(type(module), cls):
             return None
         names, found = among(vars(module)), layers(module) if layers else {}
         claim = Claim(present(module, names), [*names, *ignored], (), found, transparent)
-        return replace(claim, **more(module)) if more else claim
+        fields = dict(more(module)) if more else {}
+        return replace(claim, state=claim.state | fields.pop("state", {}), **fields)
 
     def check_all(state: dict[str, Any]) -> None:
         require_known(state, among(state), f"An attribute of {tag}")
@@ -176,8 +203,10 @@ def extended_class(
         if (claim := plain.capture(module)) is None:
             return None
         rest = claim_rest(module)
-        state = {"attributes": claim.state} | (rest.state or {})
-        return replace(rest, state=state, attributes=[*attributes, *rest.attributes])
+        state = dict(rest.state or {})
+        own = {k: v for k, v in claim.state.items() if k in attributes or k not in rest.attributes}
+        state = {"attributes": own | state.pop("attributes", {})} | state
+        return replace(rest, state=state, attributes=[*claim.attributes, *rest.attributes])
 
     def check_all(state: dict[str, Any]) -> None:
         plain.check(state["attributes"])
@@ -193,7 +222,7 @@ def extended_class(
 def object_class(tag: str, cls: Named, attributes: Collection[str] | None = None) -> ValueType:
     """The twin of ``module_class`` for other objects, which also passes the constructor over.
 
-    Without ``attributes``, the class is a dataclass and each of its fields must be stored.
+    Without ``attributes``, the class is a dataclass, and each of its fields is stored.
     """
 
     def decode(state: dict[str, Any]) -> Any:
@@ -201,7 +230,9 @@ def object_class(tag: str, cls: Named, attributes: Collection[str] | None = None
         names = field_names(make) if attributes is None else attributes
         require_known(state, names, f"An attribute of {make.__name__}")
         item = object.__new__(make)
-        vars(item).update({k: state[k] for k in names if k in state or attributes is None})
+        if attributes is None:  # A field that is newer than the checkpoint has its default.
+            state = {k: getattr(make, k) for k in names if k not in state} | state
+        vars(item).update({k: state[k] for k in names if k in state})
         return item
 
     if attributes is None:

@@ -4,12 +4,13 @@ import importlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
-from quantkeep.adapters.libraries import LIBRARIES, class_libraries, installed_version, qualified
+from quantkeep.adapters.libraries import LIBRARIES, class_libraries, qualified
 from quantkeep.adapters.protocol import Adapter, ModuleType
 from quantkeep.adapters.upstream import Name, unavailable
 from quantkeep.errors import UnsupportedError, UntrustedError, UsageError, listing
 from quantkeep.tensors.native import QUANTIZED
 from quantkeep.tensors.types import TensorType, ValueType, is_class, natural_value_type
+from quantkeep.versions import installed_version, release
 
 _Type = TypeVar("_Type", TensorType, ValueType, ModuleType)
 _BY_NAME = "class:"
@@ -107,14 +108,14 @@ class Registry:
 
     # Loading
 
-    def drift(self) -> str:
-        """Say how the installed packages differ from those that saved, if they do."""
+    def drift(self, tag: str | None = None) -> str:
+        """Say how the installed packages, or a tag's, differ from those that saved, if they do."""
         return " ".join(
             f"The checkpoint was saved with {name} {saved}, and {installed} is installed: "
-            f"run `pip install {name}=={saved.partition('+')[0]}`."
+            f"run `pip install {name}=={release(saved)}`."
             for name, saved in self._saved.items()
-            if (installed := installed_version(name))
-            and installed.partition("+")[0] != saved.partition("+")[0]
+            if tag is None or name == self._packages.get(tag.partition(".")[0])
+            if (installed := installed_version(name)) and release(installed) != release(saved)
         )
 
     def _find(self, tag: str, kind: type[_Type]) -> _Type | None:

@@ -26,6 +26,7 @@ _QUANTIZERS = (
         "TORCHAO",
         settings=(
             "quant_type",
+            "quant_type_kwargs",
             "modules_to_not_convert",
             "include_input_output_embeddings",
             "untie_embedding_weights",
@@ -45,11 +46,18 @@ _QUANTIZERS = (
         _home["CompressedTensorsHfQuantizer"],
         "CompressedTensorsConfig",
         "COMPRESSED_TENSORS",
-        settings=("quantization_config", "dequantize", "use_optimized_inference"),
+        settings=(
+            *("quantization_config", "dequantize", "use_optimized_inference"),
+            *("sparsity_config", "run_compressed"),
+        ),
         attributes=("use_fp8_kernel",),
-        scratch=("compressor",),
     ),
 )
+
+
+def _is_config(value: Any) -> bool:
+    base = _models["PreTrainedConfig"].find() or _models.PretrainedConfig
+    return isinstance(value, base)
 
 
 def _capture(module: Any) -> Claim | None:
@@ -71,7 +79,7 @@ def _own_configs(model: nn.Module) -> None:
     """A model holds the very config that it was built from, and so may other, float models."""
     copies: dict[int, Any] = {}
     for module in model.modules():
-        if isinstance(config := vars(module).get("config"), _models.PreTrainedConfig):
+        if _is_config(config := vars(module).get("config")):
             vars(module)["config"] = copy.deepcopy(config, copies)
 
 
@@ -91,7 +99,7 @@ def _strip(model: Any) -> None:
     pretrained.unmark_layers(model)
     _own_configs(model)
     for module in model.modules():
-        if isinstance(config := vars(module).get("config"), _models.PreTrainedConfig):
+        if _is_config(config := vars(module).get("config")):
             for name in ("quantization_config", "_is_quantized", "_pre_quantization_dtype"):
                 vars(config).pop(name, None)
     # These undo the quantizer's own loading steps, and save_pretrained would run them on floats.

@@ -13,8 +13,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quantkeep.adapters.libraries import LIBRARIES, TESTED, installed_version, library_of
+from quantkeep.adapters.libraries import LIBRARIES, library_of
 from quantkeep.errors import LibraryError
+from quantkeep.versions import WINDOWS, installed_version, is_older, release, supported
 
 
 class Upstream:
@@ -101,14 +102,15 @@ def unavailable(place: str, what: str, cause: Exception, saved: Mapping[str, str
     root = _root(place)
     package = next(item.package for item in LIBRARIES.values() if _root(item.modules[0]) == root)
     installed = installed_version(package) if importlib.util.find_spec(root) else None
-    # A suffix such as +cpu names a build, which pip cannot be asked for.
-    versions = (saved.get(package, "unknown"), TESTED[package], installed or "")
-    *good, present = (version.partition("+")[0] for version in versions)
-    wanted = next((version for version in good if version not in ("unknown", present)), None)
+    made_with = release(saved.get(package, "unknown"))
     found = f"{package} {installed} is installed" if installed else f"{package} is not installed"
     origin = f", and the checkpoint was saved with {saved[package]}" if package in saved else ""
+    if installed and is_older(made_with, installed):
+        found += ", which has dropped it"
+    good = (made_with, WINDOWS[package].pinned)
+    wanted = next((x for x in good if x not in ("unknown", release(installed or ""))), None)
     remedy = f"Run `pip install {package}=={wanted}`" if wanted else "It may be damaged or patched"
     return LibraryError(
-        f"Cannot import {what} ({cause}). {found}. quantkeep is tested with "
-        f"{TESTED[package]}{origin}. {remedy}."
+        f"Cannot import {what} ({cause}). {found}. quantkeep supports "
+        f"{supported(package)}{origin}. {remedy}."
     )

@@ -20,6 +20,7 @@ from quantkeep.progress import Progress
 from quantkeep.quant.inputs import dynamic_inputs
 from quantkeep.quant.selection import Patterns, Selection
 from quantkeep.runtimes import runtime_named
+from quantkeep.versions import blaming_old_libraries
 from quantkeep.weights.schemes import find_scheme
 from quantkeep.weights.source import Source
 from quantkeep.writers import planner_for, quantized
@@ -97,6 +98,7 @@ def quantize_checkpoint(
 
 
 @collector_paused()
+@blaming_old_libraries()
 def _run(
     src: StrPath,
     dst: StrPath,

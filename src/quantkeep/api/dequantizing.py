@@ -21,6 +21,7 @@ from quantkeep.models.strip import require_strippable, strip
 from quantkeep.models.walk import Node, claim_modules
 from quantkeep.tensors.memory import is_wide_float
 from quantkeep.tensors.saver import PLAIN
+from quantkeep.versions import blaming_old_libraries
 from quantkeep.weights.source import refuse_loose
 from quantkeep.weights.weight import Weight, materialize
 from quantkeep.writers.floats import require_float_dtype
@@ -34,6 +35,7 @@ class _NoParameter(QuantkeepError, TypeError):
     pass
 
 
+@blaming_old_libraries()
 def dequantize(
     model: nn.Module, *, dtype: torch.dtype | None = None, strict: bool = False
 ) -> nn.Module:

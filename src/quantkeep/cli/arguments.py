@@ -20,12 +20,13 @@ _EXAMPLES = {
     ],
     "dequantize": ["checkpoint/ float/ --dtype bfloat16"],
     "convert": ["gptq/ served/ --to compressed-tensors"],
+    "env": [""],
 }
 _STATUSES = "exit status: 0 for success, 1 for a bad checkpoint or a difference, 2 for a wrong call"
 
 
 def _help(summary: str, *names: str) -> dict[str, Any]:
-    calls = [f"  quantkeep {name} {rest}" for name in names for rest in _EXAMPLES[name]]
+    calls = [f"  quantkeep {name} {rest}".rstrip() for name in names for rest in _EXAMPLES[name]]
     return {
         "description": summary,
         "epilog": "\n".join(["examples:", *calls, "", _STATUSES]),
@@ -51,7 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
         for path in paths:
             text = "a folder, a .safetensors file or a URL" if path == "DST" else _SOURCE
             added.add_argument(path.lower(), metavar=path, help=text)
-        if name != "diff":
+        if name not in ("diff", "env"):
             added.add_argument("--revision", help="the branch, tag or commit of a hub id")
         _add_quiet(added, argparse.SUPPRESS)
         return added
@@ -65,6 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
     quantize = command("quantize", "round a float checkpoint to a scheme", "SRC", "DST")
     dequantize = command("dequantize", "write a float checkpoint that any tool opens", "SRC", "DST")
     convert = command("convert", "write another format without requantizing", "SRC", "DST")
+    command("env", "list the installed libraries, and whether each is supported")
 
     for table in (inspect, diff):
         table.add_argument("--json", action="store_true", help="print the whole report as JSON")

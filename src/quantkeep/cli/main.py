@@ -146,4 +146,5 @@ _COMMANDS = {
     "quantize": _quantize,
     "dequantize": _dequantize,
     "convert": _convert,
+    "env": lambda arguments: _Result(render.environment(), is_summary=False),
 }

@@ -2,6 +2,7 @@
 
 import json
 import math
+import platform
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,8 @@ import msgspec
 from humanize import naturalsize
 from tabulate import tabulate
 
+import quantkeep
+from quantkeep import versions
 from quantkeep.api.reports import InspectReport, VerifyReport
 from quantkeep.container.layers import LayerReport
 from quantkeep.container.side_files import WEIGHTS, matches
@@ -196,6 +199,21 @@ def _folded(layers: Sequence[LayerReport]) -> Iterator[LayerReport]:
     for first, *rest in alike.values():
         name = f"{kind_of(first.name)} (x{len(rest) + 1})" if rest else first.name
         yield replace(first, name=name, nbytes=first.nbytes * (len(rest) + 1))
+
+
+def environment() -> str:
+    rows = [("library", "installed", "supported", "")]
+    rows += [
+        (
+            name,
+            versions.installed_version(name) or "-",
+            versions.supported(name),
+            versions.standing(name),
+        )
+        for name in versions.WINDOWS
+    ]
+    system = f"Python {platform.python_version()} on {platform.platform()}"
+    return "\n".join([f"quantkeep {quantkeep.__version__}, {system}", *_table(rows, ())])
 
 
 def _table(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:

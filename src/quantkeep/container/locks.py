@@ -1,15 +1,15 @@
 """Making the writers of one checkpoint take turns."""
 
 import itertools
+import os
 import random
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock
 
 from quantkeep.container import remote, system
 from quantkeep.errors import StorageError
@@ -41,15 +41,52 @@ def locked(path: Path) -> Iterator[Fence]:
 
 def _lock_file(path: Path, stack: ExitStack) -> bool:
     try:
-        stack.enter_context(FileLock(path, thread_local=False, fallback_to_soft=False))
+        stack.enter_context(_system_lock(path))
     except OSError as error:
         if error.errno not in system.UNSUPPORTED:
             raise
         _unlink(path)
         return False
-    # A waiter that wins a lock on an unlinked file notices, and starts again.
     stack.callback(_unlink, path)
     return True
+
+
+if sys.platform == "win32":
+    from filelock import FileLock as _system_lock
+else:
+    import fcntl
+
+    _descriptors: set[int] = set()
+
+    @contextmanager
+    def _system_lock(path: Path) -> Iterator[None]:
+        """Only the newest filelock copes with an unlinked file, and users' tools bring any."""
+        while True:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            _descriptors.add(descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                # A waiter may win the lock of a file that its last holder has unlinked.
+                if _is_named(descriptor, path):
+                    yield
+                    return
+            finally:
+                if descriptor in _descriptors:
+                    _descriptors.discard(descriptor)
+                    os.close(descriptor)
+
+    def _is_named(descriptor: int, path: Path) -> bool:
+        try:
+            return os.path.samestat(os.fstat(descriptor), path.stat())
+        except FileNotFoundError:
+            return False
+
+    def _let_go() -> None:
+        """A child, such as a data loader's worker, would hold its parent's lock for life."""
+        while _descriptors:
+            os.close(_descriptors.pop())
+
+    os.register_at_fork(after_in_child=_let_go)
 
 
 def _unlink(path: Path) -> None:

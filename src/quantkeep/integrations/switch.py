@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from quantkeep.adapters.libraries import installed_version
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
 from quantkeep.integrations import pretrained, skeletons, training
 from quantkeep.integrations.call import Call
+from quantkeep.versions import installed_version, is_too_old, supported
 
 
 class _Site(NamedTuple):
@@ -100,9 +100,11 @@ def _owner(site: _Site) -> type:
     except (ImportError, AttributeError, RuntimeError) as error:
         cause = str(error)
     if cause:
+        remedy = f"Upgrade {site.library if is_too_old(site.library) else 'quantkeep'}"
         raise LibraryError(
             f"{site.cls}.{site.method} of {site.library} {installed_version(site.library)} is not "
-            f"what quantkeep was tested with ({cause}). Upgrade quantkeep."
+            f"what quantkeep was tested with ({cause}). It supports {supported(site.library)}. "
+            f"{remedy}."
         )
     return owner
 

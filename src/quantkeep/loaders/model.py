@@ -1,13 +1,15 @@
 """Restoring a model from an open checkpoint."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from quantkeep.adapters.registry import Registry
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint
@@ -18,6 +20,7 @@ from quantkeep.errors import (
     ModelMismatchError,
     QuantkeepWarning,
     UnsupportedError,
+    UntrustedError,
     UsageError,
     listing,
 )
@@ -29,18 +32,21 @@ from quantkeep.loaders.state import NONE_PROVIDED, Provided, audited
 from quantkeep.models.assign import records_for
 from quantkeep.models.attachments import unwrap
 from quantkeep.models.choices import Choices, choices_of, no_choices
-from quantkeep.models.config import build_skeleton, weight_shapes
+from quantkeep.models.config import build_skeleton, library_of_model, weight_shapes
 from quantkeep.models.groups import require_own_weights
 from quantkeep.models.placement import Device, skeleton_placement
 from quantkeep.models.reinstate import Reinstatement
 from quantkeep.models.restore import restore
 from quantkeep.models.same_config import require_same_config
+from quantkeep.models.upgrade import add_buffers, other_version, upgraded
 from quantkeep.progress import Progress
 from quantkeep.quant.inputs import quantize_recorded_inputs
 from quantkeep.tensors.loader import TensorLoader
+from quantkeep.versions import blaming_old_libraries
 
 
 @collector_paused()
+@blaming_old_libraries()
 def restore_model(
     checkpoint: Checkpoint,
     model: nn.Module | None,
@@ -81,7 +87,8 @@ def restore_model(
     needs = Dependencies(checkpoint, provided).add_model().add_tensors(hidden.values())
     if portable:
         needs.add_values(v for r in saved for v in (r.attributes, *r.rank_attributes))
-    registry = audited(needs, trusted, {tag for r in manifest.modules for tag in r.adapters})
+    with _offering_portable(checkpoint):
+        registry = audited(needs, trusted, {tag for r in manifest.modules for tag in r.adapters})
     choices: Choices = no_choices
     is_built = model is None
     if model is None:
@@ -91,6 +98,13 @@ def restore_model(
             require_same_config(unwrap(model), checkpoint)
         if any(record.attributes for record in saved):
             choices = choices_of(model, checkpoint)
+    is_foreign = bool(saved and other_version(checkpoint))
+    if is_foreign and not portable:
+        with _offering_portable(checkpoint):
+            checkpoint = upgraded(checkpoint, unwrap(model))
+        manifest, saved = checkpoint.manifest, checkpoint.manifest.modules
+    if is_foreign and library_of_model(unwrap(model)):
+        add_buffers(unwrap(model), checkpoint, hidden)
     plan = None
     if device_map is not None:
         plan = _dispatcher().plan_devices(model, checkpoint, device_map, max_memory)
@@ -105,12 +119,13 @@ def restore_model(
     steps = Reinstatement(saved, loader, placement, choices, portable, strict and not pretrained)
     records, made = manifest.modules, dict[str, Tensor]()
     if (state := manifest.state) is not None:
-        if not saved:
-            state, made = in_model_names(unwrap(model), state, new_loader, placement)
+        if not saved or is_foreign:
+            state, made = in_model_names(unwrap(model), state, new_loader, placement, bool(saved))
             loader.provide(made)
         records, leftovers = records_for(model, state, loader, placement, hidden)
         _report_leftovers(checkpoint, leftovers, strict)
-    model = restore(model, records, loader, registry, placement, strict, steps)
+    with _offering_portable(checkpoint):
+        model = restore(model, records, loader, registry, placement, strict, steps)
     if state is not None and not portable:
         quantize_recorded_inputs(model)
     if is_built and not (saved or portable or plan):
@@ -122,6 +137,22 @@ def restore_model(
             }
         _dispatcher().dispatch(model, records, plan, checkpoint, registry)
     return model
+
+
+@contextmanager
+def _offering_portable(checkpoint: Checkpoint) -> Iterator[None]:
+    """What the installed libraries cannot rebuild, quantkeep's own decoders may still read."""
+    try:
+        yield
+    except (LibraryError, UntrustedError, ModelMismatchError) as error:
+        manifest = checkpoint.manifest
+        layers = [*manifest.layers.values(), *(x for xs in manifest.updates.values() for x in xs)]
+        by_version = isinstance(error, LibraryError) or Registry((), manifest.libraries).drift()
+        if by_version and manifest.modules and all(layer.encoding for layer in layers):
+            error.args = (f"{error} Or pass portable=True, to load just the weights.",)
+            if isinstance(error, ImportError):
+                error.msg = error.args[0]
+        raise
 
 
 def _unmix_halves(model: nn.Module) -> None:

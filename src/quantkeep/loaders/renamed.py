@@ -19,19 +19,29 @@ from quantkeep.tensors.loader import TensorLoader
 
 
 def in_model_names(
-    model: Any, state: StateRecord, new_loader: Callable[[], TensorLoader], placement: Placement
+    model: Any,
+    state: StateRecord,
+    new_loader: Callable[[], TensorLoader],
+    placement: Placement,
+    live: bool,
 ) -> tuple[StateRecord, dict[str, torch.Tensor]]:
-    """Return the state under the model's keys, and by name the tensors that had to be made."""
+    """Return the state under the model's keys, and by name the tensors that had to be made.
+
+    A ``live`` model's state is in the form of the version that saved it, so only the keys that this
+    version lacks are converted.
+    """
     checkpoint, entries = new_loader().checkpoint, state.entries()
     names = {
         key: value["tensor"]
         for key, value in entries.items()
         if isinstance(value, dict) and "tensor" in value
     }
+    own = model.state_dict().keys()
     if library_of_model(model) != "transformers" or (
-        names.keys() <= model.state_dict().keys() and not _is_published(checkpoint)
+        names.keys() <= own and (live or not _is_published(checkpoint))
     ):
         return state, {}
+    names = {key: name for key, name in names.items() if not (live and key in own)}
     values, made = {key: entries[key] for key in entries if key not in names}, {}
     shapes = {key: geometry_of(checkpoint, name)[1] for key, name in names.items()}
     for key, move in loading_moves(model, shapes).items():

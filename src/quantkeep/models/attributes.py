@@ -13,13 +13,13 @@ from torch import nn
 
 from quantkeep.adapters.diffusers_switches import CHECKPOINTING
 from quantkeep.adapters.libraries import by_class, class_libraries, libraries_in
-from quantkeep.errors import UntrustedError
-from quantkeep.models.attachments import MODULE_BASICS, own_attributes
-from quantkeep.models.mentions import (
+from quantkeep.adapters.mentions import (
     mentioned_by,
     mentioned_by_framework,
     scratch_of,
 )
+from quantkeep.errors import UntrustedError
+from quantkeep.models.attachments import MODULE_BASICS, own_attributes
 from quantkeep.models.torch_modules import settings_of
 from quantkeep.tensors.memory import CODE_BY_DTYPE
 from quantkeep.tensors.saver import PLAIN

@@ -13,13 +13,13 @@ from xxhash import xxh3_64_hexdigest
 
 from quantkeep.adapters.diffusers_switches import UNFUSED
 from quantkeep.adapters.libraries import SCALARS, libraries_in
+from quantkeep.adapters.mentions import mentioned_by, mentioned_by_framework
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import ModuleRecord, places
 from quantkeep.errors import QuantkeepWarning, listing
 from quantkeep.models.attachments import own_attributes
 from quantkeep.models.functions import is_function, name_of, only_watches, package_of
 from quantkeep.models.library_state import describe
-from quantkeep.models.mentions import mentioned_by, mentioned_by_framework
 from quantkeep.models.walk import Node, unclaimed
 
 Code = dict[str, list[str]]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.joined import turned, window_of
 from quantkeep.weights.source import Source
@@ -26,18 +27,23 @@ def is_turned(experts: Any) -> bool:
     return getattr(experts, "is_transposed", type(experts).__name__.startswith("Llama4"))
 
 
+def conversions(model: Any, **options: bool) -> list[Any]:
+    """Transformers' tables for a model. Before it had any, only a few models renamed their keys."""
+    tables = Upstream("transformers.conversion_mapping")["get_model_conversion_mapping"]
+    if tables.find() or getattr(model, "_checkpoint_conversion_mapping", None):
+        return tables.resolve()(model, **options)
+    return []
+
+
 def keeps_stacks(model: Any) -> bool:
     """Whether ``save_pretrained`` writes stacks whole, and ``from_pretrained`` expects them so."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    patterns = (p for x in get_model_conversion_mapping(model) for p in x.source_patterns)
+    patterns = (p for x in conversions(model) for p in x.source_patterns)
     return not any("experts.*" in pattern.replace("\\", "") for pattern in patterns)
 
 
 def stacking_converters(model: Any) -> Iterator[Any]:
     """Yield converters in transformers' form, from a layer for each matrix to a model's stacks."""
-    from transformers import core_model_loading as loading
-
+    loading = Upstream("transformers.core_model_loading")
     holders = [
         module
         for path, module in model.named_modules()

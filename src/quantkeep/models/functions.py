@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from quantkeep.models.mentions import nested_code
+from quantkeep.adapters.mentions import nested_code
 
 _NUMBERS = (bool, int, float)
 _NAMESPACES = ("nn", "functional")

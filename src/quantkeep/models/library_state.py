@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from quantkeep.adapters.libraries import LIBRARIES, SCALARS, class_libraries, libraries_in
+from quantkeep.adapters.mentions import mentioned_by
 from quantkeep.adapters.protocol import Claim
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import hooks, without_autocast
-from quantkeep.models.mentions import mentioned_by
 
 
 class LibraryState(NamedTuple):

@@ -15,8 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.models.experts import stacking_converters
+from quantkeep.models.experts import conversions, stacking_converters
+
+_loading = Upstream("transformers.core_model_loading")
 
 Shapes = Mapping[str, tuple[int, ...]]
 _Convert = Callable[[Mapping[str, torch.Tensor]], dict[str, torch.Tensor]]
@@ -43,15 +46,13 @@ class Move(NamedTuple):
 
 def loading_moves(model: Any, shapes: Shapes) -> dict[str, Move]:
     """By the model's keys, as ``from_pretrained`` would fill them from a file of these tensors."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import rename_source_key
-
-    transforms = [*get_model_conversion_mapping(model), *stacking_converters(model)]
-    renamings, converters = _by_kind(transforms)
     own, prefix = model.state_dict(), model.base_model_prefix
+    if not (transforms := conversions(model)) and shapes.keys() <= own.keys():
+        return _unmoved(shapes)
+    renamings, converters = _by_kind([*transforms, *stacking_converters(model)])
 
     def route(key: str) -> tuple[str, str | None]:
-        name, pattern = rename_source_key(key, renamings, converters, prefix, own)
+        name, pattern = _loading.rename_source_key(key, renamings, converters, prefix, own)
         if name in own:
             return name, pattern
         return (key, None) if key in own or pattern else (name, None)
@@ -61,19 +62,25 @@ def loading_moves(model: Any, shapes: Shapes) -> dict[str, Move]:
 
 def saving_moves(model: Any, shapes: Shapes) -> dict[str, Move]:
     """By the keys that ``save_pretrained`` would write for these tensors of the model."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    forward = get_model_conversion_mapping(model, add_legacy=False)
+    if not (forward := conversions(model, add_legacy=False)):
+        return _unmoved(shapes)
+    prefixes = _loading["PrefixChange"].find() or ()
     renamings, converters = _by_kind(
-        [x.reverse_transform() for x in forward[::-1] if not isinstance(x, loading.PrefixChange)]
+        [x.reverse_transform() for x in forward[::-1] if not isinstance(x, prefixes)]
     )
 
-    def route(key: str) -> tuple[str, str | None]:
-        name, pattern = loading.apply_converters(key, converters)
-        return (name, pattern) if pattern else (loading.apply_renamings(key, renamings), None)
+    def rename(key: str) -> str:
+        return _loading.rename_source_key(key, renamings, [])[0]
 
-    return _moves(model, shapes, converters, route, lambda k: loading.apply_renamings(k, renamings))
+    def route(key: str) -> tuple[str, str | None]:
+        name, pattern = _loading.rename_source_key(key, [], converters)
+        return (name, pattern) if pattern else (rename(key), None)
+
+    return _moves(model, shapes, converters, route, rename)
+
+
+def _unmoved(shapes: Shapes) -> dict[str, Move]:
+    return {key: Move(shape, (key,)) for key, shape in shapes.items()}
 
 
 def keeps_names(config: Mapping[str, Any]) -> bool:
@@ -90,19 +97,15 @@ def keeps_names(config: Mapping[str, Any]) -> bool:
 
 
 def splits_weights(model: Any) -> bool:
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
     return any(
         len(x.target_patterns) > 1 and [p.endswith(".weight") for p in x.source_patterns] == [True]
-        for x in _by_kind(get_model_conversion_mapping(model))[1]
+        for x in _by_kind(conversions(model))[1]
     )
 
 
 def _by_kind(transforms: list[Any]) -> tuple[list[Any], list[Any]]:
-    from transformers.core_model_loading import WeightConverter
-
-    converters = [x for x in transforms if isinstance(x, WeightConverter)]
-    return [x for x in transforms if not isinstance(x, WeightConverter)], converters
+    converters = [x for x in transforms if isinstance(x, _loading.WeightConverter)]
+    return [x for x in transforms if not isinstance(x, _loading.WeightConverter)], converters
 
 
 def _moves(
@@ -112,12 +115,10 @@ def _moves(
     route: Callable[[str], tuple[str, str | None]],
     rename: Callable[[str], str],
 ) -> dict[str, Move]:
-    from transformers.core_model_loading import dot_natural_key
-
     by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
     found: list[tuple[str, Move]] = []
     groups: dict[str, dict[str, str]] = {}
-    for key in sorted(shapes, key=dot_natural_key):  # Experts are stacked in this order.
+    for key in sorted(shapes, key=_loading.dot_natural_key):  # Experts are stacked in this order.
         name, pattern = route(key)
         if pattern is None:
             found.append((name, Move(shapes[key], (key,))))

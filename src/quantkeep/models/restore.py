@@ -14,10 +14,12 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from quantkeep.adapters.constructors import complete
 from quantkeep.adapters.libraries import class_libraries, own_class
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import LayerRecord, ModuleRecord, Place, join, places
 from quantkeep.errors import (
+    LibraryError,
     ModelMismatchError,
     QuantkeepWarning,
     UnsupportedError,
@@ -97,6 +99,12 @@ def restore(
             if link := registry.module_type(tag).link:
                 with loader.blame(f"the state of {tag}"):
                     link(model)
+        for place, module, drift in job.drifted:
+            if lacking := complete(module):
+                raise LibraryError(
+                    f"{where} lacks {listing(map(repr, lacking))}, which {describe(place.path)} "
+                    f"({type(module).__name__}) now needs. {drift}"
+                )
         for module, hook in job.reattach:
             attachments.attach_accelerate(module, hook)
     return model
@@ -119,6 +127,8 @@ class _Restore:
         self.hooks: dict[int, Any] = {}
         """Accelerate's, by their module's id. They are off until the last tensor is in."""
         self.reattach: list[tuple[nn.Module, Any]] = []
+        self.drifted: list[tuple[Place, nn.Module, str]] = []
+        """The modules rebuilt under another version of their library, with words for that."""
         self._restored: dict[int, nn.Module] = {}
         """By position, so that a module which was shared is shared again."""
         self._used: set[int] = set()
@@ -223,7 +233,10 @@ class _Restore:
     def _module(self, place: Place, old: nn.Module | None, parent_is_new: bool) -> nn.Module | None:
         for tag, state in self._states[place.position].items():
             if rebuild := self.registry.module_type(tag).rebuild:
-                return self._rebuilt(place, old, partial(rebuild, state))
+                module = self._rebuilt(place, old, partial(rebuild, state))
+                if module is not None and module is not old and (drift := self.registry.drift(tag)):
+                    self.drifted.append((place, module, drift))
+                return module
         settings = self._settings[place.position]
         if settings is not None and self._was_added(place.record, old, parent_is_new):
             return build_standard(place.record.class_name, settings)

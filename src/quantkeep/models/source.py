@@ -18,6 +18,7 @@ from quantkeep.models.walk import Node, claim_modules, float_root
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.saver import Deferred, TensorSaver
 from quantkeep.tensors.storage import leaves, storage_id
+from quantkeep.versions import blaming_old_libraries
 from quantkeep.weights.encodings import Encoded, FetchedParts
 from quantkeep.weights.source import (
     Source,
@@ -33,6 +34,7 @@ def from_model(model: nn.Module) -> Source:
     return from_nodes(claim_modules(model, registry), registry)
 
 
+@blaming_old_libraries()
 def from_nodes(nodes: list[Node], registry: Registry) -> Source:
     deferred = find_deferred(nodes[0].module)
     saver = TensorSaver(registry, deferred=deferred)

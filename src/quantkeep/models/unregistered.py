@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from quantkeep.adapters.mentions import mentioned_by
 from quantkeep.container.manifest import Inline, ModuleRecord, join, named_values
 from quantkeep.models.attachments import all_tensors
 from quantkeep.models.attributes import Surroundings, plain_attributes
 from quantkeep.models.choices import is_size
 from quantkeep.models.code import code_of
 from quantkeep.models.config import library_of_model
-from quantkeep.models.mentions import mentioned_by
 from quantkeep.models.walk import Node, unclaimed
 from quantkeep.tensors.memory import dtype_name, pieces
 from quantkeep.tensors.saver import PLAIN, TensorSaver

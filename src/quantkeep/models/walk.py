@@ -20,6 +20,7 @@ from quantkeep.models.library_state import (
     find_library_state,
     require_complete,
 )
+from quantkeep.versions import blaming_old_libraries
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def activate_adapters(model: nn.Module, registry: Registry) -> dict[int, list[Li
     return library_state
 
 
+@blaming_old_libraries(refusals=True)
 def claim_modules(model: nn.Module, registry: Registry) -> list[Node]:
     """List the modules in the order of ``state_dict``, refusing any with unaccounted state."""
     map_offloaded(model)

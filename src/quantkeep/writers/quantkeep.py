@@ -19,6 +19,7 @@ from quantkeep.models.walk import Node, claim_modules, float_root
 from quantkeep.tensors.memory import watch_versions
 from quantkeep.tensors.pieces import Piece
 from quantkeep.tensors.saver import Deferred, TensorSaver
+from quantkeep.versions import blaming_old_libraries
 from quantkeep.writers.plan import Plan, guard
 
 
@@ -71,6 +72,7 @@ def plan_state(
     return _plan(manifest, list(map(guard, packed)), blobs, saver, {})
 
 
+@blaming_old_libraries(refusals=True)
 def _plan_model(model: nn.Module, extra: dict[str, Any] | None) -> Plan:
     registry = Registry()
     nodes = claim_modules(model, registry)

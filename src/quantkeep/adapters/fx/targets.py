@@ -32,6 +32,8 @@ _NAMESPACES = ("aten", "quantized", "quantized_decomposed")
 # An operator needs a string or a raw handle to reach anything outside its tensors, as from_file
 # does. So one that takes either is out unless it is named here, whatever a later torch adds.
 _REACHES_OUT = re.compile(r"\b(str|Storage|Stream|Any|PyObject)\b")
+_DIMENSION_NAMES = re.compile(r"str(\[\d*\])?\?? (\w*dim\w*|names)\b")
+"""Where torch has named tensors, most operators have an overload that takes these."""
 _TAKES_AN_OPTION = _words("""
     _assert_async _assert_scalar conv1d conv2d conv3d div div_ divide divide_ einsum fft_fft
     fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_irfft fft_irfft2 fft_irfftn fft_rfft
@@ -86,7 +88,9 @@ def _operators() -> dict[str, tuple[str, ...]]:
             continue
         found.setdefault(packet, []).append(overload or "default")
         if (_UNCHECKED.search(name) and name not in _EXPORTED_PRIVATE) or (
-            _REACHES_OUT.search(str(torch._C._get_schema(packet, overload)))
+            _REACHES_OUT.search(
+                _DIMENSION_NAMES.sub("", str(torch._C._get_schema(packet, overload)))
+            )
             and name not in _TAKES_AN_OPTION
         ):
             refused.add(packet)

@@ -12,8 +12,23 @@ _FLOAT_BITS = {(4, 3): 8, (2, 1): 4}
 """ModelOpt names a float by its exponent and mantissa bits."""
 
 
+def rotates(quantizer: Any) -> bool:
+    """Where a rotation has no settings, the attribute is just a switch."""
+    return bool(getattr(quantizer, "rotate_is_enabled", quantizer._rotate))
+
+
+def only_rounds(quantizer: Any) -> bool:
+    """Whether it has none of the features that change what a scale means."""
+    has_own_code = getattr(quantizer, "backend", None) is not None or quantizer.bias is not None
+    return not (has_own_code or rotates(quantizer) or _is_constant(quantizer))
+
+
+def _is_constant(quantizer: Any) -> bool:
+    return getattr(quantizer, "_use_constant_amax", False)
+
+
 def is_static(quantizer: Any) -> bool:
-    fixed = hasattr(quantizer, "_amax") or quantizer._use_constant_amax
+    fixed = hasattr(quantizer, "_amax") or _is_constant(quantizer)
     return bool(fixed and not quantizer.is_mx_format)
 
 
@@ -32,10 +47,7 @@ def _describe(quantizer: Any, linear: bool) -> Activation | None:
     bits = quantizer._num_bits
     integer = isinstance(bits, int)
     if (
-        quantizer.backend is not None
-        or quantizer.bias is not None
-        or quantizer.rotate_is_enabled
-        or quantizer._use_constant_amax
+        not only_rounds(quantizer)
         or (integer and (quantizer._unsigned or quantizer._narrow_range))
         or not (integer or tuple(bits) in _FLOAT_BITS)
         or (is_static(quantizer) and quantizer._amax.numel() != 1)

@@ -58,7 +58,7 @@ def _quantizes(quantizer: Any) -> bool:
 
 
 def _rotates(quantizer: Any) -> bool:
-    return bool(quantizer.rotate_is_enabled and not quantizer.rotate_back_is_enabled)
+    return activations.rotates(quantizer) and not getattr(quantizer, "rotate_back_is_enabled", 0)
 
 
 def _matters(quantizer: Any) -> bool:
@@ -66,7 +66,7 @@ def _matters(quantizer: Any) -> bool:
     return QUANTIZER.is_base_of(quantizer) and bool(
         _quantizes(quantizer)
         or quantizer.pre_quant_scale is not None
-        or quantizer.rotate_is_enabled
+        or activations.rotates(quantizer)
     )
 
 
@@ -132,10 +132,7 @@ def _stage(quantizer: Any, shape: Sequence[int]) -> dict[str, Any] | None:
     settings, bits = quantizer._block_sizes or {}, quantizer._num_bits
     if (
         quantizer.pre_quant_scale is not None
-        or quantizer.rotate_is_enabled
-        or quantizer.backend is not None
-        or quantizer.bias is not None
-        or quantizer._use_constant_amax
+        or not activations.only_rounds(quantizer)
         or quantizer._unsigned
         or getattr(quantizer, "_lsq", False)
         or settings.get("type") == "dynamic"
@@ -250,6 +247,13 @@ def _residual(module: Any) -> list[torch.Tensor]:
     return [] if any(factor is None for factor in factors) else factors
 
 
+def _layout(module: Any, name: str, weight: torch.Tensor) -> str | None:
+    if method := getattr(type(module), "iter_weights_for_calibration", None):
+        return method.__qualname__.split(".")[-2]
+    # Without that method, nothing tells which way round a stack of experts is quantized.
+    return _LAYOUTS[0] if name == "weight" or weight.ndim < 3 else None
+
+
 def _layer(module: Any, name: str, weight: Any, transposed: bool) -> Layer | None:
     """Return ``None`` for a weight that is the float model's as it stands.
 
@@ -284,7 +288,7 @@ def _layer(module: Any, name: str, weight: Any, transposed: bool) -> Layer | Non
     }
     if any(map(_rotates, [*around, *active])):
         return Layer(f"{scheme}, rotated", shape, dtype, parts | held)
-    layout = type(module).iter_weights_for_calibration.__qualname__.split(".")[-2]
+    layout = _layout(module, name, weight)
     if (
         layout not in _LAYOUTS
         or (smoothed and (smoothed != [entry] or not isinstance(module, nn.Linear)))

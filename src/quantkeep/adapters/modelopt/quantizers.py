@@ -1,12 +1,21 @@
 """Quantizers, their calibrators, and the state that sibling quantizers share."""
 
+import copy
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantkeep.adapters.protocol import Claim, ModuleType, blank, module_class, object_class
+from quantkeep.adapters.protocol import (
+    Claim,
+    ModuleType,
+    blank,
+    module_class,
+    object_class,
+    present,
+)
 from quantkeep.adapters.upstream import Upstream, key_of
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import ValueType, require_known
@@ -140,6 +149,12 @@ def _check(state: dict[str, Any]) -> None:
             raise ValueError(f"its {name} is a {type(state[name]).__name__}")
 
 
+@cache
+def _defaults() -> dict[str, Any]:
+    """A checkpoint from an older version lacks the settings of the features that came later."""
+    return present(QUANTIZER.resolve()(), SETTINGS)
+
+
 def _rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
     cls = _CLASSES[state["class"]].resolve()
     # A converted module's closures and lists refer to the quantizers that its setup made.
@@ -148,6 +163,7 @@ def _rebuild(state: dict[str, Any], skeleton: nn.Module | None) -> nn.Module:
     attributes = vars(quantizer)
     for name in SETTINGS:
         attributes.pop(name, None)
+    attributes.update(copy.deepcopy(_defaults()))
     attributes.update(
         decode_settings(state["settings"]),
         _calibrator=state["calibrator"],

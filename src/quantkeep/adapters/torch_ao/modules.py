@@ -10,7 +10,7 @@ from torch import nn
 
 from quantkeep.adapters.libraries import library_of
 from quantkeep.adapters.protocol import Claim, ModuleType, blank, module_class
-from quantkeep.adapters.torch_ao.classes import FUSED, RECURRENT_TENSOR, SINGLE, Entry
+from quantkeep.adapters.torch_ao.classes import ATTRIBUTES, FUSED, RECURRENT_TENSOR, SINGLE, Entry
 from quantkeep.adapters.torch_ao.floats import float_fields, stripper
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import ModelMismatchError, UnsupportedError, UntrustedError, listing
@@ -67,7 +67,7 @@ def _single(entry: Entry) -> ModuleType:
     return module_class(
         entry.tag,
         entry.cls,
-        entry.attributes,
+        ATTRIBUTES,
         ignored=_RECURRENT_CACHES,
         layers=entry.layers,
         more=lambda module: float_fields(entry, module),

@@ -13,28 +13,15 @@ _AO = "torch.ao.quantization"
 _observers = Upstream(f"{_AO}.observer", f"{_AO}.fake_quantize", f"{_AO}._learnable_fake_quantize")
 _hooks = Upstream(f"{_AO}.quantize")
 
-_BASE = ("dtype", "is_dynamic")
-_RANGE = (*_BASE, "qscheme", "quant_min", "quant_max")
-_UNIFORM = (*_RANGE, "reduce_range", "has_customized_qrange")
-_FAKE = (*_RANGE, "ch_axis", "is_per_channel")
-
-_ATTRIBUTES = {
-    "MinMaxObserver": _UNIFORM,
-    "MovingAverageMinMaxObserver": (*_UNIFORM, "averaging_constant"),
-    "PerChannelMinMaxObserver": (*_UNIFORM, "ch_axis"),
-    "MovingAveragePerChannelMinMaxObserver": (*_UNIFORM, "ch_axis", "averaging_constant"),
-    "HistogramObserver": (*_UNIFORM, "bins", "dst_nbins", "upsample_rate"),
-    "FixedQParamsObserver": _RANGE,
-    "PlaceholderObserver": (*_RANGE, "eps", "custom_op"),
-    "RecordingObserver": (*_BASE, "tensor_val"),
-    "NoopObserver": (*_BASE, "custom_op"),
-    "ReuseInputObserver": _BASE,
-    "FakeQuantize": _FAKE,
-    "FixedQParamsFakeQuantize": (*_FAKE, "_observer_ctr"),
-    "FusedMovingAvgObsFakeQuantize": (*_FAKE, "is_symmetric_quant"),
-    "_LearnableFakeQuantize": (*_RANGE, "ch_axis", "use_grad_scaling", "bitwidth"),
-}
-OBSERVERS = {name: _observers[name] for name in _ATTRIBUTES}
+_NAMES = (
+    *("MinMaxObserver", "MovingAverageMinMaxObserver", "HistogramObserver"),
+    *("PerChannelMinMaxObserver", "MovingAveragePerChannelMinMaxObserver"),
+    *("FixedQParamsObserver", "PlaceholderObserver", "RecordingObserver", "NoopObserver"),
+    *("ReuseInputObserver", "FakeQuantize", "FixedQParamsFakeQuantize"),
+    *("FusedMovingAvgObsFakeQuantize", "_LearnableFakeQuantize"),
+)
+_ATTRIBUTES = ("custom_op", "_observer_ctr")
+OBSERVERS = {name: _observers[name] for name in _NAMES}
 
 _HOOKS = {"input": _hooks["_observer_forward_pre_hook"], "output": _hooks["_observer_forward_hook"]}
 
@@ -71,7 +58,7 @@ def _finish_hooks(sides: list[str], module: Any) -> None:
 
 TYPES = [
     *(
-        module_class(f"torch_ao.{name}", cls, _ATTRIBUTES[name], more=lambda _: {"scaffold": True})
+        module_class(f"torch_ao.{name}", cls, _ATTRIBUTES, more=lambda _: {"scaffold": True})
         for name, cls in OBSERVERS.items()
     ),
     ModuleType(

@@ -67,29 +67,20 @@ def _finish_graph(state: dict[str, Any], module: GraphModule) -> None:
             )
 
 
-_RANGE = ("dtype", "qscheme", "quant_min", "quant_max", "is_dynamic")
-_UNIFORM = (*_RANGE, "reduce_range", "has_customized_qrange")
-_FAKE = (*_RANGE, "ch_axis", "is_per_channel")
 _CLASSES = {
-    "min_max": ("MinMaxObserver", _UNIFORM),
-    "moving_average": ("MovingAverageMinMaxObserver", (*_UNIFORM, "averaging_constant")),
-    "per_channel": ("PerChannelMinMaxObserver", (*_UNIFORM, "ch_axis")),
-    "moving_average_per_channel": (
-        "MovingAveragePerChannelMinMaxObserver",
-        (*_UNIFORM, "ch_axis", "averaging_constant"),
-    ),
-    "histogram": ("HistogramObserver", (*_UNIFORM, "bins", "dst_nbins", "upsample_rate")),
-    "fixed": ("FixedQParamsObserver", _RANGE),
-    "placeholder": ("PlaceholderObserver", (*_RANGE, "eps", "custom_op")),
-    "noop": ("NoopObserver", (*_RANGE, "custom_op")),
-    "reuse_input": ("ReuseInputObserver", _RANGE),
-    "fake_quantize": ("FakeQuantize", _FAKE),
-    "fixed_fake_quantize": ("FixedQParamsFakeQuantize", _FAKE),
-    "fused_fake_quantize": ("FusedMovingAvgObsFakeQuantize", (*_FAKE, "is_symmetric_quant")),
-    "learnable_fake_quantize": (
-        "LearnableFakeQuantize",
-        (*_FAKE, "use_grad_scaling", "_initialized", "scale", "zero_point"),
-    ),
+    "min_max": "MinMaxObserver",
+    "moving_average": "MovingAverageMinMaxObserver",
+    "per_channel": "PerChannelMinMaxObserver",
+    "moving_average_per_channel": "MovingAveragePerChannelMinMaxObserver",
+    "histogram": "HistogramObserver",
+    "fixed": "FixedQParamsObserver",
+    "placeholder": "PlaceholderObserver",
+    "noop": "NoopObserver",
+    "reuse_input": "ReuseInputObserver",
+    "fake_quantize": "FakeQuantize",
+    "fixed_fake_quantize": "FixedQParamsFakeQuantize",
+    "fused_fake_quantize": "FusedMovingAvgObsFakeQuantize",
+    "learnable_fake_quantize": "LearnableFakeQuantize",
 }
 
 ADAPTER = Adapter(
@@ -101,11 +92,11 @@ ADAPTER = Adapter(
             module_class(
                 f"torchao_pt2e.{name}",
                 _observers[cls],
-                attributes,
+                ["custom_op"],
                 ignored=["_observer_ctr"],
                 more=lambda _: {"scaffold": True},
             )
-            for name, (cls, attributes) in _CLASSES.items()
+            for name, cls in _CLASSES.items()
         ),
     ],
 )

@@ -53,6 +53,11 @@ def _kind(quantizer: Any) -> str | None:
     return key_of(type(quantizer), _CLASSES)
 
 
+def _is_enabled(quantizer: Any) -> bool:
+    """Some versions have no switch on some quantizers."""
+    return _kind(quantizer) is not None and getattr(quantizer, "enabled", True)
+
+
 def _kept(quantizer: Any, name: str) -> torch.Tensor | None:
     """Return a scale or zero point, unless the next forward would overwrite it."""
     value = getattr(quantizer, name, None)
@@ -179,7 +184,7 @@ def _fixed_qparams(quantizer: Any) -> dict[str, torch.Tensor]:
 
 
 def _with_inputs(layer: Layer, quantizer: Any) -> Layer:
-    if _kind(quantizer) is None or not quantizer.enabled:
+    if not _is_enabled(quantizer):
         return layer
     config = quantizer.config
     if _kind(quantizer) == "float8":
@@ -214,7 +219,7 @@ def _fake_layers(module: Any) -> dict[str, Layer]:
 def _fake_weights(module: Any) -> dict[str, Layer]:
     quantizer, weight = module.weight_fake_quantizer, module.weight
     # A user's own quantizer is refused by name when the walk reaches it.
-    if _kind(quantizer) is None or not quantizer.enabled:
+    if not _is_enabled(quantizer):
         return {}
     config, fixed = quantizer.config, _fixed_qparams(quantizer)
     if _kind(quantizer) in _INTX:

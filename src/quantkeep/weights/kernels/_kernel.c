@@ -3,7 +3,7 @@
  * Every step rounds to the compute type, as evaluate.py defines it. That needs a compiler that
  * does not fuse a multiply with an add, so this file is built with -ffp-contract=off.
  */
-#define Py_LIMITED_API 0x030B0000
+#define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
 #include <stdint.h>

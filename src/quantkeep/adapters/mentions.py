@@ -28,6 +28,15 @@ def mentioned_by_framework(cls: type) -> frozenset[str]:
 
 
 @by_class
+def read_after_construction(cls: type) -> frozenset[str]:
+    """The names that methods other than constructors read, with no default to fall back on."""
+    bases = cls.__mro__[: cls.__mro__.index(nn.Module)]
+    methods = [x for base in bases for name, x in vars(base).items() if name != "__init__"]
+    steps = (step for code in _codes(methods) for step in dis.get_instructions(code))
+    return frozenset(x.argval for x in steps if x.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+
+
+@by_class
 def scratch_of(cls: type) -> frozenset[str]:
     """The names that a forward assigns, and whose earlier values the class never reads."""
     assigned: set[str] = set()

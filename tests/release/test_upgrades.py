@@ -1,0 +1,40 @@
+"""Checkpoints that older libraries saved restore under the pinned ones."""
+
+import pytest
+import torch
+
+import quantkeep as qk
+from tests.stacks.upgrades import FROZEN, TO_FREEZE, case_of, read
+from tests.support import fingerprint
+
+SAVED = {name: FROZEN / at / f"{name}.safetensors" for at in TO_FREEZE for name in TO_FREEZE[at]}
+DROPPED = [name for name in SAVED if "torchao" in name]
+"""They hold an AffineQuantizedTensor."""
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_it_computes_what_it_did(name):
+    assert read(case_of(name), SAVED[name]) == ("portable" if name in DROPPED else "restored")
+
+
+@pytest.mark.parametrize("name", DROPPED)
+def test_a_dropped_type_is_named_and_leaves_the_skeleton_alone(name):
+    before = fingerprint(skeleton := case_of(name).architecture.build())
+    with pytest.raises(qk.LibraryError, match=r"has dropped it.*torchao==0\.1.*portable=True"):
+        qk.load(SAVED[name], skeleton)
+    assert fingerprint(skeleton) == before
+
+
+@pytest.mark.parametrize("name", ["builtin-int8.llama", "builtin-int8.vit", "quanto-qint8.clip"])
+def test_it_builds_its_own_model_and_saves_again(name):
+    architecture, model = case_of(name).architecture, qk.load(SAVED[name])
+    torch.testing.assert_close(architecture.run(model), qk.load_extra(SAVED[name])["output"])
+    qk.save(model, "again")
+    assert fingerprint(qk.load("again")) == fingerprint(model)
+
+
+def test_another_architecture_is_still_refused():
+    skeleton = case_of("builtin-int8.llama").architecture.build()
+    skeleton.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+    with pytest.raises(qk.ModelMismatchError, match="act_fn"):
+        qk.load(SAVED["builtin-int8.llama"], skeleton)
