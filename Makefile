@@ -18,7 +18,7 @@ test-vllm: $(READY) $(VLLM)/.ready
 	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/pytest tests/runtimes/in_vllm/test_vllm.py
 
 # Older versions of the libraries. STACKS="middle old" picks some.
-stacks: $(READY)
+stacks: $(READY) .venv/seaweedfs
 	$(BIN)/python -m tests.stacks $(STACKS)
 
 test-overlay: $(READY)

@@ -116,6 +116,7 @@ def test_every_name_is_in_the_tested_versions():
     # torchao has dropped these, and the older stacks make their states.
     dropped = {row for row in spelled_in(affine) if row.find() is None}
     dropped.update(affine._FUNCTIONS.values())
+    dropped.update(upstream._namesakes["Int4WeightOnlyOpaqueTensorConfig"])
     for row in rows - dropped:
         found = row.resolve()
         # A live class is recognized by its own name, so a row must not spell an alias.

@@ -7,6 +7,7 @@ import tomllib
 import pytest
 import torch
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from torch import nn
 
@@ -35,9 +36,8 @@ TOOLS = {
 def test_a_requirement_is_only_a_floor_and_a_stack_runs_it(required):
     (floor,) = required.specifier
     assert floor.operator == ">="
-    assert Version(floor.version) in [
-        Version(found) for name in STACKS if (found := pins(name).get(required.name))
-    ]
+    series = SpecifierSet(f"=={Version(floor.version).base_version}.*")
+    assert any(pins(name).get(required.name, "0") in series for name in STACKS)
     if window := versions.WINDOWS.get(required.name):
         is_torch = required.name == "torch"
         assert floor.version == (versions.TORCH_FOR_FILES if is_torch else window.floor)
@@ -119,7 +119,7 @@ class Newer(nn.Module):
 
 
 def test_a_class_is_asked_for_its_attributes():
-    kind = module_class("test.newer", Newer)
+    kind = module_class("test.newer", Newer, ())
     state = kind.capture(Newer(3)).state
     assert state == {"width": 3, "rotate": False, "clip": True, "calls": []}
     assert kind.rebuild(state, None)(0) == Newer(3)(0)
@@ -132,7 +132,7 @@ def test_a_class_is_asked_for_its_attributes():
 )
 def test_a_file_sets_no_method_text_or_stranger(state):
     with pytest.raises(qk.QuantkeepError, match=next(iter(state))):
-        module_class("test.newer", Newer).check(state)
+        module_class("test.newer", Newer, ()).check(state)
 
 
 def test_what_a_newer_constructor_adds_is_filled_in_or_named():

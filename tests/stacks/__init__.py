@@ -1,7 +1,10 @@
 """Older stacks of the libraries, which ``make stacks`` runs. Each has its pins in a file here."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
 
 HERE = Path(__file__).parent
 
@@ -15,12 +18,23 @@ class Stack(NamedTuple):
     """Whether its pins are a tool that brings the rest, and quantkeep is installed beside that."""
     cases: str | None = None
     """The states to run, if not all."""
+    more: tuple[str, ...] = ()
+    """Further tests, besides ``test_files.py`` and the stack's own folder ``in_NAME``."""
 
 
 STACKS = {
     "recent": Stack(),
     "middle": Stack(("python=3.12", "pytorch=2.10.0=cpu_generic*")),
-    "old": Stack(("python=3.10", "pytorch=2.7.1=cpu_generic*"), in_window=False),
+    "old": Stack(
+        ("python=3.10", "pytorch=2.7.1=cpu_generic*"),
+        in_window=False,
+        more=(
+            "tests/cli/test_plot.py",
+            "tests/container/test_object_store.py::test_each_save_replaces_the_last",
+            "tests/container/test_object_store.py::test_one_large_file",
+            "tests/container/test_object_store.py::test_an_interrupted_save_leaves_the_old_checkpoint",
+        ),
+    ),
     "llmcompressor": Stack(own_tool=True, cases="compressed_tensors,pretrained"),
 }
 
@@ -34,5 +48,7 @@ QUICK = (
 
 
 def pins(name):
-    lines = (HERE / f"{name}.txt").read_text().splitlines()
-    return dict(line.split("==") for line in lines if not line.startswith("#"))
+    """By each package's canonical name."""
+    text = "\n".join([*STACKS[name].conda, (HERE / f"{name}.txt").read_text()])
+    found = re.findall(r"(?m)^(?:py(?=torch))?([\w.-]+)==?([\w.]+)", text)
+    return {canonicalize_name(package): version for package, version in found}

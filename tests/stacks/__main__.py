@@ -58,12 +58,13 @@ def build(name, home):
         pip(python, "--no-deps", "--requirement", listed)
     below = [] if stack.conda or stack.own_tool else [x for x in sys.path if "-packages" in x]
     (site / "checkout.pth").write_text("\n".join([str(ROOT / "src"), *below]))
+    (folder / "seaweedfs").symlink_to(Path(sys.prefix, "seaweedfs"))  # For tests/support/s3.py.
     ready.write_text(recipe)
     return python
 
 
 def _install_beside(python, site, listed):
-    """Set up a tool as its user does, then add quantkeep with every extra, as a user does."""
+    """Set up a tool as its user does, then add quantkeep with its extras."""
     torch = metadata.distribution("torch")
     for top in {file.parts[0] for file in torch.files} - {"..", "__pycache__"}:
         (site / top).symlink_to(torch.locate_file(top))
@@ -108,7 +109,8 @@ def run(name, python, folder, cases):
     call(sys.executable, "-m", "tests.stacks.upgrades", "read", folder)
     ways = json.loads((folder / "read.json").read_text())
     cells += [ways.get("restored", 0), ways.get("portable", 0)]
-    files = call(python, "-m", "pytest", "-q", HERE / "test_files.py", check=False)
+    others = [HERE / "test_files.py", *HERE.glob(f"in_{name}"), *STACKS[name].more]
+    files = call(python, "-m", "pytest", "-q", *others, check=False)
     if wrong:
         print(f"{name} fails {', '.join(sorted(wrong))}. The reports are in {folder}.")
     return cells, not (wrong or files or ways.get("failed"))

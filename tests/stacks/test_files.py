@@ -1,6 +1,8 @@
 """Work on files, which every stack must do to the same bits, whatever libraries it has."""
 
+import importlib
 import json
+import pkgutil
 
 import pytest
 import torch
@@ -57,6 +59,13 @@ def test_converting_another_tools_folder(source):
 def test_reading_gguf():
     assert main(["dequantize", str(FIXTURES / "gguf" / "k_quants.gguf"), "floats"]) == 0
     assert all(tensor.isfinite().all() for tensor in qk.load_state_dict("floats").values())
+
+
+def test_every_module_imports():
+    """The oldest Python lacks names that the newer ones have."""
+    for module in pkgutil.walk_packages(qk.__path__, "quantkeep."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
 
 
 def test_a_url():

@@ -28,6 +28,13 @@ def mentioned_by_framework(cls: type) -> frozenset[str]:
 
 
 @by_class
+def assigned_by_constructors(cls: type) -> frozenset[str]:
+    codes = _codes(vars(base).get("__init__") for base in cls.__mro__)
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+
+
+@by_class
 def read_after_construction(cls: type) -> frozenset[str]:
     """The names that methods other than constructors read, with no default to fall back on."""
     bases = cls.__mro__[: cls.__mro__.index(nn.Module)]

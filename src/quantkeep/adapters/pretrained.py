@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from quantkeep.adapters.mentions import assigned_by_constructors
 from quantkeep.adapters.protocol import object_class, present
 from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import UnsupportedError, listing
@@ -79,8 +80,7 @@ class Quantizer:
             raise UnsupportedError(_refusal(f"the config class {type(config).__name__}"))
         settings = _known_attributes(config, self.settings, ["quant_method"])
         # Its constructor runs again on a load, and makes its own attributes again.
-        constructors = (vars(base).get("__init__") for base in type(quantizer).__mro__)
-        made = [x for f in filter(inspect.isfunction, constructors) for x in f.__code__.co_names]
+        made = assigned_by_constructors(type(quantizer))
         attributes = _known_attributes(quantizer, self._stored, [*made, *self.scratch])
         if "quant_type" in settings:
             settings["quant_type"] = _encode_torchao(settings["quant_type"])
@@ -95,9 +95,7 @@ class Quantizer:
         require_known(attributes, self._stored, f"An attribute of {self.cls.name}")
         if "quant_type" in settings:
             settings["quant_type"] = _decode_torchao(settings["quant_type"])
-        for name, parameter in inspect.signature(home[self.config].resolve()).parameters.items():
-            if name in self.settings and parameter.default is not parameter.empty:
-                settings.setdefault(name, parameter.default)  # It is newer than the checkpoint.
+        settings = _defaults(home[self.config].resolve(), self.settings) | settings
         # The constructors of configs look up strings in torch, so they are passed over.
         config = object_class(self.config, home[self.config], self.settings).decode(settings)
         # It comes first in a constructed config too, and the order shows when that is saved.
@@ -105,6 +103,13 @@ class Quantizer:
         quantizer = self.cls.resolve()(config)
         vars(quantizer).update(attributes)
         return quantizer
+
+
+def _defaults(config: type, names: Collection[str]) -> dict[str, Any]:
+    """For the settings that are newer than a checkpoint."""
+    kept = assigned_by_constructors(config).intersection(names)
+    parameters = inspect.signature(config).parameters.values()
+    return {x.name: x.default for x in parameters if x.name in kept and x.default is not x.empty}
 
 
 def _known_attributes(item: Any, names: Collection[str], others: Collection[str]) -> dict[str, Any]:

@@ -135,7 +135,7 @@ def _is_data(value: Any, depth: int = 4) -> bool:
 def module_class(
     tag: str,
     cls: type[nn.Module] | Named,
-    attributes: Collection[str] | re.Pattern[str] = (),
+    attributes: Collection[str] | re.Pattern[str],
     *,
     ignored: Collection[str] = (),
     layers: Callable[[Any], Mapping[str, Layer]] | None = None,
