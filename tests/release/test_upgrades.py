@@ -33,6 +33,16 @@ def test_it_builds_its_own_model_and_saves_again(name):
     assert fingerprint(qk.load("again")) == fingerprint(model)
 
 
+def test_a_users_own_class_is_not_taken_for_a_renamed_one(monkeypatch):
+    architecture = case_of("builtin-int8.llama").architecture
+    mlp = (model := architecture.build()).model.layers[0].mlp
+    mlp.__class__ = type("LlamaHalvedMLP", (type(mlp),), {"__module__": __name__})
+    qk.save(model, "saved")
+    monkeypatch.setattr("quantkeep.models.upgrade.installed_version", lambda name: "99.0")
+    with pytest.raises(qk.ModelMismatchError, match="LlamaHalvedMLP"):
+        qk.load("saved", architecture.build())
+
+
 def test_another_architecture_is_still_refused():
     skeleton = case_of("builtin-int8.llama").architecture.build()
     skeleton.model.layers[0].mlp.act_fn = torch.nn.ReLU()

@@ -2,9 +2,9 @@
 
 import re
 import sys
-import tomllib
 
 import pytest
+import tomllib
 import torch
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -127,7 +127,14 @@ def test_a_class_is_asked_for_its_attributes():
 
 @pytest.mark.parametrize(
     "state",
-    [{"forward": 1}, {"training": 1}, {"other": 1}, {"mode": 1}, {"width": "os"}, {"calls": ["os"]}],
+    [
+        {"forward": 1},
+        {"training": 1},
+        {"other": 1},
+        {"mode": 1},
+        {"width": "os"},
+        {"calls": ["os"]},
+    ],
     ids=str,
 )
 def test_a_file_sets_no_method_text_or_stranger(state):

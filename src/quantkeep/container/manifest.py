@@ -132,6 +132,8 @@ class ModelConfig(_Record):
     implementations: dict[str, str] = {}
     ties: dict[str, str] = {}
     """The keys that the config ties to other keys."""
+    custom_classes: list[str] = []
+    """The user's own module classes in it, which no version of the library has renamed."""
 
 
 class RankRecord(_Record):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.adapters.libraries import class_libraries
+from quantkeep.adapters.libraries import class_libraries, own_class
 from quantkeep.container.layout import Names
 from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.manifest import ModelConfig
@@ -105,6 +105,16 @@ def config_of(model: Any) -> ModelConfig | None:
         None if generation is None else plain_config(json.loads(generation.to_json_string())),
         {key: value for key, value in chosen.items() if value in BUILT_IN},
         dict(declared_ties(model)),
+        _custom_classes(model),
+    )
+
+
+def _custom_classes(model: nn.Module) -> list[str]:
+    classes = {own_class(type(module)) for module in model.modules()}
+    return sorted(
+        cls.__name__
+        for cls in classes
+        if not (cls.__module__.startswith(("torch.", "transformers.")) or class_libraries(cls))
     )
 
 

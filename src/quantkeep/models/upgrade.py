@@ -123,6 +123,7 @@ def _kind(class_name: str) -> str:
 class _Graft:
     def __init__(self, manifest: Manifest, skeleton: nn.Module, keys: dict[str, str]) -> None:
         self.saved = manifest.modules
+        self.custom = manifest.model_config.custom_classes if manifest.model_config else []
         self.modules = dict(skeleton.named_modules(remove_duplicate=False))
         self.chains: dict[str, list[Place]] = defaultdict(list)
         """By float path, a saved module after the wrappers around it."""
@@ -189,7 +190,8 @@ class _Graft:
 
     def _is_own(self, class_name: str) -> bool:
         """Whether transformers, and not the user, had put a module of this class in the model."""
-        return class_name.startswith(self.families) and class_name not in STANDARD
+        is_others = class_name in STANDARD or class_name in self.custom
+        return class_name.startswith(self.families) and not is_others
 
     def lost(self) -> Iterator[str]:
         """Name the saved modules that have no place, and that the model may compute with."""
