@@ -113,7 +113,8 @@ def test_the_marks_of_another_quantizer_are_removed(path):
 
 def test_every_torchao_config_in_the_table_needs_no_trust(path):
     model = BY_NAME["torchao_int8"].build()
-    for cls in (item.cls.resolve() for item in TORCHAO_TYPES.values()):
+    current = TORCHAO_TYPES.keys() - {"Int4WeightOnlyOpaqueTensorConfig"}  # Older stacks have it.
+    for cls in (TORCHAO_TYPES[name].cls.resolve() for name in sorted(current)):
         if issubclass(cls, AOBaseConfig):
             model.config.quantization_config.quant_type = cls()
             assert restored(model, path).config.quantization_config.quant_type == cls()

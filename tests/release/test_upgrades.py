@@ -10,11 +10,15 @@ from tests.support import fingerprint
 SAVED = {name: FROZEN / at / f"{name}.safetensors" for at in TO_FREEZE for name in TO_FREEZE[at]}
 DROPPED = [name for name in SAVED if "torchao" in name]
 """They hold an AffineQuantizedTensor."""
+JOINED = ["builtin-int8.mixtral"]
+"""Transformers 5 stacks the experts."""
 
 
+@pytest.mark.filterwarnings("ignore:.*activation:quantkeep.QuantkeepWarning")
 @pytest.mark.parametrize("name", SAVED)
 def test_it_computes_what_it_did(name):
-    assert read(case_of(name), SAVED[name]) == ("portable" if name in DROPPED else "restored")
+    way = "portable" if name in DROPPED + JOINED else "restored"
+    assert read(case_of(name), SAVED[name]) == way
 
 
 @pytest.mark.parametrize("name", DROPPED)

@@ -23,7 +23,9 @@ TESTS = {
 
 
 def call(*command, check=True, **variables):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+    # An overlay also sees the pytest plugins of the versions that it hides.
+    fixed = {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TQDM_DISABLE": "1"}
+    environment = os.environ | fixed | variables
     return subprocess.run([*map(str, command)], cwd=ROOT, env=environment, check=check).returncode
 
 

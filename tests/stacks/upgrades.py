@@ -69,7 +69,7 @@ TO_FREEZE = {
         *("peft-nf4_by_hand.llama", "modelopt-int8_convnet.convnet", "fx-converted.convnet"),
         *("compressed_tensors-w8a8_compressed.convnet", "torchao_tensors-int8_dynamic.convnet"),
         *("torchao_tensors-affine_uint3.convnet", "torchao_tensors-affine_float8.convnet"),
-        "torchao_tensors-affine_int4_cpu.convnet",
+        "torchao_tensors-affine_int4_cpu.llama",
     ],
     "recent": ["pretrained-torchao_int8.llama", "peft-dora_injected_convnet.convnet"],
 }

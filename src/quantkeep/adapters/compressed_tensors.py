@@ -53,9 +53,14 @@ def _settings(name: str, row: Name) -> ValueType:
         return {"fields": fields, "explicit": set(settings.model_fields_set)}
 
     def decode(state: dict[str, Any]) -> Any:
-        cls, names = row.resolve(), [*state["fields"], *state["explicit"]]
-        require_known(names, cls.model_fields, f"A field of {cls.__name__}")
-        return cls.model_construct(state["explicit"], **state["fields"])
+        cls, fields = row.resolve(), dict(state["fields"])
+        # Another version's field that is unset says nothing, and the library never read this one.
+        unset = {name for name in fields if fields[name] is None or name == "run_compressed"}
+        for name in (idle := unset - cls.model_fields.keys()):
+            del fields[name]
+        explicit = set(state["explicit"]) - idle
+        require_known([*fields, *explicit], cls.model_fields, f"A field of {cls.__name__}")
+        return cls.model_construct(explicit, **fields)
 
     return ValueType(f"compressed_tensors.{name}", row, encode, decode)
 

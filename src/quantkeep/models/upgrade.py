@@ -164,8 +164,16 @@ class _Graft:
                 above = beside in self.modules and f"{common}.".startswith(f"{beside}.")
                 homes[path] = beside if above else self._level(path, common)
             elif beside in self.modules or not self._is_added(path):
-                homes[path] = beside
+                homes[path] = beside if beside in self.modules else self._renamed(path, beside)
         return homes
+
+    def _renamed(self, path: str, beside: str) -> str:
+        """The tables say nothing of an activation, but its parent may have one child like it."""
+        name, parent = self._record(path).class_name, _parent(beside)
+        known = self._record(_parent(path)).children
+        children = self.modules[parent].named_children() if parent in self.modules else ()
+        alike = [k for k, x in children if _kind(type(x).__name__) == _kind(name) and k not in known]
+        return join(parent, alike[0]) if len(alike) == 1 and name not in _INERT else beside
 
     def _level(self, path: str, home: str) -> str:
         name, found = self._record(path).class_name, home
