@@ -66,6 +66,23 @@ def compressed(preset, **options):
     return quantize
 
 
+def in_activation_order(compress):
+    def quantize(model, run):
+        args = QuantizationArgs(num_bits=4, group_size=16, actorder="group")
+        scheme = {"targets": ["Linear"], "weights": args}
+        config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+        apply_quantization_config(model, config)
+        for module in model.modules():
+            if hasattr(module, "quantization_scheme"):
+                calibrate(module)
+                module.weight_g_idx.data.copy_(torch.randperm(module.in_features) // 16)
+        if compress:
+            ModelCompressor.from_pretrained_model(model).compress_model(model)
+        return model
+
+    return quantize
+
+
 def decompressed(model, run):
     with torch.no_grad():
         run(compressed("W4A16")(model, run))
@@ -123,4 +140,9 @@ CASES = [
         compressed("W8A16", targets=["Embedding"], kv_cache_scheme=QuantizationArgs(type="float")),
         unhooked(LLAMA_BF16),
     ),
+]
+
+OLDER = [
+    Case("ordered_frozen", in_activation_order(False), MLP),
+    Case("ordered_compressed", in_activation_order(True), unhooked(MLP)),
 ]

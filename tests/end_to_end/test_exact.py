@@ -50,7 +50,7 @@ def test_a_route_fails_without_its_files(route, tmp_path):
 def test_the_manual_counts_the_declared_routes():
     manual = " ".join((ROOT / "docs" / "libraries.md").read_text().split())
     totals = Counter(len(case.routes) for case in CASES.values())
-    rows = re.findall(r"\| (\d+) \| (\d+) \|", manual)
+    rows = re.findall(r"\| (\d+) \| (\d+) \|", manual.partition("## Routes")[2])
     assert {int(routes): int(states) for states, routes in rows} == totals
     assert {route for case in CASES.values() for route in case.routes} == ROUTES.keys()
     assert f"has {len(CASES)} model states" in manual

@@ -8,8 +8,8 @@ from tests.stacks.upgrades import FROZEN, TO_FREEZE, case_of, read
 from tests.support import fingerprint
 
 SAVED = {name: FROZEN / at / f"{name}.safetensors" for at in TO_FREEZE for name in TO_FREEZE[at]}
-DROPPED = [name for name in SAVED if "torchao" in name]
-"""They hold an AffineQuantizedTensor."""
+DROPPED = [name for name in SAVED if "torchao" in name or "ordered" in name]
+"""They hold an AffineQuantizedTensor, or groups in activation order."""
 JOINED = ["builtin-int8.mixtral"]
 """Transformers 5 stacks the experts."""
 
@@ -24,7 +24,7 @@ def test_it_computes_what_it_did(name):
 @pytest.mark.parametrize("name", DROPPED)
 def test_a_dropped_type_is_named_and_leaves_the_skeleton_alone(name):
     before = fingerprint(skeleton := case_of(name).architecture.build())
-    with pytest.raises(qk.LibraryError, match=r"has dropped it.*torchao==0\.1.*portable=True"):
+    with pytest.raises(qk.LibraryError, match=r"has dropped it.*==0\.1.*portable=True"):
         qk.load(SAVED[name], skeleton)
     assert fingerprint(skeleton) == before
 

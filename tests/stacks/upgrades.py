@@ -67,9 +67,10 @@ TO_FREEZE = {
     "middle": [
         *("builtin-w8a8.vit", "quanto-qint8.clip", "bitsandbytes-nf4.clip_text"),
         *("peft-nf4_by_hand.llama", "modelopt-int8_convnet.convnet", "fx-converted.convnet"),
-        *("compressed_tensors-w8a8_compressed.convnet", "torchao_tensors-int8_dynamic.convnet"),
+        *("compressed_tensors-w8a8_compressed.llama", "torchao_tensors-int8_dynamic.convnet"),
         *("torchao_tensors-affine_uint3.convnet", "torchao_tensors-affine_float8.convnet"),
         "torchao_tensors-affine_int4_cpu.llama",
+        "compressed_tensors-ordered_compressed.llama",
     ],
     "recent": ["pretrained-torchao_int8.llama", "peft-dora_injected_convnet.convnet"],
 }

@@ -1,5 +1,6 @@
 """compressed-tensors: the scheme, status and forward that it attaches to a model's own modules."""
 
+import inspect
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +12,11 @@ from torch import nn
 
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank, present
 from quantkeep.adapters.upstream import Name, Upstream
-from quantkeep.errors import UnsupportedError
+from quantkeep.errors import LibraryError, UnsupportedError
 from quantkeep.formats.compressed_tensors_config import activation, parse_args
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import ValueType, enum_type, require_known, require_tensor
+from quantkeep.versions import installed_version
 
 _schema = Upstream("compressed_tensors.quantization", "compressed_tensors.config")
 _compressors = Upstream("compressed_tensors.compressors", "compressed_tensors.compressors.format")
@@ -151,7 +153,7 @@ def _block(args: Any, shape: Sequence[int], parts: dict[str, torch.Tensor]) -> l
     """The rows and columns that share a scale, or ``None`` if that is not the whole story."""
     if len(shape) != 2 or args.type == "codebook":
         return None
-    if "weight_scale" not in parts or "weight_g_idx" in parts:
+    if "weight_scale" not in parts or ("weight_g_idx" in parts and not _knows_activation_order()):
         return None
     group = (1, args.group_size)
     blocks = {"tensor": shape, "channel": (1, shape[1]), "group": group, "tensor_group": group}
@@ -164,6 +166,10 @@ def _block(args: Any, shape: Sequence[int], parts: dict[str, torch.Tensor]) -> l
     scale = parts["weight_scale"]
     fits = list(scale.shape) == grid or (grid == [1, 1] and scale.numel() == 1)
     return list(block) if fits else None
+
+
+def _knows_activation_order() -> bool:
+    return "g_idx" in inspect.signature(_forward.fake_quantize).parameters
 
 
 def _fake_quantize(module: Any) -> torch.Tensor:
@@ -243,6 +249,13 @@ def _finish_module(state: dict[str, Any], module: Any) -> None:
     if state["forward"]:
         vars(module).pop("forward", None)
         _forward.set_forward_quantized(module)
+    order = module._parameters.get("weight_g_idx")
+    if order is not None and not _knows_activation_order() and (order.diff() < 0).any():
+        raise LibraryError(
+            f"The checkpoint's layers are grouped in activation order. compressed-tensors "
+            f"{installed_version('compressed-tensors')} has dropped it, and would apply the wrong "
+            "scales. Run `pip install compressed-tensors==0.18.0`."
+        )
     # Unpacking trusts this tensor, and would cut or pad the weight to fit it.
     shape = module._parameters.get("weight_shape")
     if shape is not None and not shape.is_meta:
@@ -290,6 +303,8 @@ def _capture_compressor(module: nn.Module) -> Claim | None:
 
 def _finish_compressor(state: dict[str, Any], module: nn.Module) -> None:
     cls = _compressors.ModelCompressor
+    if handle := vars(module).pop("ct_decompress_hook", None):  # It would decompress twice.
+        handle.remove()
     cls(state["config"], force_compression_format=state["format"]).add_decompress_hook(module)
 
 

@@ -238,7 +238,7 @@ def _variant(name: str, cls: Name) -> ValueType:
 
 def _magnitude(kind: str) -> ModuleType:
     def setup(state: dict[str, Any], module: nn.Module, skeleton: nn.Module | None) -> None:
-        made = {"_dora_cache": {}, "conv_fn": vars(nn.functional).get(kind.lower())}
+        made: dict[str, Any] = {"_dora_cache": {}, "conv_fn": vars(nn.functional).get(kind.lower())}
         own = mentioned_by(type(module)).intersection(made)
         vars(module).update({name: made[name] for name in own if not hasattr(module, name)})
 

@@ -172,7 +172,9 @@ class _Graft:
         name, parent = self._record(path).class_name, _parent(beside)
         known = self._record(_parent(path)).children
         children = self.modules[parent].named_children() if parent in self.modules else ()
-        alike = [k for k, x in children if _kind(type(x).__name__) == _kind(name) and k not in known]
+        alike = [
+            k for k, x in children if _kind(type(x).__name__) == _kind(name) and k not in known
+        ]
         return join(parent, alike[0]) if len(alike) == 1 and name not in _INERT else beside
 
     def _level(self, path: str, home: str) -> str:

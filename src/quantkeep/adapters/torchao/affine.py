@@ -61,7 +61,7 @@ _LAYOUTS = {
     "int4_cpu": _int4["Int4CPULayout"],
 }
 _SYMMETRIC = Activation("int", 8, True, strategy="token")
-_INPUTS = {
+_INPUTS: dict[str, Any] = {
     "_int8_symm_per_token_quant": _SYMMETRIC,
     "_int8_symm_per_token_reduced_range_quant": _SYMMETRIC,
     "_int8_symm_per_token_reduced_range_quant_noop_decode": OTHER,
