@@ -132,7 +132,7 @@ def stranger(folder, config):
 
 NO_HOST = """
 import threading, huggingface_hub, transformers, quantkeep as qk
-from quantkeep.models.blueprint import _transformers
+from quantkeep.models import config
 
 def refusal(load, folder):
     try:
@@ -153,7 +153,7 @@ def build(*arguments):
     other.start(), other.join()
     return usual(*arguments)
 
-usual, _transformers = _transformers, build
+usual, config._transformers = config._transformers, build
 qk.load("kernel")
 """
 

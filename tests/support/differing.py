@@ -42,6 +42,11 @@ ORIGINS = [
         "An older quantizer adds Llama 4's experts to the plan of the config's class",
         r"(config/base_model)?_tp_plan/(model\.)?layers\.\*\.feed_forward\.experts\..*",
     ),
+    Allowed(
+        "An older config derives it from whether the head was tied when it was made",
+        "config/base_model_tp_plan|_tp_plan/(model.)?embed_tokens",
+        "builtin-int8$",
+    ),
     Allowed("quanto never reads it", "source_cls", "pretrained-diffusers_quanto"),
     Allowed("A local path, which is private", r"peft_config/\w+/base_model_name_or_path", "peft"),
     Allowed("What the constructor had no use for", "kwargs", "peft"),
