@@ -167,6 +167,13 @@ def test_pt2e_keeps_the_guards_on_its_inputs(path):
         assert str(found.value) == str(expected.value)
 
 
+def test_guards_in_other_words_are_refused_and_not_dropped(path):
+    model = build(cases.exported((images(),)), CONVNET)
+    model._guards_fn.forward = lambda x: torch._assert(len(x) == 2, "Check failed: len(x) == 2")
+    with pytest.raises(UnsupportedError, match="guards on its inputs"):
+        qk.save(model, path)
+
+
 def test_a_skeleton_of_other_sizes_is_refused_and_left_alone(path):
     qk.save(build(cases.converted, CONVNET), path, durable=False)
     skeleton = CONVNET.build()

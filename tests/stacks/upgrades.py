@@ -102,6 +102,7 @@ def can_make(case):
         frames = traceback.extract_tb(error.__traceback__)
         if any(frame.filename.startswith(qk.__path__[0]) for frame in frames):
             raise
+        print(f"Cannot make {case.name}: {type(error).__name__}: {error}".splitlines()[0][:160])
         return None
 
 

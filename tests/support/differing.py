@@ -59,7 +59,7 @@ ORIGINS = [
     Allowed("Only tracing and exporting read them", "_tracer_cls|meta/inline_constraints", "fx"),
     Allowed(
         "Export makes bare modules, and the skeleton's stand in for them without running",
-        "config|rope_type|_kernel_funcs",
+        "config|rope_type|_kernel_funcs|rotary_fn",
         "fx-pt2e_llama",
     ),
 ]

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from quantkeep.adapters.mentions import assigned_by_constructors
-from quantkeep.adapters.protocol import object_class, present
+from quantkeep.adapters.protocol import asked, object_class, present
 from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.tensors.types import ValueType, enum_type, is_class, record_type, require_known
@@ -79,8 +79,11 @@ class Quantizer:
         if not Upstream(*self.cls.places)[self.config].is_class_of(config):
             raise UnsupportedError(_refusal(f"the config class {type(config).__name__}"))
         settings = _known_attributes(config, self.settings, ["quant_method"])
-        # Its constructor runs again on a load, and makes its own attributes again.
-        made = assigned_by_constructors(type(quantizer))
+        # Its constructor runs again on a load. Its other flags and counts served the last load.
+        made = [
+            *assigned_by_constructors(type(quantizer)),
+            *asked(type(quantizer), vars(quantizer)),
+        ]
         attributes = _known_attributes(quantizer, self._stored, [*made, *self.scratch])
         if "quant_type" in settings:
             settings["quant_type"] = _encode_torchao(settings["quant_type"])

@@ -31,7 +31,7 @@ _QUANTIZERS = (
             "include_input_output_embeddings",
             "untie_embedding_weights",
         ),
-        attributes=("offload_to_cpu",),
+        attributes=("offload_to_cpu", "offload"),
         scratch=("metadata",),
     ),
     Quantizer(

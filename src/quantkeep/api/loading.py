@@ -1,7 +1,7 @@
 """``load``, ``load_state_dict`` and ``load_extra``."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from torch import nn
 
@@ -21,6 +21,9 @@ from quantkeep.loaders.state import (
 from quantkeep.models.parallel import for_this_rank, is_sharded, spans_ranks
 from quantkeep.models.placement import Device
 from quantkeep.progress import Progress
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class _LoadOptions(TypedDict, total=False):
@@ -42,7 +45,7 @@ def load(
     model: nn.Module | None = None,
     *,
     with_extra: Literal[False] = False,
-    **options: Unpack[_LoadOptions],
+    **options: "Unpack[_LoadOptions]",
 ) -> nn.Module: ...
 @overload
 def load(
@@ -51,7 +54,7 @@ def load(
     *,
     with_extra: Literal[True],
     into: Mapping[str, Any] | None = None,
-    **options: Unpack[_LoadOptions],
+    **options: "Unpack[_LoadOptions]",
 ) -> tuple[nn.Module, dict[str, Any]]: ...
 def load(
     path: StrPath,

@@ -59,7 +59,8 @@ def raise_unasked() -> None:
     """Raise the failure of the last save, once, unless its future has told someone."""
     last = _line.last
     if last and last.done() and not last.asked and (failure := last.exception()):
-        failure.add_note("This is the failure of an earlier save in the background.")
+        note = "This is the failure of an earlier save in the background."
+        vars(failure).setdefault("__notes__", []).append(note)  # Python 3.10 has no add_note.
         raise failure
 
 

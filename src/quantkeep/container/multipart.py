@@ -3,7 +3,7 @@
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from quantkeep.container import remote
 from quantkeep.container.threads import Pool, copy_bytes
@@ -33,7 +33,7 @@ class Multipart:
         self._sent: dict[int, dict[str, Any]] = {}
         self._upload: dict[str, str] = {}
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Multipart":
         if self._size > self._part:
             bucket, key, _ = self._fs.split_path(self._path)
             made = self._fs.call_s3("create_multipart_upload", Bucket=bucket, Key=key)

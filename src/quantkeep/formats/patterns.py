@@ -20,7 +20,7 @@ MAX_LENGTH = 30_000
 """Of an expression with its counted repetitions written out, since compiling cannot be stopped."""
 
 _BEGINNING = re.compile(r"(\^?)((?:\.\*\??)?)((?:[\w.-]|\\[.-])*)(?![*+?{])", re.ASCII)
-_OPAQUE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?", re.DOTALL)
+_OPAQUE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?", re.DOTALL)
 _COMMENTS = re.compile(r"\(\?(#|[a-z]*x)")
 _COUNT = re.compile(r"\{0*(\d{1,12})")
 

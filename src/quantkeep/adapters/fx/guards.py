@@ -93,11 +93,17 @@ def encode_guards(module: GraphModule) -> list[Guard] | None:
     compiled = [f for f in [forward, *cells] if isinstance(f, types.FunctionType)]
     texts = [text for f in compiled for text in f.__code__.co_consts if isinstance(text, str)]
     inputs = _input_positions(module)
-    return [
+    guards = [
         (text, _condition(ast.parse(text.removeprefix(_FAILED), mode="eval").body, inputs))
         for text in texts
         if text.startswith(_FAILED)
     ]
+    # Only a function that calls nothing checks nothing. Otherwise torch has reworded its messages.
+    if not guards and all(f.__code__.co_names for f in compiled):
+        raise UnsupportedError(
+            "the guards on its inputs cannot be read. Export with .module(check_guards=False)"
+        )
+    return guards
 
 
 def _input_positions(module: Any) -> dict[str, int]:

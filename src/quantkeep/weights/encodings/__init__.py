@@ -7,7 +7,6 @@ Whatever its encoding, a layer can also say how its input is quantized: see ``fo
 """
 
 import importlib
-import operator
 import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -70,7 +69,7 @@ class FetchedParts(Mapping[str, torch.Tensor]):
     """Parts that are fetched on first use, and let go with the description that used them."""
 
     def __init__(
-        self, parts: Mapping[str, Any], fetch: Callable[[Any], torch.Tensor] = operator.call
+        self, parts: Mapping[str, Any], fetch: Callable[[Any], torch.Tensor] = lambda get: get()
     ) -> None:
         """``parts`` has what ``fetch`` takes for each role, or else a function."""
         self._parts, self._fetch = parts, fetch
