@@ -126,19 +126,26 @@ def read(case, path):
         assert _weights(model) == saved["weights"]
     error = (_output(case, model) - saved["output"]).norm() / saved["output"].norm()
     rounding = 1e-5 if case.architecture.dtype == torch.float32 else 1e-2
-    assert error < (rounding if way == "restored" or case.weight_only else 0.05), error
+    if not case.weight_only:  # Another BLAS's last bit can move an activation to the next code.
+        rounding = max(rounding, 1e-3 if way == "restored" else 0.05)
+    assert error < rounding, error
     return way
 
 
 def _write_all(folder):
     made = []
-    for module in os.environ.get("CASES", ",".join(MODULES)).split(","):
+    # An old ModelOpt patches the attention classes of every later model too.
+    modules = sorted(MODULES, key=lambda name: name in ("mixtures", "modelopt"))
+    for module in os.environ.get("CASES", ",".join(modules)).split(","):
         try:
             cases = cases_of(module.partition("-")[0], older=True)
         except (ImportError, AttributeError):
             continue
         for name, case in cases.items():
-            if name.startswith(module) and (output := _attempted(case)) is not None:
+            if (
+                module in (name, name.partition("-")[0])
+                and (output := _attempted(case)) is not None
+            ):
                 made.append(name)
                 with suppress(qk.QuantkeepError):  # test_exact judges that.
                     write(case, output, folder / f"{name}.safetensors")

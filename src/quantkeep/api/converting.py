@@ -135,7 +135,8 @@ def _run(
 
 def _refuse_swapped(src: Path, dst: Path) -> None:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             is_quantized = open_source(dst).is_quantized
     except QuantkeepError as error:
         is_quantized = isinstance(error, UnsupportedError)  # By a method that we cannot read.

@@ -38,7 +38,8 @@ def draw(report: "DiffReport", path: str) -> None:
 
     # Names come from a stranger's file, so none is read as markup.
     plain = {"text.parse_math": False, "text.usetex": False, "font.size": 9}
-    with matplotlib.rc_context(plain), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
+    with matplotlib.rc_context(plain), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.simplefilter("ignore")
         figure_of(report).savefig(image := io.BytesIO(), format=Path(path).suffix.lower()[1:])
     staged = Path(path).with_name(f".{Path(path).name}.new")
     with system.reporting(f"write {path}"):

@@ -251,6 +251,7 @@ def _watch_network() -> None:
     # A request over a connection that is open already raises no audit event.
     if hub := sys.modules.get("huggingface_hub"):
         with suppress(ImportError, ValueError, OSError):  # No client can be made, so none is open.
-            hooks = hub.get_session().event_hooks["request"]
-            if _before_request not in hooks:
+            if not hasattr(session := hub.get_session(), "event_hooks"):
+                session.close()  # One of requests is this thread's own, and connects again.
+            elif _before_request not in (hooks := session.event_hooks["request"]):
                 hooks.insert(0, _before_request)

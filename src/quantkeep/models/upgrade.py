@@ -158,6 +158,8 @@ class _Graft:
             if (parent := _parent(path)) not in homes:
                 continue
             beside = join(homes[parent], path.rpartition(".")[2])
+            if beside not in self.modules and self._is_rebuilt_layer(parent, homes[parent]):
+                continue
             if path in below:
                 common = _ancestor(below[path])
                 # With one child, a module's weights do not show how far up it is.
@@ -197,6 +199,11 @@ class _Graft:
         return any(
             x.record.adapters for x in (*self.chains[path], *self.chains[_parent(path)][:-1])
         )
+
+    def _is_rebuilt_layer(self, path: str, home: str) -> bool:
+        """A library's layer in the place of one of torch's brings its own children."""
+        is_standard = type(self.modules.get(home)).__name__ in STANDARD
+        return is_standard and bool(self._record(path).adapters)
 
     def _is_own(self, class_name: str) -> bool:
         """Whether transformers, and not the user, had put a module of this class in the model."""

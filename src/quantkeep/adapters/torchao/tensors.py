@@ -3,7 +3,7 @@
 import math
 import types
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -261,6 +261,25 @@ def _microscaled_encoding(tensor: Any, kind: str = "nvfp4", **more: Any) -> dict
     return _encoded(kind, block_size=tensor.block_size, **layout, **more)
 
 
+@cache
+def _narrows_scales() -> bool:
+    """Some versions multiply NVFP4's two scales in the weight's dtype."""
+    weight, outer = (
+        torch.ones(1, 16, dtype=torch.bfloat16, device="cpu"),
+        torch.ones((), device="cpu"),
+    )
+    scales = _nvfp4.NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=outer.float()).get_hp_scales()
+    return scales.dtype != torch.float32
+
+
+def _nvfp4_encoding(tensor: Any) -> dict[str, Any]:
+    outer = tensor.per_tensor_scale
+    is_scalar = outer is not None and not outer.ndim  # Any other widens the product.
+    if is_scalar and tensor.dtype == torch.bfloat16 and _narrows_scales():
+        return _microscaled_encoding(tensor, narrow_scales=True)
+    return _microscaled_encoding(tensor)
+
+
 def _mx_encoding(tensor: Any) -> dict[str, Any]:
     if (element := _MX_ELEMENTS.get(tensor.elem_dtype)) is None:
         return {"dequantize": tensor.dequantize}
@@ -396,7 +415,7 @@ ADAPTER = Adapter(
             _nvfp4["NVFP4Tensor"],
             _check_microscaled,
             lambda t: "nvfp4",
-            _microscaled_encoding,
+            _nvfp4_encoding,
         ),
         *affine.TYPES,
         _optimizer_state("8bit", "OptimState8bit", 1),

@@ -178,7 +178,8 @@ def nvfp4(encoded: Encoded) -> Description:
     """``element * (per_tensor_scale * scale)``, in float32.
 
     The layout and attributes are those of ``mx`` with e2m1 elements, but ``scale`` is e4m3. The
-    optional ``per_tensor_scale`` is one value, or one for each matrix of a stack.
+    optional ``per_tensor_scale`` is one value, or one for each matrix of a stack. With the attribute
+    ``narrow_scales``, that value and its product with a scale are in the weight's dtype.
     """
     outer = encoded.parts.get("weight.per_tensor_scale")
     if outer is not None and outer.numel() not in (1, math.prod(encoded.shape[:-2])):
@@ -294,7 +295,9 @@ def _microscaled(
 
     def read(start: int, stop: int) -> Affine:
         scale = Codes(grid(start, stop), floats(scale_type)).values()
-        if outer is not None:
+        if outer is not None and encoded.attributes.get("narrow_scales"):
+            scale = (outer.reshape(()) * scale.to(encoded.dtype)).float()
+        elif outer is not None:
             owners = torch.arange(start, stop, device=outer.device) // (rows // outer.numel())
             scale = outer.reshape(-1, 1)[owners].float() * scale
         packed = Codes(codes(start, stop), table, "low" if paired else None)
