@@ -203,11 +203,12 @@ def mixtral():
 )
 def test_running_and_training_a_model_leave_nothing_in_its_checkpoint(architecture):
     model = architecture.build()
+    if hasattr(model, "generate"):
+        model.gradient_checkpointing_enable()
+        model.enable_input_require_grads()
     qk.save(model, "before", durable=False)
     if hasattr(model, "generate"):
         model.generate(tokens(), max_new_tokens=2, output_hidden_states=True, bos_token_id=0)
-        model.gradient_checkpointing_enable()
-        model.enable_input_require_grads()
     architecture.run(model.train()).sum().backward()
     qk.save(model.eval(), "after", durable=False)
     restored = qk.load("after")

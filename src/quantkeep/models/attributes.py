@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from quantkeep.adapters import transformers_switches
 from quantkeep.adapters.diffusers_switches import CHECKPOINTING
 from quantkeep.adapters.libraries import by_class, class_libraries, libraries_in
 from quantkeep.adapters.mentions import (
@@ -69,7 +70,7 @@ def plain_attributes(
     module: nn.Module, attributes: Mapping[str, Any], around: Surroundings
 ) -> dict[str, Any]:
     """Select the ``attributes`` that a checkpoint holds, with gaps for what it cannot."""
-    selected = {}
+    selected = transformers_switches.recorded(module)
     for name, value in attributes.items():
         if type(value) is str or not may_hold_state(type(module), name):
             continue

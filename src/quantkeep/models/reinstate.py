@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.adapters import diffusers_switches as switches
+from quantkeep.adapters import diffusers_switches as switches, transformers_switches
 from quantkeep.adapters.libraries import own_class
 from quantkeep.container.manifest import ModuleRecord, Place, Value, named_values, places
 from quantkeep.errors import ModelMismatchError, QuantkeepWarning, listing
@@ -43,7 +43,7 @@ class Reinstatement:
 
     def finish(self, model: nn.Module, fits: bool) -> None:
         """``fits`` is False if parts of the skeleton were kept, whose sizes must stay true."""
-        setter = _Setter(self, fits, is_sharded(model), {}, set())
+        setter = _Setter(self, fits, is_sharded(model), {}, {})
         problems: list[str] = []
         for place in self._places():
             path = place.float_path if self.portable else place.path
@@ -56,7 +56,9 @@ class Reinstatement:
                         found += code.missing_code(module, place.record.code)
                 problems += [f"{describe(place.path)} {problem}" for problem in found]
         if setter.checkpointed:
-            switches.enable_checkpointing(model, setter.checkpointed)
+            with self.loader.blame("gradient checkpointing"):
+                switches.enable_checkpointing(model, setter.checkpointed)
+                transformers_switches.reinstate(model, setter.checkpointed)
         if problems:
             self._report(problems)
 
@@ -89,7 +91,8 @@ class _Setter:
     sharded: bool
     shared: dict[int, tuple[Any, Any]]
     """By id, each of the skeleton's lists and dicts, with the one that takes its place."""
-    checkpointed: set[int]
+    checkpointed: dict[int, dict[str, Any]]
+    """By a module's id, what it had of gradient checkpointing."""
 
     def set_all(self, module: nn.Module, place: Place) -> Iterator[str]:
         """Set the saved attributes, and yield what keeps one from being set."""
@@ -98,8 +101,8 @@ class _Setter:
             old = own.get(name)
             saved = self.job.loader.value(stored, repr(name), self._device(old, place))
             attributes.check_attribute(type(module), name, saved)
-            if name == switches.CHECKPOINTING:
-                self.checkpointed.add(id(module))
+            if name in transformers_switches.ATTRIBUTES:
+                self.checkpointed.setdefault(id(module), {})[name] = saved
             elif code.is_code(module, name, old) and not isinstance(old, torch.Tensor):
                 if attributes.is_plain(saved):
                     yield f"has code as {name!r} where none was saved"
