@@ -1,5 +1,6 @@
 """The demo, and the real architectures that the small test models stand for."""
 
+import ast
 import copy
 import re
 
@@ -13,7 +14,8 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 import quantkeep as qk
 from quantkeep.cli.main import main
 from tests.support import ROOT, run_python
-from tests.support.architectures import images, tokens
+from tests.support.architectures import LLAMA, images, tokens
+from tests.support.texts import tokenizer
 
 
 def test_the_demo_without_a_hub(tmp_path):
@@ -33,6 +35,15 @@ def test_training_on_digits():
     assert "resumed exactly: True" in output
     floats, _, trained = map(float, re.findall(r"([\d.]+)%", output))
     assert min(floats, trained) > 90
+
+
+def test_qlora_is_killed_and_resumes():
+    """The example's own model takes a minute, so this is a small one."""
+    LLAMA.build().save_pretrained("base")
+    tokenizer().save_pretrained("base")
+    output = run_python(ROOT / "examples" / "qlora.py", "base")
+    assert "same losses: True" in output
+    assert len(set(ast.literal_eval(re.search(r"resumed: +(.*)", output)[1]))) == 4
 
 
 def test_the_whole_trip_from_the_command_line():
