@@ -35,6 +35,7 @@ from .errors import (
     UntrustedError as UntrustedError,
     UsageError as UsageError,
 )
+from .integrations.lightning import LightningCheckpointIO as LightningCheckpointIO
 from .integrations.switch import (
     disable_huggingface_checkpointing as disable_huggingface_checkpointing,
     enable_huggingface_checkpointing as enable_huggingface_checkpointing,
