@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 VLLM ?= .venv/vllm
+TOOLS := .venv/tools
 
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm stacks test-overlay lint sweep bench
+.PHONY: demo test test-vllm stacks test-overlay test-tools test-tools-quick lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -24,6 +25,17 @@ stacks: $(READY) .venv/seaweedfs
 test-overlay: $(READY)
 	$(BIN)/python -m tests.stacks --quick recent
 
+# llm-compressor and auto-round, which patch transformers and so get a process of their own.
+TOOL_TESTS := PYTHONPATH=$(abspath $(TOOLS)) $(BIN)/pytest tests/end_to_end/test_dequantize.py \
+	tests/end_to_end/test_exact.py::test_restores_exactly tests/stacks/in_llmcompressor
+
+test-tools: $(READY) $(TOOLS)/.ready
+	CASES=auto_round,llmcompressor $(TOOL_TESTS)
+
+test-tools-quick: $(READY) $(TOOLS)/.ready
+	CASES=auto_round-tuned,auto_round-loaded_experts,llmcompressor-gptq $(TOOL_TESTS) \
+		-k "not test_tools or gptq or tested_versions"
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,6 +52,10 @@ bench: $(READY)
 # The tests' S3 server. Without it they use moto's.
 .venv/seaweedfs: | $(READY)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
+
+$(TOOLS)/.ready: tests/stacks/in_llmcompressor/requirements.txt | $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(TOOLS) --requirement $<
+	touch $@
 
 # vLLM's own requirements are several GB of CUDA, which loading weights does not need.
 $(VLLM)/.ready: tests/runtimes/in_vllm/requirements.txt

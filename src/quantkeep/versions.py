@@ -31,6 +31,8 @@ WINDOWS = {
     "nvidia-modelopt": Window("modelopt", "0.42", "0.49.0"),
     "optimum-quanto": Window("optimum.quanto", "0.2.7", "0.2.7"),
     "hqq": Window("hqq", "0.2.8.post1", "0.2.8.post1"),
+    "llmcompressor": Window("llmcompressor", "0.15.0", "0.15.0"),
+    "auto-round": Window("auto_round", "0.16.1", "0.16.1"),
     "gguf": Window("gguf", "0.17.1", "0.19.0"),
 }
 TORCH_FOR_FILES = "2.7"

@@ -1,9 +1,7 @@
 """Adapters name their libraries' classes, and a name that is missing refuses only itself."""
 
-import ast
 import importlib
 import inspect
-import pkgutil
 import re
 from importlib import metadata
 
@@ -14,17 +12,14 @@ from torch.ao import quantization as tq
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
-from quantkeep import adapters
 from quantkeep.adapters import upstream
 from quantkeep.adapters.libraries import LIBRARIES, library_of
 from quantkeep.adapters.torchao import affine
 from quantkeep.versions import supported
+from tests.adapters.names import MODULES, rows_of, spelled_in
 from tests.support import ROOT, edit_manifest, fingerprint, run_python
 from tests.support.architectures import MLP
 
-MODULES = [
-    module.name for module in pkgutil.walk_packages(adapters.__path__, "quantkeep.adapters.")
-]
 FLOAT8_PLACES = ("torchao.quantization.quantize_.workflows", "torchao.quantization")
 
 
@@ -99,19 +94,8 @@ for name in {MODULES}:
     run_python("-c", code)
 
 
-def spelled_in(module):
-    """Find ``home.name`` and ``home["name"]``, which inside a function no import would check."""
-    for node in ast.walk(ast.parse(inspect.getsource(module))):
-        match node:
-            case ast.Attribute(ast.Name(home), name) | ast.Subscript(
-                ast.Name(home), ast.Constant(name)
-            ) if isinstance(vars(module).get(home), upstream.Upstream):
-                yield vars(module)[home][name]
-
-
 def test_every_name_is_in_the_tested_versions():
-    rows = {row for name in MODULES for row in spelled_in(importlib.import_module(name))}
-    rows = rows.union(*upstream._namesakes.values())
+    rows = rows_of(tools=False)
     assert len(rows) > 300
     # torchao has dropped these, and the older stacks make their states.
     dropped = {row for row in spelled_in(affine) if row.find() is None}

@@ -64,7 +64,9 @@ def located(*paths):
     raise ImportError(f"There is no {' and no '.join(paths)}")
 
 
-MODULES = [module.name for module in pkgutil.iter_modules(__path__)]
+TOOLS = ("auto_round", "llmcompressor")
+"""Importing these patches transformers for the whole process, so ``make test-tools`` runs them."""
+MODULES = [module.name for module in pkgutil.iter_modules(__path__) if module.name not in TOOLS]
 
 
 def cases_of(module, older=False):

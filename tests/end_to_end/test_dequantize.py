@@ -34,6 +34,20 @@ def turned(state, case):
     return {k: v.T if k.endswith(case.turned) else v for k, v in state.items()}
 
 
+def stacked(state, floats):
+    """Join the layers that a quantizer has cut from the float model's stacks of experts."""
+    state = dict(state)
+    for key in [key for key in floats if key not in state and ".experts." in key]:
+        parent, _, name = key.rpartition(".")
+        parts = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
+        experts = range(len(floats[key]))
+        rows = [state.pop(f"{parent}.{at}.{part}.weight") for at in experts for part in parts]
+        state[key] = torch.cat(rows).view(len(experts), -1, rows[0].shape[1])
+        if ".feed_forward." in key:  # Llama 4's are inputs by outputs.
+            state[key] = state[key].mT
+    return state
+
+
 def without_stubs(model):
     """A float model that is ready for torch.ao has its stubs and fused containers already."""
     ready = (tq.QuantStub, tq.DeQuantStub, FloatFunctional, FXFloatFunctional, _FusedModule)
@@ -72,7 +86,8 @@ def survey(name, case, folder):
         skeleton = case.architecture.build(device="meta")
         floats = skeleton.state_dict()
         renames = case.architecture.library == "transformers"
-        found["saved"] = digests(revert_weight_conversion(skeleton, state) if renames else state)
+        saved = revert_weight_conversion(skeleton, stacked(state, floats)) if renames else state
+        found["saved"] = digests(saved)
         if case.float_keys:
             assert {k: (v.shape, v.dtype) for k, v in state.items()} == {
                 k: (v.shape, v.dtype) for k, v in floats.items()

@@ -19,9 +19,10 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 def run_python(*arguments, **environment):
     """Run a new interpreter that can import the tests, and return what it printed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        env=os.environ | {"PYTHONPATH": path} | environment,
         capture_output=True,
         text=True,
         timeout=800,

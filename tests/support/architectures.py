@@ -67,6 +67,24 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+def mixture(family, kind="", **more):
+    sizes = {"vocab_size": 128, "hidden_size": 128, "num_hidden_layers": 1}
+    sizes |= {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
+    sizes |= {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    config = getattr(transformers, f"{family}{kind}Config")(**sizes, **more, head_dim=32)
+    return getattr(transformers, f"{family}ForCausalLM")(config)
+
+
+def llava():
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 8}
+    with torch.device("meta"):
+        text = llama(num_hidden_layers=1, tie_word_embeddings=False).config
+    vision = transformers.CLIPVisionConfig(**tower)
+    config = transformers.LlavaConfig(text_config=text, vision_config=vision)
+    return transformers.LlavaForConditionalGeneration(config)
+
+
 class ConvNet(nn.Module):
     """Conv-BN-ReLU, then a classifier."""
 
@@ -94,5 +112,14 @@ LLAMA = Architecture(llama, lambda model: model(tokens()).logits, library="trans
 LLAMA_BF16 = LLAMA.to(torch.bfloat16)
 GPT2 = replace(LLAMA, make=gpt2)
 T5 = replace(LLAMA, make=t5, run=lambda model: model(tokens(), decoder_input_ids=tokens()).logits)
+MIXTRAL = replace(LLAMA, make=lambda: mixture("Mixtral"))
+QWEN3_MOE = replace(LLAMA, make=lambda: mixture("Qwen3Moe"))
+# Its forward would send the tokens to the device of an embedding that is offloaded.
+LLAMA4 = replace(
+    LLAMA,
+    make=lambda: mixture("Llama4", "Text", intermediate_size_mlp=256),
+    run=lambda model: model(inputs_embeds=model.get_input_embeddings()(tokens())).logits,
+)
+LLAVA = replace(LLAMA, make=llava)
 CONVNET = Architecture(ConvNet, lambda model: model(images()))
 MLP = Architecture(mlp, lambda model: model(features()))

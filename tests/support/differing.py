@@ -30,13 +30,13 @@ ORIGINS = [
     Allowed(
         "They say where and how this copy was loaded",
         "_is_hf_initialized|name_or_path|hf_device_map|_use_kernels|_kernels_(device|mode)"
-        "|config/(_name_or_path|architectures|dtype|model_type|transformers_version)"
+        r"|config/(\w+_config/)?(_name_or_path|architectures|dtype|model_type|transformers_version)"
         "|_internal_dict/(_name_or_path|_class_name|_diffusers_version|_use_default_values)",
     ),
     Allowed(
         "They serve transformers' own layout of files and its tensor parallelism",
-        "_weight_conversions|hf_quantizer/metadata|_hf_quantized_needs_local_tp",
-        "pretrained|peft",
+        "_weight_conversions|hf_quantizer/(metadata|device_map)|_hf_quantized_needs_local_tp",
+        "pretrained|peft|auto_round-loaded",
     ),
     Allowed(
         "An older quantizer adds Llama 4's experts to the plan of the config's class",
@@ -54,7 +54,25 @@ ORIGINS = [
     Allowed(
         "The library's offloading, which belongs to the process",
         "forward|_original_forward_func|is_staged",
-        "compressed_tensors-w4a16_after_a_forward",
+        "compressed_tensors-w4a16_after_a_forward|llmcompressor",
+    ),
+    Allowed(
+        "The model's own config, which is compared at its root",
+        "_source_config|(?<=experts/)config",
+        "llmcompressor-experts",
+    ),
+    Allowed(
+        "The library unties the head, and forgets this",
+        "all_tied_weights_keys",
+        "llmcompressor-rotations",
+    ),
+    Allowed(
+        "from_pretrained leaves it without data, for the forward to make", "wf", "auto_round-loaded"
+    ),
+    Allowed(
+        "They serve a run of auto-round",
+        "(bk_)?global_name|orig_forward|(tuning_)?device",
+        "auto_round|llmcompressor-auto",
     ),
     Allowed("Only tracing and exporting read them", "_tracer_cls|meta/inline_constraints", "fx"),
     Allowed(
@@ -76,11 +94,6 @@ EQUIVALENTS = [
 
 # These are real losses. No output changes, and docs/libraries.md tells of each.
 NOT_RESTORED = [
-    Allowed(
-        "transformers' gradient checkpointing",
-        "gradient_checkpointing|_gradient_checkpointing_func|_require_grads_hooks?|_forward_hooks",
-        "peft-nf4$",
-    ),
     Allowed(
         "The skeleton's config still says that the head is tied",
         "config/tie_word_embeddings|all_tied_weights_keys",

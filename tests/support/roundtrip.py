@@ -36,7 +36,9 @@ def save_case(case, folder):
     (folder / "attributes.json").write_text(json.dumps(attributes))
     # A case may neither declare a route that it cannot take, nor leave out one that it can.
     assert ("from_config" in case.routes) == (folder / "plain" / "config.json").exists()
+    # llm-compressor gives a model a save_pretrained of its own.
     intercepted = hasattr(model, "save_pretrained") and is_quantized(model)
+    intercepted &= "save_pretrained" not in vars(model)
     assert ("pretrained" in case.routes) == intercepted
     if intercepted:
         qk.enable_huggingface_checkpointing()

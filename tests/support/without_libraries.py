@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 QUANTIZERS = ("torchao", "optimum", "modelopt", "bitsandbytes", "hqq", "compressed_tensors", "peft")
+QUANTIZERS += ("auto_round", "llmcompressor")
 
 
 def export(folder):

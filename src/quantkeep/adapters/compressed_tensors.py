@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters import compressed_tensors_hooks as hooks
+from quantkeep.adapters.libraries import class_libraries
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank, present
 from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import LibraryError, UnsupportedError
@@ -19,6 +21,7 @@ from quantkeep.tensors.types import ValueType, enum_type, require_known, require
 from quantkeep.versions import installed_version
 
 _schema = Upstream("compressed_tensors.quantization", "compressed_tensors.config")
+_transforms = Upstream("compressed_tensors.transform")
 _compressors = Upstream("compressed_tensors.compressors", "compressed_tensors.compressors.format")
 _forward = Upstream("compressed_tensors.quantization.lifecycle.forward")
 _kv_cache = Upstream("compressed_tensors.modeling.kvcache")
@@ -210,7 +213,9 @@ def _has_quantized_forward(module: nn.Module) -> bool:
 def _capture_module(module: nn.Module) -> Claim | None:
     attributes = present(module, _ATTRIBUTES)
     # disable_quantization is applied to every module, and means nothing on those without a scheme.
-    if not attributes.keys() - {"quantization_enabled"}:
+    # The library's own modules are rebuilt, so there no skeleton would keep the flag.
+    own = "compressed_tensors" in class_libraries(type(module))
+    if not (attributes if own else attributes.keys() - {"quantization_enabled"}):
         return None
     state = {"attributes": attributes, "forward": _has_quantized_forward(module)}
     scheme = attributes.get("quantization_scheme")
@@ -227,7 +232,7 @@ def _capture_module(module: nn.Module) -> Claim | None:
     return Claim(
         state,
         [*_ATTRIBUTES, "forward"],
-        layers=_with_inputs(module, layers) if applied else layers,
+        layers=hooks.rotated(module, _with_inputs(module, layers) if applied else layers),
         internal=internal,
         activations=enabled and scaled,
     )
@@ -286,26 +291,28 @@ def _capture_compressor(module: nn.Module) -> Claim | None:
         return None
     # The hook is a closure, and nothing else refers to the compressor that made it.
     compressor = hook.__closure__[hook.__code__.co_freevars.index("self")].cell_contents
-    if (
-        type(compressor) is not _compressors.ModelCompressor
-        or compressor.transform_config is not None
-    ):
+    if type(compressor) is not _compressors.ModelCompressor:
         raise UnsupportedError(
-            "This model was compressed with transforms or by a subclass of ModelCompressor, and "
-            "neither can be restored. Save it with its own save_pretrained."
+            "This model was compressed by a subclass of ModelCompressor, which cannot be "
+            "restored. Save it with its own save_pretrained."
         )
     state = {
         "config": compressor.quantization_config,
         "format": compressor.force_compression_format,
     }
+    if compressor.transform_config is not None:
+        state["transforms"] = compressor.transform_config
     return Claim(state, ["ct_decompress_hook"], [handle.id])
 
 
 def _finish_compressor(state: dict[str, Any], module: nn.Module) -> None:
-    cls = _compressors.ModelCompressor
     if handle := vars(module).pop("ct_decompress_hook", None):  # It would decompress twice.
         handle.remove()
-    cls(state["config"], force_compression_format=state["format"]).add_decompress_hook(module)
+    options = {
+        "transform_config": state.get("transforms"),
+        "force_compression_format": state["format"],
+    }
+    _compressors.ModelCompressor(state["config"], **options).add_decompress_hook(module)
 
 
 # A quantized key-value cache is a child of its attention module, which a hook hands it to.
@@ -320,11 +327,17 @@ def _capture_cache(module: nn.Module) -> Claim | None:
 def _capture_attention(module: nn.Module) -> Claim | None:
     if not _CACHE.is_class_of(module._modules.get("kv_cache")):
         return None
-    hooks = _CACHE_HOOK.keys_in(module._forward_pre_hooks)
-    return Claim({"hooked": bool(hooks)}, hooks=hooks)
+    keys = _CACHE_HOOK.keys_in(module._forward_pre_hooks)
+    state: dict[str, Any] = {"hooked": bool(keys)}
+    args = getattr(vars(module).get("quantization_scheme"), "input_activations", None)
+    if keys and args is not None and getattr(module, "quantization_enabled", True):
+        # As plain data, since a conversion reads it without the library.
+        names = ("type", "num_bits", "strategy", "symmetric", "dynamic")
+        state["scheme"] = {name: _text(getattr(args, name)) for name in names}
+    return Claim(state, hooks=keys)
 
 
-def _finish_attention(state: dict[str, bool], module: Any) -> None:
+def _finish_attention(state: dict[str, Any], module: Any) -> None:
     config = getattr(module, "config", None)
     vars(module.kv_cache).update(
         config=config, attn_module=weakref.ref(module), past_key_values=None
@@ -339,6 +352,10 @@ ADAPTER = Adapter(
         _settings("args", _schema["QuantizationArgs"]),
         _settings("scheme", _schema["QuantizationScheme"]),
         _settings("config", _schema["QuantizationConfig"]),
+        _settings("transform_args", _transforms["TransformArgs"]),
+        _settings("transform_scheme", _transforms["TransformScheme"]),
+        _settings("transform_config", _transforms["TransformConfig"]),
+        enum_type("compressed_tensors.location", _transforms["TransformLocation"]),
         enum_type("compressed_tensors.status", _schema["QuantizationStatus"]),
         enum_type("compressed_tensors.format", _schema["CompressionFormat"]),
         enum_type("compressed_tensors.type", _schema["QuantizationType"]),
@@ -366,6 +383,12 @@ ADAPTER = Adapter(
             rebuild=lambda state, skeleton: blank(_CACHE.resolve()),
             cls=_CACHE,
         ),
-        ModuleType("compressed_tensors.attention", _capture_attention, finish=_finish_attention),
+        ModuleType(
+            "compressed_tensors.attention",
+            _capture_attention,
+            finish=_finish_attention,
+            strip=hooks.unhook_attention,
+        ),
+        *hooks.TYPES,
     ],
 )

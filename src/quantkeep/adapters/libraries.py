@@ -19,6 +19,10 @@ class Library(NamedTuple):
     """Where its classes and functions are defined."""
     adapter: str | None = None
     """The module of this package whose ``ADAPTER`` covers it."""
+    optional: bool = False
+    """Whether some of its models restore without it, so that only a missing name refuses one."""
+    marks: tuple[str, ...] = ()
+    """Plain attributes that together show its work on a module which has nothing else of it."""
 
 
 # A key begins every tag of its adapter, and so never changes. The longest module name wins.
@@ -43,6 +47,14 @@ LIBRARIES = {
     "compressed_tensors": Library(
         "compressed-tensors", ("compressed_tensors",), "compressed_tensors"
     ),
+    "llmcompressor": Library("llmcompressor", ("llmcompressor",), "llmcompressor", optional=True),
+    "auto_round": Library(
+        "auto-round",
+        ("auto_round", "auto_round_extension"),
+        "auto_round",
+        optional=True,
+        marks=("act_bits", "bits", "data_type", "group_size", "scale_dtype"),
+    ),
     "peft": Library("peft", ("peft",), "peft"),
     "transformers": Library(
         "transformers",
@@ -59,11 +71,9 @@ LIBRARIES = {
     "aimet": Library("aimet-torch", ("aimet_torch",)),
     "aqlm": Library("aqlm", ("aqlm",)),
     "auto_gptq": Library("auto-gptq", ("auto_gptq",)),
-    "auto_round": Library("auto-round", ("auto_round", "auto_round_extension")),
     "awq": Library("autoawq", ("awq",)),
     "brevitas": Library("brevitas", ("brevitas",)),
     "gptqmodel": Library("gptqmodel", ("gptqmodel",)),
-    "llmcompressor": Library("llmcompressor", ("llmcompressor",)),
     "neural_compressor": Library("neural-compressor", ("neural_compressor",)),
     "nncf": Library("nncf", ("nncf",)),
     "pytorch_quantization": Library("pytorch-quantization", ("pytorch_quantization",)),

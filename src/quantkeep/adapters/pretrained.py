@@ -60,8 +60,8 @@ class Quantizer:
     config: str
     method: str
     """Its member of ``QuantizationMethod``. That and the config are in the places of ``cls``."""
-    settings: Collection[str]
-    """The config's attributes."""
+    settings: Collection[str] | None
+    """The config's attributes, or ``None`` if it takes whatever keys its file has."""
     attributes: Collection[str] = ()
     """The quantizer's, beyond those that all have."""
     scratch: Collection[str] = ()
@@ -74,11 +74,17 @@ class Quantizer:
     def _stored(self) -> tuple[str, ...]:
         return ("pre_quantized", "modules_to_not_convert", *self.attributes)
 
+    def _settings(self, held: Collection[str]) -> Collection[str]:
+        if self.settings is not None:
+            return self.settings
+        members = dir(Upstream(*self.cls.places)[self.config].resolve())
+        return [name for name in held if name not in (*members, "quant_method")]
+
     def _encode(self, quantizer: Any) -> dict[str, Any]:
         config = quantizer.quantization_config
         if not Upstream(*self.cls.places)[self.config].is_class_of(config):
             raise UnsupportedError(_refusal(f"the config class {type(config).__name__}"))
-        settings = _known_attributes(config, self.settings, ["quant_method"])
+        settings = _known_attributes(config, self._settings(vars(config)), ["quant_method"])
         # Its constructor runs again on a load, and makes its own attributes again.
         made = assigned_by_constructors(type(quantizer))
         attributes = _known_attributes(quantizer, self._stored, [*made, *self.scratch])
@@ -95,9 +101,10 @@ class Quantizer:
         require_known(attributes, self._stored, f"An attribute of {self.cls.name}")
         if "quant_type" in settings:
             settings["quant_type"] = _decode_torchao(settings["quant_type"])
-        settings = _defaults(home[self.config].resolve(), self.settings) | settings
+        settings = _defaults(home[self.config].resolve(), self.settings or ()) | settings
         # The constructors of configs look up strings in torch, so they are passed over.
-        config = object_class(self.config, home[self.config], self.settings).decode(settings)
+        names = self._settings(settings)
+        config = object_class(self.config, home[self.config], names).decode(settings)
         # It comes first in a constructed config too, and the order shows when that is saved.
         config.__dict__ = {"quant_method": home.QuantizationMethod[self.method]} | vars(config)
         quantizer = self.cls.resolve()(config)

@@ -64,7 +64,8 @@ class Registry:
         if name in self._packages or library is None or library.adapter is None:
             return
         try:
-            importlib.import_module(library.modules[0])
+            if not library.optional:
+                importlib.import_module(library.modules[0])
         except (ImportError, AttributeError) as error:
             raise unavailable(library.modules[0], library.package, error, self._saved) from error
         self._add(name, importlib.import_module(f"quantkeep.adapters.{library.adapter}").ADAPTER)

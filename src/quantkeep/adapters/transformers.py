@@ -52,6 +52,15 @@ _QUANTIZERS = (
         ),
         attributes=("use_fp8_kernel",),
     ),
+    Quantizer(
+        "transformers.auto_round",
+        _home["AutoRoundQuantizer"],
+        "AutoRoundConfig",
+        "AUTOROUND",
+        settings=None,
+        attributes=("used_backends",),
+        scratch=("device_map",),
+    ),
 )
 
 
@@ -75,7 +84,12 @@ def _capture(module: Any) -> Claim | None:
     return Claim(state, pretrained.MODEL_ATTRIBUTES)
 
 
-def _own_configs(model: nn.Module) -> None:
+def pretrained_models(model: nn.Module) -> list[Any]:
+    """List the transformers models in a module, from the outside in."""
+    return [module for module in model.modules() if isinstance(module, _models.PreTrainedModel)]
+
+
+def own_configs(model: nn.Module) -> None:
     """A model holds the very config that it was built from, and so may other, float models."""
     copies: dict[int, Any] = {}
     for module in model.modules():
@@ -85,7 +99,7 @@ def _own_configs(model: nn.Module) -> None:
 
 def _finish(state: dict[str, Any], model: Any) -> None:
     pretrained.finish_model(state, model)
-    _own_configs(model)
+    own_configs(model)
     model.config.quantization_config = state["quantizer"].quantization_config
     for module in model.modules():
         if isinstance(module, _models.PreTrainedModel):
@@ -97,7 +111,7 @@ def _finish(state: dict[str, Any], model: Any) -> None:
 
 def _strip(model: Any) -> None:
     pretrained.unmark_layers(model)
-    _own_configs(model)
+    own_configs(model)
     for module in model.modules():
         if _is_config(config := vars(module).get("config")):
             for name in ("quantization_config", "_is_quantized", "_pre_quantization_dtype"):

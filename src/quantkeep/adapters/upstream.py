@@ -100,7 +100,7 @@ def _root(module: str) -> str:
 def unavailable(place: str, what: str, cause: Exception, saved: Mapping[str, str]) -> LibraryError:
     """Explain a failed import, and advise a version only if it is not the installed one."""
     root = _root(place)
-    package = next(item.package for item in LIBRARIES.values() if _root(item.modules[0]) == root)
+    package = next(item.package for item in LIBRARIES.values() if root in map(_root, item.modules))
     installed = installed_version(package) if importlib.util.find_spec(root) else None
     made_with = release(saved.get(package, "unknown"))
     found = f"{package} {installed} is installed" if installed else f"{package} is not installed"

@@ -128,14 +128,14 @@ def _loose_scales(side: Source) -> Iterator[tuple[str, Callable[[], torch.Tensor
     if manifest.state and manifest.floats is not None:
         named = {key: key for key in manifest.state.keys if key in checkpoint.homes}
     for place in places(manifest.modules):
-        record = place.record
+        record, path = place.record, side.renamed.get(place.float_path, place.float_path)
         for local, name in (record.parameters | record.buffers).items():
-            named |= {join(place.float_path, local): name} if name else {}
+            named |= {join(path, local): name} if name else {}
         numbers: list[float] = []
         for item in _scales_in([*record.adapters.values(), record.attributes]):
             numbers += _tensor(side, item).flatten().tolist() if isinstance(item, str) else [item]
         if numbers:
-            yield join(place.float_path, "scales"), _numbers(numbers).clone
+            yield join(path, "scales"), _numbers(numbers).clone
     for key, name in named.items():
         plain = not isinstance(manifest.tensors.get(name), Wrapper)
         if name not in taken and plain and _QPARAM.search(key.rpartition(".")[2]):

@@ -1,5 +1,6 @@
 """Code that a model runs and that only a skeleton can supply. It is recorded by name."""
 
+import inspect
 import sys
 import types
 import warnings
@@ -30,6 +31,9 @@ _KERNELS = {"apex", "causal_conv1d", "fla", "flash_attn", "kernels", "liger_kern
 _LIBRARIES = _KERNELS | {"diffusers", "transformers"}
 _RUNTIMES = _LIBRARIES | {"accelerate", "deepspeed", "quantkeep", "torch", "trl", "wandb"}
 """Their hooks and wrappers place, cast, record or speed up what a model computes anyway."""
+
+_ADAPTED = {"auto_round", "compressed_tensors"}
+"""Their attention and experts functions come back with the modules that those call."""
 
 _HOOKS = {"forward pre-hook": "_forward_pre_hooks", "forward hook": "_forward_hooks"}
 _PLACING_HOOKS = ("group_offloading", "context_parallel", "tensor_parallel")
@@ -164,7 +168,9 @@ def _registered_functions(module: nn.Module) -> Code:
         functions = getattr(sys.modules.get(f"transformers.{home}"), table, {})
         key = getattr(config, setting, None)
         function = functions.get(key) if isinstance(key, str) else None
-        if function is not None and package_of(function) not in _LIBRARIES:
+        if function is None or package_of(inspect.unwrap(function)) in _ADAPTED:
+            continue
+        if package_of(function) not in _LIBRARIES:
             # A key may be the path of a kernel.
             code[slot] = [f"{key}: " * str(key).isidentifier() + name_of(function)]
     return code

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from quantkeep.adapters.auto_round.tables import unpatched
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.joined import turned, window_of
@@ -31,7 +32,7 @@ def conversions(model: Any, **options: bool) -> list[Any]:
     """Transformers' tables for a model. Before it had any, only a few models renamed their keys."""
     tables = Upstream("transformers.conversion_mapping")["get_model_conversion_mapping"]
     if tables.find() or getattr(model, "_checkpoint_conversion_mapping", None):
-        return tables.resolve()(model, **options)
+        return unpatched(tables.resolve(), model)(model, **options)
     return []
 
 
@@ -57,6 +58,13 @@ def stacking_converters(model: Any) -> Iterator[Any]:
         steps += [loading.Transpose(1, 2)] * (orientations == {True})
         sources = [f".experts.*.{layer}.weight" for layer in layers]
         yield loading.WeightConverter(sources, f".experts.{stack}", steps)
+
+
+def layers_in(stack: str, count: int) -> list[str]:
+    """Give the usual keys of the layers in a stack of so many experts, in the order of its rows."""
+    parent, _, name = stack.rpartition(".")
+    layers = _MATRICES.get(name, ())
+    return [f"{parent}.{expert}.{layer}.weight" for expert in range(count) for layer in layers]
 
 
 def unstacked(source: Source) -> Source:

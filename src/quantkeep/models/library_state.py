@@ -12,6 +12,8 @@ from quantkeep.adapters.protocol import Claim
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import hooks, without_autocast
 
+_MARKS = {name: set(library.marks) for name, library in LIBRARIES.items() if library.marks}
+
 
 class LibraryState(NamedTuple):
     kind: str
@@ -31,6 +33,9 @@ def find_library_state(module: nn.Module) -> list[LibraryState]:
             library_state += [
                 LibraryState("attribute", name, found) for found in sorted(libraries_in(value))
             ]
+    for library, marks in _MARKS.items():
+        if vars(module).keys() >= marks:
+            library_state.append(LibraryState("attribute", min(marks), library))
     for _, key, hook in hooks(module):
         library_state += [LibraryState("hook", key, found) for found in sorted(libraries_in(hook))]
     return library_state

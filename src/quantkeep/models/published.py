@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import msgspec
 import torch
@@ -11,6 +12,7 @@ from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.formats.architecture import Architecture, is_one_expert, path_of
 from quantkeep.models.architecture import architecture_of, model_for
+from quantkeep.models.experts import keeps_stacks, layers_in
 from quantkeep.models.moves import Move, Shapes, loading_moves, saving_moves
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.joined import window_of
@@ -79,17 +81,46 @@ def _renamed(source: Source) -> Source:
     is_state = source.checkpoint and source.checkpoint.manifest.state
     if is_state and not weights.keys() <= model.state_dict().keys():
         return source
-    moves = saving_moves(model, _shapes(weights))
+    shapes = _shapes(weights)
+    apart = _single_experts(model, shapes)
+    taken = {move.sources[0] for move in apart.values()}
+    moves = saving_moves(model, {k: v for k, v in shapes.items() if k not in taken}) | apart
     moved = {key: _moved(key, move, weights) for key, move in moves.items()}
     names = {move.sources[0]: key for key, move in moves.items() if move.compute is None}
     ties = {names.get(a, a): names.get(b, b) for a, b in recorded.ties.items()}
     paths = {path_of(old): path_of(new) for old, new in names.items()}
+    # Attention has scales but no weight, and goes where its projections go.
+    paths = {old.rpartition(".")[0]: new.rpartition(".")[0] for old, new in paths.items()} | paths
     return replace(
         source,
         find_weights=lambda: moved,
         model_config=msgspec.structs.replace(recorded, ties=ties),
         calibrated=[paths.get(path, path) for path in source.calibrated],
+        renamed=paths,
     )
+
+
+def _single_experts(model: Any, shapes: Shapes) -> dict[str, Move]:
+    """Name the layers that a quantizer cut from a stack, as the files name those rows of it."""
+    stacks = {
+        key: tuple(stack.shape)
+        for key, stack in model.state_dict().items()
+        if stack.ndim == 3 and key not in shapes
+    }
+    if not (stacks and any(map(is_one_expert, shapes))) or keeps_stacks(model):
+        return {}
+    stored = {name: move.shape for name, move in saving_moves(model, stacks).items()}
+    found = {}
+    for stack, move in loading_moves(model, stored).items():
+        for run, layer in zip(move.runs, layers_in(stack, move.shape[0]), strict=False):
+            if shapes.get(layer) == stored[run.key]:
+                found[run.key] = Move(stored[run.key], (layer,))
+    if unknown := [repr(name) for name in stored if name not in found and name not in shapes]:
+        raise UnsupportedError(
+            f"A quantizer has cut up this model's experts, and which of its layers files call "
+            f"{listing(unknown, 2)} is not known. Export the model with that quantizer."
+        )
+    return found
 
 
 def _moved(key: str, move: Move, weights: dict[str, Weight]) -> Weight:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,8 @@ class Source:
 
     find_architecture: Callable[[], Architecture] | None = None
     """There is one once ``published`` has given the weights their names on disk."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Where ``published`` has put the modules, by their paths in the live model."""
 
     @cached_property
     def architecture(self) -> Architecture:
