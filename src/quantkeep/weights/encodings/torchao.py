@@ -178,8 +178,8 @@ def nvfp4(encoded: Encoded) -> Description:
     """``element * (per_tensor_scale * scale)``, in float32.
 
     The layout and attributes are those of ``mx`` with e2m1 elements, but ``scale`` is e4m3. The
-    optional ``per_tensor_scale`` is one value, or one for each matrix of a stack. With the attribute
-    ``narrow_scales``, that value and its product with a scale are in the weight's dtype.
+    optional ``per_tensor_scale`` is one value, or one for each matrix of a stack. With
+    ``narrow_scales`` set, that value and its product with a scale are in the weight's dtype.
     """
     outer = encoded.parts.get("weight.per_tensor_scale")
     if outer is not None and outer.numel() not in (1, math.prod(encoded.shape[:-2])):
