@@ -2,17 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 VLLM ?= .venv/vllm
+GPU_PYTHON ?= $(PYTHON)
+DEVICE ?= cuda
 
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm lint sweep bench
+.PHONY: demo test test-gpu test-vllm lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY) $(if $(shell command -v micromamba),.venv/seaweedfs)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# In your own environment, with its own torch and libraries. It needs pytest and quantkeep.
+test-gpu:
+	$(GPU_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu --device $(DEVICE)
 
 test-vllm: $(READY) $(VLLM)/.ready
 	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/pytest tests/runtimes/in_vllm/test_vllm.py

@@ -186,7 +186,7 @@ INPUTS = {
     ),
     "mxfp4": (
         partial(mx, act_quant_kwargs=QuantizeTensorToMXKwargs(torch.float4_e2m1fn_x2)),
-        described("float", 4, "group", group_size=32),
+        described("float", 4, "group", group_size=32, exponents=True),
         [],
     ),
     "nvfp4 static": (

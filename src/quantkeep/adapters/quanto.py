@@ -30,6 +30,9 @@ _weights = Upstream("optimum.quanto.tensor.weights.qbits", "optimum.quanto.tenso
 _gemm = Upstream(
     "optimum.quanto.tensor.weights.tinygemm.packed", "optimum.quanto.tensor.weights.tinygemm.qbits"
 )
+_cuda = Upstream(
+    "optimum.quanto.tensor.weights.awq.qbits", "optimum.quanto.tensor.weights.marlin.fp8.qbits"
+)
 
 _Flattened = tuple[dict[str, torch.Tensor], Any]
 _HQQ_OPTIMIZER = ("lp_norm", "beta", "kappa", "iters", "verbose")
@@ -130,6 +133,24 @@ def _tinygemm(flat: Flat) -> torch.Tensor:
     return _gemm.TinyGemmWeightQBitsTensor(
         _quanto.qint4, 0, group_size, flat.shape, flat.strides, data, scale_shift
     )
+
+
+# On CUDA, quanto repacks some weights for its AWQ and Marlin kernels. Like quanto, these store the
+# standard packing, which loads anywhere, and repack it where those kernels run.
+
+
+def _flatten_awq(tensor: Any) -> _Flattened:
+    return _flattener("qtype", "axis", "_group_size")(tensor.weight_qbits_tensor())
+
+
+def _flatten_marlin(tensor: Any) -> _Flattened:
+    parts, context = _flattener("qtype", "axis")(tensor.weight_qbytes_tensor())
+    # Marlin's class claims FP8 activations, and is chosen only for weights without any.
+    return parts | {"_data": parts["_data"].contiguous()}, context | {"activation_qtype": None}
+
+
+def _optimized(tensor: Any) -> torch.Tensor:
+    return tensor.optimize() if tensor.is_cuda else tensor
 
 
 def _qtype(name: str) -> Any:
@@ -235,6 +256,20 @@ ADAPTER = Adapter(
             describe=_describe_tinygemm,
             flatten=_flatten_tinygemm,
             unflatten=_tinygemm,
+        ),
+        TensorType(
+            "quanto.awq",
+            _cuda["AWQWeightQBitsTensor"],
+            describe=_describe_bits,
+            flatten=_flatten_awq,
+            unflatten=lambda flat: _optimized(_bits(flat)),
+        ),
+        TensorType(
+            "quanto.marlin",
+            _cuda["MarlinF8QBytesTensor"],
+            describe=partial(_layer, encoding="quanto.bytes"),
+            flatten=_flatten_marlin,
+            unflatten=lambda flat: _optimized(_bytes(flat)),
         ),
         TensorType(
             "quanto.packed", _quanto["PackedTensor"], flatten=_flattener("bits"), unflatten=_packed

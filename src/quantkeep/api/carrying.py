@@ -23,8 +23,8 @@ from quantkeep.writers.plan import Plan
 
 def with_belongings(plan: Plan, source: Source, dst: Path, single_file: bool) -> Plan:
     checkpoint = source.checkpoint
-    keys = checkpoint.homes if checkpoint else source.state or ()
-    found = travelling(source.path, source.files, keys, dst, _stale(plan, source))
+    assert checkpoint is not None
+    found = travelling(source.path, source.files, checkpoint.homes, dst, _stale(plan, source))
     files: dict[str, bytes | Path] = {}
     left_out, rewritten = found.left_out, []
     if single_file:
@@ -38,7 +38,7 @@ def with_belongings(plan: Plan, source: Source, dst: Path, single_file: bool) ->
             _warn_of_codes(source, found.files)
     # Of the files that both have, only the config depends on the target.
     files |= {name: data for name, data in plan.side_files.items() if name == CONFIG}
-    headers = [shard.header.metadata for shard in checkpoint.shards] if checkpoint else []
+    headers = [shard.header.metadata for shard in checkpoint.shards]
     carried = tuple(name for name in files if name != CONFIG)
     return replace(
         plan,

@@ -8,9 +8,10 @@ from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.errors import CorruptCheckpointError, QuantkeepError, masked, unforeseen
 from quantkeep.formats.architecture import PLAIN_TYPES, Architecture, from_names
 from quantkeep.formats.compressed_tensors_config import Groups
-from quantkeep.formats.detect import described, foreign_config, is_gguf, open_any
+from quantkeep.formats.detect import described, foreign_config, is_gguf
 from quantkeep.formats.loose import Stored
 from quantkeep.formats.protocol import StoredFiles
+from quantkeep.loaders.opening import open_stored
 from quantkeep.runtimes import objections, runtime_named, takers
 from quantkeep.runtimes.schemes import config_of, is_quantized
 from quantkeep.runtimes.served import Objection, Served, no_loader
@@ -56,7 +57,7 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
         'Save the model itself, or open the folder that has its config.'
     """
     asked = [] if runtime is None else [runtime_named(runtime).name]
-    checkpoint, damage = open_any(located := locate(path, revision, download=False)), None
+    checkpoint, damage = open_stored(located := locate(path, revision, download=False)), None
     try:
         weights = described(checkpoint)
     except CorruptCheckpointError as error:  # The rules may say more of why than a reader can.

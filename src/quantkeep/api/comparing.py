@@ -163,8 +163,8 @@ def _compare(
 
 @collector_paused()
 def _open(path: StrPath, tokenizer: bool, progress: Progress) -> tuple[Source, dict[str, Value]]:
-    if (source := open_source(locate(path, tokenizer=tokenizer))).checkpoint is None:
-        return source, {}
+    source = open_source(locate(path, tokenizer=tokenizer))
+    assert source.checkpoint is not None
     verify_checksums(source.checkpoint, progress=progress)
     checkpoint, values = _without_values(source.checkpoint)
     return published(from_checkpoint(checkpoint)), values
@@ -172,7 +172,7 @@ def _open(path: StrPath, tokenizer: bool, progress: Progress) -> tuple[Source, d
 
 def _without_values(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, Value]]:
     """Set a state dict's other values aside, and give the tensors inside them keys of their own."""
-    if (state := checkpoint.manifest.state) is None:
+    if (state := checkpoint.manifest.state) is None or checkpoint.manifest.floats is not None:
         return checkpoint, {}
     values = {k: v for k, v in state.values.items() if not (isinstance(v, dict) and "tensor" in v)}
     needs, records = (

@@ -12,8 +12,8 @@ from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
     UsageError,
 )
-from quantkeep.formats.detect import open_any
 from quantkeep.loaders.model import restore_model
+from quantkeep.loaders.opening import open_pickled, open_stored
 from quantkeep.loaders.state import (
     decode_extra,
     decode_state,
@@ -86,7 +86,7 @@ def load(
             raise UsageError("A sharded model takes no device, device_map or portable.")
         options = {"strict": strict, "verify": verify, "progress": progress}
         return _sharded().load_model(path, revision, model, trusted, **options)
-    checkpoint = _mapped(open_any(locate(path, revision)), mmap)
+    checkpoint = _mapped(open_stored(locate(path, revision)), mmap)
     return restore_model(
         checkpoint,
         model,
@@ -127,7 +127,8 @@ def load_state_dict(
     if spans_ranks(into):
         return _sharded().load_state(path, revision, into, trusted, **options)
     with collector_paused():
-        checkpoint = _mapped(for_this_rank(open_checkpoint(locate(path, revision))), mmap)
+        path = locate(path, revision)
+        checkpoint = _mapped(for_this_rank(open_pickled(path) or open_checkpoint(path)), mmap)
         return decode_state(checkpoint, trusted=trusted, **options)
 
 

@@ -11,7 +11,8 @@ from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.remote import file_name, reporting
 from quantkeep.container.side_files import verify_side_files
 from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, UnsupportedError, masked
-from quantkeep.formats.detect import described, open_any
+from quantkeep.formats.detect import described
+from quantkeep.loaders.opening import open_stored
 from quantkeep.progress import Progress
 
 
@@ -51,20 +52,20 @@ class VerifyReport:
 def verify(
     path: StrPath, *, revision: str | None = None, progress: Progress = False
 ) -> VerifyReport:
-    """Check a checkpoint's structure and every stored byte, without importing torch.
+    """Check a checkpoint's structure and every stored byte. Safetensors need no torch for it.
 
     Raises ``CorruptCheckpointError`` or ``CheckpointNotFoundError`` with the file and the tensor
     at fault, also for a file that was saved beside the weights and is now missing or unparsable.
     One that only differs may be an edit, and is named in the report.
     Checksums detect corruption, not tampering.
     """
-    checkpoint = open_any(locate(path, revision, everything=True))
+    checkpoint = open_stored(locate(path, revision, everything=True))
     with reporting("read", checkpoint.path):
         edited = verify_side_files(checkpoint) if checkpoint.path.is_dir() else ()
     verify_checksums(checkpoint, progress=progress)
     return VerifyReport(
         path=masked(path),
-        files=len(checkpoint.shards),
+        files=len(checkpoint.files),
         tensors=len(checkpoint.homes),
         nbytes=_stored_bytes(checkpoint),
         checksummed=checkpoint.sealed,
@@ -73,8 +74,11 @@ def verify(
 
 
 def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
-    """List a checkpoint's layers from its headers alone, without importing torch."""
-    checkpoint = open_any(locate(path, revision, download=False))
+    """List a checkpoint's layers from its headers alone.
+
+    Torch is imported only to read a file of ``torch.save``, whose tensors are mapped and not read.
+    """
+    checkpoint = open_stored(locate(path, revision, download=False))
     try:
         checkpoint = described(checkpoint)
     except (CorruptCheckpointError, UnsupportedError) as error:
@@ -87,7 +91,7 @@ def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
         path=masked(path),
         format_version=seal.version if (seal := checkpoint.shards[0].header.seal) else None,
         libraries=checkpoint.manifest.libraries,
-        files=tuple(file_name(shard.path) for shard in checkpoint.shards),
+        files=tuple(map(file_name, checkpoint.files)),
         layers=layers,
         weights=weights,
         nbytes=nbytes,

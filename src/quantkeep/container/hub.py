@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from quantkeep.container import belongings
-from quantkeep.container.layout import as_path, known_heads, other_heads, read_index
-from quantkeep.container.side_files import FOUND_BY_LOADERS, matches
+from quantkeep.container.layout import TORCH_HEADS, as_path, known_heads, other_heads, read_index
+from quantkeep.container.side_files import FOUND_BY_LOADERS, MODELOPT_STATE, matches
 from quantkeep.errors import (
     CheckpointNotFoundError,
     QuantkeepError,
@@ -21,7 +21,7 @@ from quantkeep.errors import (
     listing,
 )
 
-_SETTINGS = ("config.json", "generation_config.json", "*quant*.json")
+_SETTINGS = ("config.json", "generation_config.json", "*quant*.json", MODELOPT_STATE)
 """The side files that a reader opens."""
 
 
@@ -64,7 +64,12 @@ def locate(
         weights = [head]
         if head.endswith(".json"):
             weights += set(read_index(snapshot.fetch([head]) / head).weight_map.values())
-        if download or snapshot.is_mirrored or all(map(snapshot.is_cached, weights)):
+        if (
+            download
+            or head in TORCH_HEADS
+            or snapshot.is_mirrored
+            or all(map(snapshot.is_cached, weights))
+        ):
             return snapshot.fetch([*wanted, *weights])
         return snapshot.in_place([*wanted, weights[-1]])
 
@@ -209,6 +214,8 @@ def _choose_head(snapshot: _Snapshot, variant: str | None) -> str:
     """Choose as in a folder: a usual name, or else the only checkpoint that is there."""
     if usual := [name for name in known_heads(variant) if name in snapshot.names]:
         return usual[0]
+    if variant is None and (pickled := [name for name in TORCH_HEADS if name in snapshot.names]):
+        return pickled[0]
     others = other_heads(snapshot.names)
     if variant is None and len(others) == 1:
         return others[0]

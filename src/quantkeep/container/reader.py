@@ -1,7 +1,7 @@
 """Opening a checkpoint: find its files, check that they belong together, and read from them."""
 
 import os
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -89,6 +89,8 @@ class Checkpoint:
     variant: str | None = None
     mapped: Container[str] = ()
     """The keys whose tensors lie over the files. All others are copied into memory of their own."""
+    pickled: Mapping[str, Any] = field(default_factory=dict)
+    """The objects in files of ``torch.save``, as plain data: by key, or by a side file's name."""
     _mappings: dict[Shard, system.Mapping] = field(default_factory=dict)
     _viewed: dict[Shard, None] = field(default_factory=dict)
 
@@ -96,6 +98,10 @@ class Checkpoint:
     def sealed(self) -> bool:
         """Whether quantkeep wrote it, so that it has checksums."""
         return self.shards[0].header.seal is not None
+
+    @property
+    def files(self) -> list[Path]:
+        return list(dict.fromkeys(shard.path for shard in self.shards))
 
     def entry(self, key: str) -> Entry:
         if key not in self.homes:

@@ -24,6 +24,7 @@ from quantkeep.errors import (
 
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MODELOPT_STATE = "modelopt_state.pth"
 WEIGHTS = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.ggml", "*.npz", "*.ot"),
     *("*.h5", "*.keras", "*.msgpack", "*.tflite", "*.pb", "*.mlmodel", "*.nemo", "*.pdparams"),
@@ -32,7 +33,7 @@ WEIGHTS = (
 """In any format, with their indexes."""
 QUANTIZATION_FILES = (
     *("hf_quant_config.json", "quantize_config.json", "quantization_config.json"),
-    *("quantization_map.json", "quanto_qmap.json", "quant_config.json"),
+    *("quantization_map.json", "quanto_qmap.json", "quant_config.json", MODELOPT_STATE),
 )
 FOUND_BY_LOADERS = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),

@@ -16,7 +16,7 @@ SCALE_KEYS = r"SCB|weight\.(nested_)?absmax"
 _STATE = ".quant_state.bitsandbytes__"
 DTYPES = ("float32", "bfloat16", "float16")
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-_TILINGS = {1: "col32", 2: "col_turing", 3: "col_ampere"}
+_TILINGS = {0: "row", 1: "col32", 2: "col_turing", 3: "col_ampere"}
 
 
 def read(files: StoredFiles) -> Found:
@@ -32,7 +32,7 @@ def read(files: StoredFiles) -> Found:
         dtype = float_dtype(files, "float32")
         for prefix in prefixes:
             found.layers[f"{prefix}weight"] = _eight_bits(files, prefix, dtype)
-            if f"{prefix}weight_format" in files:
+            if f"{prefix}weight_format" in files or f"{prefix}weight_format" in _values(files):
                 found.used.add(f"{prefix}weight_format")
     _refuse_disguised(files, found)
     found.turned.extend(
@@ -111,8 +111,9 @@ def _eight_bits(files: StoredFiles, prefix: str, dtype: str) -> LayerRecord:
         raise files.error(scales, f"is a scale without its codes, {key!r}")
     shape = files.entry(key, None, "I8").shape
     _require_width(files, key, 8)
-    if layout in files and (number := files.numbers(layout)) != [0]:
-        tiling = _TILINGS.get(number[0], number) if number else number
+    number = files.numbers(layout) if layout in files else [0]
+    tiling = _values(files).get(layout, _TILINGS.get(number[0], number) if number else number)
+    if tiling != "row" or len(number) > 1:
         raise unsupported(
             files,
             key,
@@ -124,6 +125,12 @@ def _eight_bits(files: StoredFiles, prefix: str, dtype: str) -> LayerRecord:
     files.entry(scales, shape[:1], *FLOATS)
     parts = {"weight.data": key, "SCB": scales}
     return LayerRecord("int8 per-row", dtype, shape, parts, "bitsandbytes.int8")
+
+
+def _values(files: StoredFiles) -> dict[str, Any]:
+    """Older versions named the tiling in text, which only ``torch.save`` could store."""
+    state = files.checkpoint.manifest.state
+    return state.values if state else {}
 
 
 def _require_width(files: StoredFiles, key: str, bits: int) -> None:

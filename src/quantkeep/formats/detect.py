@@ -15,6 +15,7 @@ from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint, open_checkpoint
 from quantkeep.container.references import check_references
+from quantkeep.container.side_files import MODELOPT_STATE
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
     CorruptCheckpointError,
@@ -23,7 +24,7 @@ from quantkeep.errors import (
     listing,
     unforeseen,
 )
-from quantkeep.formats.checks import require_conventions
+from quantkeep.formats.checks import require_conventions, unsupported
 from quantkeep.formats.loose import LOOSE_REMEDY, Stored, find_loose
 from quantkeep.formats.packed_experts import with_stacks
 from quantkeep.formats.protocol import Found, Shapes, StoredFiles, without_quantization
@@ -86,11 +87,18 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
     found = _read(files)
     taken = found.taken
     entries = ((k, files.entry(k)) for k in manifest.state.keys if k in files and k not in taken)
+    if unread := checkpoint.pickled.keys() - found.layers.keys() - {MODELOPT_STATE}:
+        cause = "is one of torchao's, among another tool's weights. Load the model, and save that"
+        raise unsupported(files, min(unread), cause)
     left = {key: Stored(entry.dtype, entry.shape) for key, entry in entries}
     for key, cause in find_loose(left, all_readers(), bool(files.method), found.layers):
         raise files.error(key, f"{cause}. {LOOSE_REMEDY}")
-    if checkpoint.sealed and not found.layers:
+    values = [key for key in manifest.state.values if key not in taken]
+    if not found.layers and (checkpoint.sealed or values):
         return checkpoint
+    if values and not checkpoint.sealed:
+        cause = "is a value that is no tensor, beside quantized weights. Save those by themselves"
+        raise unsupported(files, values[0], cause)
 
     # Each weight takes the place of its first part, so that the model's order is kept.
     owners = {part: key for key, layer in found.layers.items() for part in layer.parts.values()}
@@ -117,7 +125,9 @@ def all_readers() -> list[ModuleType]:
 
 def _read(files: StoredFiles) -> Found:
     readers = all_readers()
-    if files.method not in (None, "quantkeep"):
+    if MODELOPT_STATE in files.checkpoint.pickled:
+        readers = [reader for reader in readers if "modelopt" in reader.METHODS]
+    elif files.method not in (None, "quantkeep"):
         known = sorted(method for reader in readers for method in reader.METHODS)
         readers = [reader for reader in readers if files.method in reader.METHODS]
         if not readers:

@@ -8,7 +8,9 @@ import math
 from typing import Any, NamedTuple
 
 from quantkeep.container.manifest import LayerRecord
+from quantkeep.container.side_files import MODELOPT_STATE
 from quantkeep.errors import UnsupportedError, listing
+from quantkeep.formats import modelopt_state
 from quantkeep.formats.activation import (
     FP8_TOKENS,
     OTHER,
@@ -82,6 +84,9 @@ _PACKINGS = {
 
 
 def read(files: StoredFiles) -> Found:
+    if MODELOPT_STATE in files.checkpoint.pickled:
+        _turn_conv1d(files, found := modelopt_state.read(files))
+        return found
     found, settings = Found(), settings_of(files)
     if not settings:
         return found

@@ -2,6 +2,7 @@
 
 ``m.weight`` is stored as ``m._weight_qdata``, ``m._weight_scale`` and so on. Under its own key, the
 header's metadata has JSON with its class, its settings and the names of those parts.
+``torchao_pickles`` gives the same for the tensors in a file of ``torch.save``.
 """
 
 import json
@@ -21,6 +22,7 @@ from quantkeep.formats.activation import (
 )
 from quantkeep.formats.checks import ANY_FLOAT, FLOAT8, is_count, require_grid, unsupported
 from quantkeep.formats.protocol import FLOAT_NAMES, Found, StoredFiles
+from quantkeep.formats.torchao_pickles import Unpickled, unpickled
 
 METHODS = ("torchao",)
 CODE_KEYS = "_weight_qdata"
@@ -90,7 +92,11 @@ def read(files: StoredFiles) -> Found:
     found = Found()
     for key, text in files.metadata.items():
         if '"_tensor_data_names"' in text:
-            _add(found, files, key, text)
+            _add(found, files, key, _from_metadata(files, key, text))
+    for key, tensor in files.checkpoint.pickled.items():
+        _add(found, files, key, unpickled(files, key, tensor))
+        if found.layers[key].shape != tensor["_shape"]:
+            raise files.error(key, f"has shape {list(tensor['_shape'])}, which its codes do not")
     taken = found.taken
     for key in files.checkpoint.homes:
         if key.endswith("_qdata") and "._" in key and key not in taken:
@@ -102,12 +108,18 @@ def read(files: StoredFiles) -> Found:
     return found
 
 
-def _add(found: Found, files: StoredFiles, key: str, text: str) -> None:
+def _from_metadata(files: StoredFiles, key: str, text: str) -> Unpickled:
     try:
         record = json.loads(text, object_hook=_plain)
         kind, settings, names = record["_type"], dict(record["_data"]), record["_tensor_data_names"]
     except (LookupError, RecursionError, TypeError, ValueError):
         raise files.error(key, "has metadata that is not torchao's JSON") from None
+    module, _, parameter = key.rpartition(".")
+    return Unpickled(kind, settings, {name: f"{module}._{parameter}_{name}" for name in names})
+
+
+def _add(found: Found, files: StoredFiles, key: str, tensor: Unpickled) -> None:
+    kind, settings, parts, inputs = tensor
     if kind in _DEVICE_LAYOUTS:
         raise unsupported(
             files,
@@ -119,7 +131,6 @@ def _add(found: Found, files: StoredFiles, key: str, text: str) -> None:
         raise unsupported(files, key, f"has the unknown class {kind!r}. Upgrade quantkeep")
     describe, known = _CLASSES[kind]
     module, _, parameter = key.rpartition(".")
-    parts = {name: f"{module}._{parameter}_{name}" for name in names}
     for name, stored in parts.items():
         if name not in ("qdata", "scale", *known):
             raise unsupported(files, stored, f"is an unknown part of {kind}. Upgrade quantkeep")
@@ -132,7 +143,8 @@ def _add(found: Found, files: StoredFiles, key: str, text: str) -> None:
 
     flat = _Flat(files, key, settings, parts)
     found.layers[key] = layer = describe(flat)
-    if settings.get("act_quant_kwargs") or settings.get("activation_quantization"):
+    layer.attributes |= input_attributes(inputs)
+    if inputs or settings.get("act_quant_kwargs") or settings.get("activation_quantization"):
         layer.scheme += ", activations"
     if _describe_input(flat, layer):
         found.calibrated.append(module)
@@ -242,6 +254,19 @@ def _nvfp4(flat: _Flat) -> LayerRecord:
     return flat.layer("nvfp4", flat.dtype("orig_dtype"), shape, "nvfp4", **layout)
 
 
+_NF4_PARTS = ("quantized_data", "quantized_scalers", "quantization_factor", "scaler_mean", "nf4")
+
+
+def _nf4(flat: _Flat) -> LayerRecord:
+    shape = tuple(flat.settings["shape"])
+    sizes = {name: flat.settings.get(name) for name in ("block_size", "scaler_block_size")}
+    for name in _NF4_PARTS:
+        flat.entry(name)
+    for name in (name for name, size in sizes.items() if not is_count(size)):
+        raise flat.invalid(name)
+    return flat.layer(f"nf4 g{sizes['block_size']}", flat.dtype("dtype"), shape, "nf4", **sizes)
+
+
 _CLASSES: dict[str, tuple[Callable[[_Flat], LayerRecord], tuple[str, ...]]] = {
     "Int8Tensor": (
         _integers,
@@ -250,6 +275,7 @@ _CLASSES: dict[str, tuple[Callable[[_Flat], LayerRecord], tuple[str, ...]]] = {
     "IntxUnpackedToInt8Tensor": (_integers, ("zero_point",)),
     "Float8Tensor": (_float8, ()),
     "Int4Tensor": (_int4, ("zero_point", "act_pre_scale")),
+    "NF4Tensor": (_nf4, _NF4_PARTS),
     "MXTensor": (_mx, ()),
     "NVFP4Tensor": (_nvfp4, ("per_tensor_scale", "act_per_tensor_scale")),
 }
@@ -293,6 +319,8 @@ def _activation(settings: dict[str, Any], static: bool) -> Activation | None:
             floats = in_groups(8, size)
         case _:
             return None
+    if "elem_dtype" in kwargs:  # The MX formats.
+        floats = replace(floats, exponents=True)
     match kwargs:
         case {"_type": "QuantizeTensorToInt8Kwargs"}:
             symmetric = kwargs.get("mapping_type") != "ASYMMETRIC"

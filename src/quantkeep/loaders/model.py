@@ -34,6 +34,7 @@ from quantkeep.models.groups import require_own_weights
 from quantkeep.models.placement import Device, skeleton_placement
 from quantkeep.models.reinstate import Reinstatement
 from quantkeep.models.restore import restore
+from quantkeep.models.room import making_room
 from quantkeep.models.same_config import require_same_config
 from quantkeep.progress import Progress
 from quantkeep.quant.inputs import quantize_recorded_inputs
@@ -71,7 +72,9 @@ def restore_model(
         shapes = partial(weight_shapes, checkpoint)
         checkpoint, hidden = as_portable(described(checkpoint, shapes))
     elif checkpoint.manifest.state and (
-        checkpoint.manifest.floats or StoredFiles(checkpoint).method not in (None, "quantkeep")
+        checkpoint.manifest.floats
+        or checkpoint.pickled
+        or StoredFiles(checkpoint).method not in (None, "quantkeep")
     ):
         raise UnsupportedError(
             f"{checkpoint.path} holds another tool's quantized weights. Pass portable=True, or "
@@ -104,13 +107,14 @@ def restore_model(
     placement = plan.placement if plan else skeleton_placement(model, device)
     steps = Reinstatement(saved, loader, placement, choices, portable, strict and not pretrained)
     records, made = manifest.modules, dict[str, Tensor]()
-    if (state := manifest.state) is not None:
-        if not saved:
-            state, made = in_model_names(unwrap(model), state, new_loader, placement)
-            loader.provide(made)
-        records, leftovers = records_for(model, state, loader, placement, hidden)
-        _report_leftovers(checkpoint, leftovers, strict)
-    model = restore(model, records, loader, registry, placement, strict, steps)
+    with making_room(model, None if strict else manifest, loader.forget) as keep:
+        if (state := manifest.state) is not None:
+            if not saved:
+                state, made = in_model_names(unwrap(model), state, new_loader, placement)
+                loader.provide(made)
+            records, leftovers = records_for(model, state, loader, placement, hidden)
+            _report_leftovers(checkpoint, leftovers, strict)
+        keep(model := restore(model, records, loader, registry, placement, strict, steps))
     if state is not None and not portable:
         quantize_recorded_inputs(model)
     if is_built and not (saved or portable or plan):

@@ -11,23 +11,19 @@ from torch import nn
 
 from quantkeep.errors import ModelMismatchError, listing
 from quantkeep.loaders.model import restore_model
-from quantkeep.models.moves import loading_moves
 from quantkeep.quant.packed import QuantizedTensor, parts_of, recipe_of
 from quantkeep.quant.recipe import Recipe
 from quantkeep.tensors.memory import dtype_name, is_wide_float
 from quantkeep.weights.source import Source
-from quantkeep.weights.weight import materialize
 
 
 def runnable(source: Source, skeleton: Any) -> Any:
     """Fill a transformers model without weights. Checksums are the caller's to verify."""
-    if source.checkpoint is None:
-        model = _from_state(source, skeleton)
-    else:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*A portable load reproduces only the weights")
-            options: dict[str, Any] = {"portable": True, "strict": False, "verify": False}
-            model = restore_model(source.checkpoint.mapping(), skeleton, **options)
+    assert source.checkpoint is not None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*A portable load reproduces only the weights")
+        options: dict[str, Any] = {"portable": True, "strict": False, "verify": False}
+        model = restore_model(source.checkpoint.mapping(), skeleton, **options)
     if absent := [key for key, tensor in model.state_dict().items() if tensor.is_meta]:
         raise ModelMismatchError(
             f"{source.path} lacks {listing(absent)}, which its {type(model).__name__} needs to "
@@ -37,20 +33,6 @@ def runnable(source: Source, skeleton: Any) -> Any:
         for table in (module._parameters, module._buffers):
             table.update({k: _in_float32(x) for k, x in table.items() if x is not None})
     return model.eval()
-
-
-def _from_state(source: Source, model: Any) -> Any:
-    floats = {key: materialize(weight) for key, weight in source.weights.items()}
-    moves = loading_moves(model, {key: tuple(tensor.shape) for key, tensor in floats.items()})
-    state = {k: m.compute(floats) if m.compute else floats[m.sources[0]] for k, m in moves.items()}
-    own = model.state_dict()
-    fitting = {key: x for key, x in state.items() if key in own and own[key].shape == x.shape}
-    model.load_state_dict(fitting, strict=False, assign=True)
-    for pair in model.all_tied_weights_keys.items():
-        for absent, present in (pair, pair[::-1]):
-            if absent not in fitting and present in fitting:
-                model.load_state_dict({absent: fitting[present]}, strict=False, assign=True)
-    return model
 
 
 def _in_float32(tensor: torch.Tensor) -> torch.Tensor:

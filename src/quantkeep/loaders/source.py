@@ -1,4 +1,4 @@
-"""Opening whatever a user names as a source: safetensors, GGUF or a legacy state dict."""
+"""Opening whatever a user names as a source: safetensors, GGUF or a pickled state dict."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -19,9 +19,8 @@ from quantkeep.container.manifest import (
     places,
 )
 from quantkeep.container.reader import Checkpoint, StrPath
-from quantkeep.container.remote import reporting
-from quantkeep.formats.detect import described, open_any
-from quantkeep.loaders.torch_files import read_torch_files, torch_files
+from quantkeep.formats.detect import described
+from quantkeep.loaders.opening import open_stored
 from quantkeep.models import code
 from quantkeep.models.config import weight_shapes
 from quantkeep.tensors.loader import TensorLoader
@@ -37,11 +36,7 @@ from quantkeep.weights.weight import Weight
 
 
 def open_source(src: StrPath, revision: str | None = None, everything: bool = False) -> Source:
-    path = locate(src, revision, everything=everything)
-    with reporting("read", path):
-        if files := torch_files(path):
-            return replace(read_torch_files(files), path=path)
-    checkpoint = open_any(path)
+    checkpoint = open_stored(locate(src, revision, everything=everything))
     return from_checkpoint(described(checkpoint, partial(weight_shapes, checkpoint)))
 
 
@@ -57,7 +52,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
         checkpoint.release,
         code.patched_records(manifest.modules),
         checkpoint.path,
-        [shard.path for shard in checkpoint.shards],
+        checkpoint.files,
         checkpoint,
         stored_layers=lambda: (_layer_weight(checkpoint, k, x) for k, x in layers if x.encoding),
     )

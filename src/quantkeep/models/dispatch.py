@@ -3,14 +3,15 @@
 Accelerate cannot write most quantized tensors to its own store, and the checkpoint is one already.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import infer_auto_device_map
 from accelerate.hooks import AlignDevicesHook
-from accelerate.utils import check_device_map, get_balanced_memory, send_to_device
+from accelerate.utils import check_device_map, find_device, get_balanced_memory, send_to_device
 from torch import nn
 
 from quantkeep.adapters.registry import Registry
@@ -60,9 +61,6 @@ class DevicePlan:
             Dependencies(checkpoint).add_tensors(names[k]).keys for k in (True, False)
         )
         return checkpoint if checkpoint.mapped else checkpoint.mapping(on_disk - resident)
-
-    def runs_on(self, path: str) -> torch.device:
-        return self.main if self.is_offloaded(path) else self.placement(path)
 
     @property
     def placement(self) -> Placement:
@@ -179,6 +177,7 @@ class FileHook(AlignDevicesHook):  # type: ignore[misc]
 
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         device = self.execution_device
+        self.input_device = find_device([args, kwargs]) if self.io_same_device else None
         self._load(module, torch.device(device))
         return send_to_device(args, device), send_to_device(
             kwargs, device, skip_keys=self.skip_keys
@@ -188,7 +187,9 @@ class FileHook(AlignDevicesHook):  # type: ignore[misc]
         while self._loaded:
             table, local = _slot(module, key := self._loaded.pop())
             table[local] = self._placeholders[key]
-        return output
+        if self.input_device is None:
+            return output
+        return send_to_device(output, self.input_device, skip_keys=self.skip_keys)
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
         """The weights come back for good."""
@@ -222,24 +223,37 @@ def dispatch(
     files = files.mapping()
     meta = TensorLoader(files, registry)
     skip_keys = getattr(model, "_skip_keys_device_placement", None)
-    for place, module, parameters, _ in {id(unit.module): unit for unit in units}.values():
+    homes = {
+        name: plan.placement(unit.place.float_path)
+        for unit in reversed(units)
+        for name in unit.parameters.values()
+        if not plan.is_offloaded(unit.place.float_path)
+    }
+    mover = _Mover(files.mapping(()), registry)
+    for unit in {id(unit.module): unit for unit in units}.values():
+        place, module, parameters = unit.place, unit.module, unit.parameters
+        device, path = _runs_on(unit, plan, homes, kept), place.float_path
         names = {key: name for key, name in parameters.items() if name not in kept}
-        options = {"execution_device": plan.runs_on(place.float_path), "skip_keys": skip_keys}
+        if device == CPU and lookup(plan.device_map, path, "cpu") != "disk":
+            names = {}
+        placeholders = {key: meta.parameter(name, _META) for key, name in names.items()}
+        for key, placeholder in placeholders.items():
+            table, local = _slot(module, key)
+            table[local] = placeholder
+        # Layers side by side may run on different devices, so each answers where it was asked.
+        returns = plan.main != CPU and bool(parameters or unit.pinned or not place.path)
+        options = {"execution_device": device, "skip_keys": skip_keys, "io_same_device": returns}
+        if plan.main != CPU:
+            mover.settle(unit, device, names)
         if names:
-            placeholders = {key: meta.parameter(name, _META) for key, name in names.items()}
-            for key, placeholder in placeholders.items():
-                table, local = _slot(module, key)
-                table[local] = placeholder
             hook = FileHook(FileWeights(files, registry, names), placeholders, **options)
-        elif plan.main != CPU and (
-            parameters or place.float_path in plan.device_map or not place.path
-        ):
-            hook = AlignDevicesHook(io_same_device=not place.path, **options)
-        else:
+        elif plan.main == CPU or not (returns or path in plan.device_map):
             continue
-        if plan.is_offloaded(place.float_path) and plan.main != CPU:
-            # What is not offloaded, buffers above all, lives where the module runs.
-            module._apply(lambda t: t if t.is_meta else t.to(plan.main), recurse=bool(parameters))
+        elif unit.pinned and not unit.offloads:  # compressed-tensors removes accelerate's hooks.
+            _Detour(device, skip_keys).attach(module)
+            continue
+        else:
+            hook = AlignDevicesHook(**options)
         detach_hooks(module)
         attach_accelerate(module, hook)
 
@@ -251,6 +265,83 @@ class _Unit(NamedTuple):
     module: nn.Module
     parameters: dict[str, str]
     offloads: bool
+    pinned: bool
+    """Whether its library keeps state that would not follow its weights to another device."""
+    members: list[nn.Module]
+
+
+def _runs_on(
+    unit: _Unit, plan: DevicePlan, homes: Mapping[str, torch.device], kept: set[str]
+) -> torch.device:
+    """A unit runs where those of its tensors are that cannot be brought in for each forward."""
+    path, names = unit.place.float_path, unit.parameters.values()
+    if plan.main == CPU:
+        return CPU
+    if not (unit.place.path or path in plan.device_map or names):
+        return plan.main
+    if unit.pinned:
+        return plan.placement(path)
+    if tied := [homes[name] for name in names if name in homes]:
+        return tied[0]
+    if not plan.is_offloaded(path):
+        return plan.placement(path)
+    held = sum(p is not None for member in unit.members for p in member._parameters.values())
+    stays = held > len(names) or not kept.isdisjoint(names)
+    return CPU if stays and unit.offloads else plan.main
+
+
+class _Mover:
+    """Puts what is not offloaded where its unit runs. A shared tensor stays shared on a device."""
+
+    def __init__(self, files: Checkpoint, registry: Registry) -> None:
+        self._loader = partial(TensorLoader, files, registry, for_model=True)
+        self._moved: dict[tuple[int, torch.device], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def settle(self, unit: _Unit, device: torch.device, offloaded: Container[str]) -> None:
+        for key, name in unit.parameters.items():
+            table, local = _slot(unit.module, key)
+            if key not in offloaded and table.get(local) is not None:
+                table[local] = self._on(table[local], device, name)
+        for member in [] if unit.pinned else unit.members:
+            for held in (member._buffers, vars(member)):
+                tensors = {k: x for k, x in held.items() if isinstance(x, torch.Tensor)}
+                held.update({key: self._on(x, device) for key, x in tensors.items()})
+            if isinstance(member, nn.RNNBase):
+                member._init_flat_weights()
+
+    def _on(self, tensor: torch.Tensor, device: torch.device, name: str = "") -> torch.Tensor:
+        if tensor.device == device:
+            return tensor
+        if (id(tensor), device) not in self._moved:
+            if type(tensor) is nn.Parameter:
+                moved: torch.Tensor = nn.Parameter(tensor.to(device), tensor.requires_grad)
+            else:  # A library's own `to` may quantize again, or leave its scales behind.
+                moved = self._loader().parameter(name, device) if name else tensor.to(device)
+            self._moved[id(tensor), device] = tensor, moved
+        return self._moved[id(tensor), device][1]
+
+
+class _Detour:
+    """Torch's own hooks, which take a module's inputs to its device and its output back."""
+
+    def __init__(self, device: torch.device, skip_keys: Any) -> None:
+        self._device, self._skip_keys, self._origin = device, skip_keys, None
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self.there, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self.back)
+
+    def there(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        self._origin = find_device([args, kwargs])
+        # The model may have been moved since.
+        own = next(module.parameters(recurse=False), None)
+        device = self._device if own is None else own.device
+        return send_to_device(args, device), send_to_device(kwargs, device, False, self._skip_keys)
+
+    def back(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if self._origin is None:
+            return output
+        return send_to_device(output, self._origin, skip_keys=self._skip_keys)
 
 
 def _watch_mapped(
@@ -290,15 +381,23 @@ def _units(
             above.place.float_path in whole
             or isinstance(above.module, (nn.MultiheadAttention, torch.fx.GraphModule))
         ):
-            above = _Unit(place, module, {}, above is None or above.offloads)
+            inherits = above is None or above.offloads
+            above = _Unit(
+                place, module, {}, inherits, not inherits and bool(above and above.pinned), []
+            )
+        above.members.append(module)
         prefix = place.path.removeprefix(above.place.path).lstrip(".")
         above.parameters.update(
             {join(prefix, k): n for k, n in place.record.parameters.items() if n}
         )
         offloads = not isinstance(module, _READ_BY_OTHERS) or module is not above.module
-        offloads &= all(registry.module_type(tag).offloads for tag in place.record.adapters)
+        allowed = all(registry.module_type(tag).offloads for tag in place.record.adapters)
+        state = Dependencies(files).add_values(place.record.adapters.values())
         owners[place.path] = above.place.path
-        units[above.place.path] = above._replace(offloads=above.offloads and offloads)
+        units[above.place.path] = above._replace(
+            offloads=above.offloads and offloads and allowed,
+            pinned=above.pinned or not allowed or bool(state.keys or state.records),
+        )
     return list(units.values())
 
 

@@ -62,7 +62,7 @@ def _restacked(source: Source) -> Source:
 
 def _may_be_live(source: Source) -> bool:
     if source.checkpoint is None:
-        return source.state is None
+        return True
     return bool(source.checkpoint.manifest.modules) or is_version_1(source.checkpoint)
 
 

@@ -1,6 +1,6 @@
 """The float weights of a live model or a state dict, as a ``Source``."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,11 +57,8 @@ def from_state(state: Mapping[str, Any]) -> Source:
         refuse_loose(state, "The state dict", "Pass the model itself")
         return live.weights(FloatView(entries))
 
-    def stored_layers() -> Iterable[Weight]:
-        return live.weights(FloatView({k: x for k, x in layers.items() if x.encoding})).values()
-
     calibrated = [key for key, layer in layers.items() if layer.activations]
-    return Source(find_weights, calibrated, state=state, stored_layers=stored_layers)
+    return Source(find_weights, calibrated)
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,10 @@ class TensorLoader:
             window(as_integers(whole), offsets, shape).copy_(as_integers(self.stored(key)))
         return whole
 
+    def forget(self) -> None:
+        """Let go of every tensor that was built."""
+        self._built.clear()
+
     def provide(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Let these stand for their names. The caller fills them."""
         self._built.update(tensors)

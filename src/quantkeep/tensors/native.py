@@ -1,5 +1,6 @@
 """Torch's own quantized tensors (qint8 and its kin), which safetensors has no dtype for."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,15 @@ _CODE_DTYPES = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32
 _CODES_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 
 
-def _flatten(tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    parts = {"codes": tensor.int_repr()}
+def _flatten(
+    tensor: torch.Tensor, in_place: bool = False
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    if in_place and tensor.dtype in _CODE_DTYPES:
+        codes = torch.empty(0, dtype=_CODE_DTYPES[tensor.dtype], device=tensor.device)
+        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        parts = {"codes": codes.set_(tensor.untyped_storage(), *geometry)}
+    else:
+        parts = {"codes": tensor.int_repr()}
     if tensor.qscheme() == torch.per_tensor_affine:
         return parts, {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
     parts["scale"] = tensor.q_per_channel_scales()
@@ -75,4 +83,6 @@ def native_layer(tensor: torch.Tensor) -> Layer:
 
 
 QUANTIZED = TensorType("torch.quantized", torch.Tensor, _check, native_layer, _flatten, _unflatten)
+QUANTIZED_IN_PLACE = replace(QUANTIZED, flatten=lambda tensor: _flatten(tensor, in_place=True))
+"""Its codes are the tensor's own memory, and no copy."""
 QUANTIZED_DTYPES = frozenset({*_CODE_DTYPES, *_CODES_PER_BYTE})

@@ -12,9 +12,23 @@ from functools import cache
 from typing import Literal
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 Element = Literal["int", "fp8", "fp4", "other"]
 """What codes stand for: integers, E4M3, E2M1, or any other table, such as NF4's."""
+
+_copies = WeakIdKeyDictionary()
+
+
+def on_device(table: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a constant to each device once. Every copy makes the host wait for the device."""
+    if table.device == device:
+        return table
+    copies = _copies.setdefault(table, {})
+    if device not in copies:
+        with torch.inference_mode(False):
+            copies[device] = table.to(device)
+    return copies[device]
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,7 @@ class Codes:
 
     def values(self) -> torch.Tensor:
         indices = self.indices()
-        table = self.table.to(indices.device)
+        table = on_device(self.table, indices.device)
         return table.index_select(0, indices.flatten().int()).view(indices.shape)
 
 

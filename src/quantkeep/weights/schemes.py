@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from quantkeep.errors import UsageError, listing
-from quantkeep.weights.description import E2M1, Affine, Codes, floats, integers
+from quantkeep.weights.description import E2M1, Affine, Codes, floats, integers, on_device
 
 E4M3 = torch.float8_e4m3fn
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
@@ -147,7 +147,8 @@ def encode(scheme: Scheme, groups: torch.Tensor, grids: Grids) -> torch.Tensor:
     if scheme.name == "fp8":
         return scaled.clamp_(-_E4M3_MAX, _E4M3_MAX).to(E4M3).view(torch.uint8)
     if scheme.name == "nf4":
-        midpoints = ((_NF4[1:] + _NF4[:-1]) / 2).to(scaled.device)
+        table = on_device(_NF4, scaled.device)
+        midpoints = (table[1:] + table[:-1]) / 2
         return torch.bucketize(scaled.contiguous(), midpoints, out_int32=True).to(torch.uint8)
     return e2m1_codes(scaled)
 

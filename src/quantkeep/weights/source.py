@@ -40,8 +40,6 @@ class Source:
     path: Path = Path()
     files: Sequence[Path] = ()
     checkpoint: Checkpoint | None = None
-    state: Mapping[str, Any] | None = None
-    """In the place of ``checkpoint``, for the files of ``torch.save``."""
     stored_layers: Callable[[], Iterable[Weight]] = tuple
     """The quantized weights that have a decoder, each without what is merged into it."""
 

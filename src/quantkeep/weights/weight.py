@@ -29,6 +29,8 @@ _PIECE_VALUES = 1 << 20
 _TASK_VALUES = 1 << (21 if kernel.WIDTH else 19)
 """How much one thread decodes at a time. Torch needs its steps to stay in the cache, while the C
 kernel would spend less on so small a task than Python does."""
+_DEVICE_TASK_VALUES = 1 << 24
+"""An accelerator has no cache to fit, and pays for each operation. This only bounds its memory."""
 _WIDTH_IN_LABEL = (
     "torchao.int8",
     "compressed_tensors.unpacked",
@@ -167,7 +169,8 @@ def _decode(
 ) -> torch.Tensor:
     """Decode these rows of the matrix into the buffer, and view them in the weight's ``shape``."""
     columns = description.columns
-    count = max(1, _TASK_VALUES // (description.step * max(1, columns))) * description.step
+    size = _TASK_VALUES if buffer.is_cpu else _DEVICE_TASK_VALUES
+    count = max(1, size // (description.step * max(1, columns))) * description.step
     cuts = {*range(start, stop, count), stop, *(b for b in description.breaks if start < b < stop)}
     tasks = list(itertools.pairwise(sorted(cuts))) if columns else []
     matrix = buffer[: (stop - start) * columns].view(stop - start, columns)

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.container.manifest import Chunked, Dense, Manifest, model_state
+from quantkeep.container.manifest import Chunked, Dense, Manifest, View, model_state
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.writer import Blob, slices
 from quantkeep.errors import UsageError
@@ -21,7 +21,6 @@ from quantkeep.tensors.saver import to_blob
 from quantkeep.weights.scales import check_scales
 from quantkeep.weights.source import Source
 from quantkeep.writers.plan import Options, Plan, as_it_is, guard
-from quantkeep.writers.quantkeep import plan_save
 
 
 def plan(source: Source, options: Options) -> Plan:
@@ -31,7 +30,8 @@ def plan(source: Source, options: Options) -> Plan:
     for weight in source.stored_layers():
         check_scales(weight, source.release)
         source.release()
-    planned = _copy(source.checkpoint) if source.checkpoint else plan_save(source.state)
+    assert source.checkpoint is not None
+    planned = _copy(source.checkpoint)
     planned.manifest.model_config = source.model_config
     return replace(planned, report=as_it_is(planned.manifest), keeps_layout=True)
 
@@ -53,6 +53,8 @@ def _copy(checkpoint: Checkpoint) -> Plan:
     if is_gguf(checkpoint.path):
         added = [guard(key) for key in manifest.floats or () if key not in checkpoint.homes]
         configs |= config_files(manifest.model_config, quantized=True)
+    elif not checkpoint.sealed:
+        added = _absent_keys(checkpoint, {blob.key: blob for blob in blobs})
     elif chunks:
         added = _undeclared_ties(manifest, {blob.key: blob for blob in blobs})
     records = {
@@ -69,6 +71,21 @@ def _copy(checkpoint: Checkpoint) -> Plan:
         shards=[],
     )
     return Plan(manifest, blobs + added, configs)
+
+
+def _absent_keys(checkpoint: Checkpoint, blobs: dict[str, Blob]) -> list[Blob]:
+    """Other loaders would draw random values for the subclasses and ties of ``torch.save``."""
+    manifest = checkpoint.manifest
+    wrapped = (key for key in (*checkpoint.pickled, *manifest.tensors) if key not in blobs)
+    added = [guard(key) for key in wrapped if key in manifest.layers]
+    if (recorded := manifest.model_config) is None:
+        return added
+    declared = ["lm_head.weight"] * bool(recorded.config.get("tie_word_embeddings"))
+    return added + [
+        blobs[record.base]._replace(key=key)
+        for key, record in manifest.tensors.items()
+        if isinstance(record, View) and record.alias and key not in declared
+    ]
 
 
 def _stored(checkpoint: Checkpoint, keys: list[str]) -> Iterator[memoryview]:

@@ -5,7 +5,6 @@ computes it from the live model, or it is refused if no float weight could stand
 """
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +17,7 @@ from quantkeep.adapters.modelopt import activations, weights
 from quantkeep.adapters.modelopt.quantizers import QUANTIZER, SEQUENCE
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats.modelopt_state import block_of
 from quantkeep.tensors.layer import Layer
 
 SVD_LINEAR = Upstream("modelopt.torch.quantization.nn.modules.quant_linear")["SVDQuantLinear"]
@@ -101,30 +101,9 @@ def _granularity(quantizer: Any) -> str:
 # Encodings. A block is in rows and columns, with the last dimension as the columns.
 
 
-def _broadcast_block(shape: Sequence[int], grid: Sequence[int]) -> list[int] | None:
-    """Return the block of scales that broadcast over a weight, if each one's rows are a run."""
-    *leading, last = [1] * (len(shape) - len(grid)) + list(grid)
-    varying = max((i + 1 for i, size in enumerate(leading) if size > 1), default=0)
-    if len(grid) > len(shape) or leading[:varying] != list(shape[:varying]):
-        return None
-    tall = math.prod(shape[varying:-1])
-    return [tall, shape[-1] if last == 1 else 1] if last in (1, shape[-1]) else None
-
-
 def _block(quantizer: Any, shape: Sequence[int], grid: torch.Tensor | None) -> list[int] | None:
-    rank, settings, axis = len(shape), quantizer._block_sizes or {}, quantizer._axis
-    sizes = {k % rank: size for k, size in settings.items() if isinstance(k, int)}
-    if not sizes and grid is not None:
-        return _broadcast_block(shape, grid.shape)
-    if not sizes:
-        axes = [] if axis is None else [axis] if isinstance(axis, int) else axis
-        kept = {k % rank for k in axes}
-        return _broadcast_block(shape, [n if k in kept else 1 for k, n in enumerate(shape)])
-    if None in sizes.values() or (rank != 2 and set(sizes) != {rank - 1}):
-        return None
-    tall, wide = sizes.get(rank - 2, 1), sizes.get(rank - 1, 1)
-    count = -(-math.prod(shape[:-1]) // tall) * -(-shape[-1] // wide)
-    return [tall, wide] if grid is None or grid.numel() == count else None
+    scales = None if grid is None else grid.shape
+    return block_of(quantizer._block_sizes, quantizer._axis, shape, scales)
 
 
 def _stage(quantizer: Any, shape: Sequence[int]) -> dict[str, Any] | None:

@@ -2,11 +2,11 @@
 
 import torch
 
-from quantkeep.weights.description import Description
+from quantkeep.weights.description import Description, on_device
 from quantkeep.weights.encodings import Encoded, Encoding
 from quantkeep.weights.encodings.gptq import all_fields_are, columns_of, describe, group_count
 
-_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+_SHIFTS = torch.tensor((0, 16, 4, 20, 8, 24, 12, 28), dtype=torch.int32, device="cpu")
 """Where each of eight neighbouring outputs lies in their word."""
 
 
@@ -39,7 +39,7 @@ def gemm(encoded: Encoded) -> Description:
     count = rows // 8
     cut = columns_of(encoded.part("qweight", (columns, count), torch.int32))
     points = encoded.part("qzeros", (group_count(encoded), count), torch.int32)
-    shifts = torch.tensor(_SHIFTS, dtype=torch.int32, device=points.device)[:, None]
+    shifts = on_device(_SHIFTS, points.device)[:, None]
 
     def words(start: int, stop: int) -> torch.Tensor:
         return _streams(cut(start // 8, -(-stop // 8)))[start % 8 :][: stop - start]

@@ -31,7 +31,7 @@ def _block_scales(encoded: Encoded, blocks: int) -> Callable[[int, int], torch.T
     outer = encoded.part("weight.nested_absmax", -(-blocks // size), torch.float32)
     if "nested_offset" in encoded.attributes:
         number = encoded.attributes["nested_offset"]
-        offset = torch.tensor(number, dtype=torch.float32, device=codes.device)
+        offset = torch.full((), number, dtype=torch.float32, device=codes.device)
     else:
         offset = encoded.part("weight.nested_offset", 1, *_FLOATS).to(codes.device)
     named = "nested_dtype" in encoded.attributes

@@ -29,6 +29,7 @@ from quantkeep.weights.description import (
     Element,
     byte_codes,
     grid_shape,
+    on_device,
     small_floats,
     unscaled,
 )
@@ -37,7 +38,7 @@ from quantkeep.weights.kernels.reference import aligned
 
 _POWERS_OF_TWO = torch.tensor(
     [2.0 ** (e - 127) for e in range(256)], dtype=torch.float64, device="cpu"
-)
+).bfloat16()
 _BYTES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -70,7 +71,7 @@ def _describe(
         first, last = start // block[0], -(-stop // block[0])
         scale, zero = scales[first:last], None
         if scale.dtype == torch.uint8:
-            scale = _POWERS_OF_TWO.to(scale.device, torch.bfloat16)[scale.int()]
+            scale = on_device(_POWERS_OF_TWO, scale.device)[scale.int()]
         scale = scale.to(cast or scale.dtype)
         if divisor is not None:
             scale = scale / divisor
@@ -185,7 +186,9 @@ def fake(encoded: Encoded) -> Description:
         scaled = torch.div(*aligned(values, scale, block, groups)).reshape(-1, columns)
         if zero is not None:
             torch.Tensor.add_(*aligned(scaled, zero.to(weight.dtype), block, groups))
-        return rounded(scaled.clamp_(*torch.tensor([low, high], device=scaled.device)))
+        return rounded(
+            scaled.clamp_(*(torch.full((), x, device=scaled.device) for x in (low, high)))
+        )
 
     return replace(_describe(encoded, codes), element=element, bits=bits)
 

@@ -6,13 +6,13 @@ described less ``2 ** (bits - 1)``, and zero points are left out where that make
 
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 from quantkeep.formats.gptq import VERSIONS, WIDTHS
 from quantkeep.weights.bits import bit_stream
-from quantkeep.weights.description import FLOATS, Affine, Codes, Description, integers
+from quantkeep.weights.description import FLOATS, Affine, Codes, Description, integers, on_device
 from quantkeep.weights.encodings import Encoded, Encoding
 
 _BAND_BYTES = 4 << 20
@@ -71,10 +71,14 @@ def group_count(encoded: Encoded) -> int:
 
 def _filled(value: int, bits: int, like: torch.Tensor) -> torch.Tensor:
     """The fewest words that hold a whole number of fields, all of this value."""
-    size = like.itemsize * (3 if bits == 3 else 1)
+    return on_device(_repeated(value, bits, like.itemsize), like.device).view(like.dtype)
+
+
+@cache
+def _repeated(value: int, bits: int, word: int) -> torch.Tensor:
+    size = word * (3 if bits == 3 else 1)
     stream = sum(value << shift for shift in range(0, 8 * size, bits))
-    data = list(stream.to_bytes(size, "little"))
-    return torch.tensor(data, dtype=torch.uint8, device=like.device).view(like.dtype)
+    return torch.tensor(list(stream.to_bytes(size, "little")), dtype=torch.uint8, device="cpu")
 
 
 def all_fields_are(value: int, bits: int, words: torch.Tensor) -> bool:

@@ -91,8 +91,8 @@ def affine(encoded: Encoded) -> Description:
     (rows, columns), axis = _matrix(shape), _axis(encoded, shape)
     block = max(rows, 1), max(columns, 1)
     if axis is None:
-        scale = torch.tensor([attributes["scale"]], dtype=torch.float32, device=codes.device)
-        zero = torch.tensor([attributes["zero_point"]], device=codes.device)
+        scale = torch.full((1,), attributes["scale"], dtype=torch.float32, device=codes.device)
+        zero = torch.full((1,), attributes["zero_point"], device=codes.device)
     else:
         scale = encoded.part("weight.scale", shape[axis], torch.float32, torch.float64)
         zero = torch.zeros_like(scale, dtype=torch.int64)
