@@ -1,4 +1,6 @@
+import gc
 import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -26,6 +28,20 @@ def close(actual, expected):
     """Another device's kernels round differently. A lost scale is wrong by far more than this."""
     actual, expected = actual.float().cpu(), expected.float().cpu()
     return (actual - expected).norm() < 0.02 * expected.norm()
+
+
+@contextmanager
+def never_waiting(device):
+    if device.type == "standin":
+        before = torch.standin.transfers.value
+        yield
+        assert torch.standin.transfers.value == before
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @each_state
@@ -79,20 +95,28 @@ def test_a_device_map_with_a_spill(name, spill, layout, device):
         assert close(run(again, device), run(model))
 
 
-@pytest.mark.parametrize("scheme", [None, "int8"])
-def test_loading_into_a_model_on_the_device_does_not_double_it(scheme, device):
-    def stack():
-        return nn.Sequential(*(nn.Linear(1024, 1024, device=device) for _ in range(8)))
+@each_state
+@pytest.mark.parametrize("start", ["float", "quantized"])
+def test_loading_into_a_model_on_the_device_does_not_double_it(name, start, device):
+    saved(name, device)
+    model = skeleton(name, device) if start == "float" else build(name, device)
+    size, meters = sum(map(qk.storage_size, model.parameters())), torch.get_device_module(device)
+    gc.collect()
+    meters.reset_peak_memory_stats(device)
+    before = meters.memory_allocated(device)
+    model = qk.load("saved", model)
+    gc.collect()
+    held = max(before, meters.memory_allocated(device))
+    assert meters.max_memory_allocated(device) - held < size / 16
 
-    qk.save(qk.quantize(stack(), scheme) if scheme else stack(), "saved", durable=False)
-    model = stack()
-    size, before = sum(p.nbytes for p in model.parameters()), 0
-    if on_cuda := device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+
+def test_another_model_keeps_the_weights_that_it_shared(device):
+    saved("quantkeep-int8", device)
+    model, teacher = skeleton("quantkeep-int8", device), skeleton("quantkeep-int8", device)
+    teacher.first[0].weight = model.first[0].weight
+    expected = run(teacher)
     qk.load("saved", model)
-    peak = torch.cuda.max_memory_allocated(device) if on_cuda else 0
-    assert peak - before < size / 16
+    assert torch.equal(run(teacher), expected)
 
 
 def test_a_failed_load_leaves_the_model_on_the_device(device):
@@ -110,11 +134,6 @@ def test_a_decode_has_the_cpu_s_bits_and_never_waits_for_the_device(scheme, devi
     layer = qk.quantize(nn.Linear(512, 256, dtype=torch.bfloat16), scheme)
     expected, weight = layer.weight.dequantize(), layer.to(device).weight
     weight.dequantize()
-    if on_cuda := device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting(device):
         values = weight.dequantize()
-    finally:
-        if on_cuda:
-            torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(values.cpu(), expected)

@@ -107,14 +107,14 @@ def restore_model(
     placement = plan.placement if plan else skeleton_placement(model, device)
     steps = Reinstatement(saved, loader, placement, choices, portable, strict and not pretrained)
     records, made = manifest.modules, dict[str, Tensor]()
-    with making_room(model, None if strict else manifest, loader.forget) as keep:
+    with making_room(model, None if strict else manifest, loader.forget):
         if (state := manifest.state) is not None:
             if not saved:
                 state, made = in_model_names(unwrap(model), state, new_loader, placement)
                 loader.provide(made)
             records, leftovers = records_for(model, state, loader, placement, hidden)
             _report_leftovers(checkpoint, leftovers, strict)
-        keep(model := restore(model, records, loader, registry, placement, strict, steps))
+        model = restore(model, records, loader, registry, placement, strict, steps)
     if state is not None and not portable:
         quantize_recorded_inputs(model)
     if is_built and not (saved or portable or plan):

@@ -1,5 +1,6 @@
 """Keeping a model that is on an accelerator from being there twice while it is loaded into."""
 
+import gc
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from quantkeep.container.manifest import Manifest, model_state
 from quantkeep.models.attachments import unwrap
@@ -23,42 +25,45 @@ def is_scarce(tensor: torch.Tensor) -> bool:
 @contextmanager
 def making_room(
     skeleton: nn.Module, only: Manifest | None, forget: Callable[[], None]
-) -> Iterator[Callable[[nn.Module], None]]:
+) -> Iterator[None]:
     """Let the skeleton's values wait on the host, since a failed load must put them back.
 
-    Its tensors keep their identity, shape and device, over one element each. Whatever else views
-    the old memory keeps it.
+    Its tensors keep their identity, shape and device, over one element each. One that the load does
+    not fill, and that is still held by anyone, gets its values back. Whatever else views the old
+    memory keeps it.
 
     Args:
         only: Where a load may leave some weights as they are, what says which it replaces.
         forget: Frees what the block has loaded.
-
-    Yields:
-        A function to call with the restored model.
     """
-    waiting: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
-    results: list[nn.Module] = []
+    # A tensor that the load replaces, and that nobody else holds, drops out of this.
+    waiting = WeakIdKeyDictionary()
     try:
-        for tensor in _movable(skeleton, only):
-            stub = tensor.data.new_empty(1).expand(tensor.shape)
-            waiting.append((tensor, tensor.data.to("cpu", copy=True), stub))
-            tensor.data = stub
-        yield results.append
+        _set_aside(_movable(skeleton, only), waiting)
+        yield
     except BaseException as error:
         if waiting:  # The device may have no room for the old values beside the new.
             forget()
             _clear_frames(error)
-        for tensor, values, stub in waiting:
+        for tensor, (values, stub) in waiting.items():
             tensor.data = values.to(stub.device)
         raise
-    in_use = {id(leaf) for model in results if waiting for _, leaf in _leaves(model)}
-    for tensor, values, stub in waiting:
-        if tensor.data.data_ptr() == stub.data_ptr():
-            # Someone may still hold a tensor that was replaced, so it gets its values too.
-            stays = id(tensor) in in_use or not torch._has_compatible_shallow_copy_type(
-                stub, values
-            )
-            tensor.data = values.to(stub.device) if stays else values
+    if _unfilled(waiting):
+        gc.collect()  # A module that was replaced may lie in a cycle.
+    for tensor in _unfilled(waiting):
+        values, stub = waiting.pop(tensor)
+        tensor.data = values.to(stub.device)
+
+
+def _set_aside(tensors: list[torch.Tensor], waiting: WeakIdKeyDictionary) -> None:
+    for tensor in tensors:
+        stub = tensor.data.new_empty(1).expand(tensor.shape)
+        waiting[tensor] = tensor.data.to("cpu", copy=True), stub
+        tensor.data = stub
+
+
+def _unfilled(waiting: WeakIdKeyDictionary) -> list[torch.Tensor]:
+    return [x for x, (_, stub) in waiting.items() if x.data.data_ptr() == stub.data_ptr()]
 
 
 def _leaves(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
