@@ -95,7 +95,18 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
+// Torch lets `.data` be set across the CPU and CUDA, and libraries rely on it.
+void is_compatible(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  const auto first = torch::jit::pop(stack).toTensor(), second = torch::jit::pop(stack).toTensor();
+  stack->emplace_back(!first.is_meta() && !second.is_meta());
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type",
+               torch::CppFunction::makeFromBoxedFunction<&is_compatible>());
+}
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   c10::SetAllocator(kType, &allocator);

@@ -173,7 +173,8 @@ add(
     nf4=(BRAIN, "Linear4bit", {"quant_type": "nf4"}),
     int8=(HALF, "Linear8bitLt", {"has_fp16_weights": False}),
 )
-add("accelerate", None)  # It has no states, and device_map needs it.
+add("accelerate", None)  # These two have no states, and some tests need them.
+add("transformers", None)
 add("hqq", hqq, int4=(FULL,))
 add("modelopt", modelopt, int8=(FULL, "INT8_DEFAULT_CFG"), fp8=(FULL, "FP8_DEFAULT_CFG"))
 add("compressed_tensors", compressed_tensors, w8a16=(FULL,))

@@ -11,6 +11,7 @@ from tests.gpu.states import ABSENT, LAYERS, STATES, build, run, skeleton
 from tests.support import fingerprint
 
 each_state = pytest.mark.parametrize("name", STATES)
+KINDS = ("llama", "mixtral", "gpt2")
 HALF_ON_DEVICE = {
     "tie on the device": ("second",),
     "head spilled": ("first", "head"),
@@ -93,6 +94,31 @@ def test_a_device_map_with_a_spill(name, spill, layout, device):
     assert qk.diff("saved", "again").equal
     for _ in range(2):
         assert close(run(again, device), run(model))
+    assert torch.equal(run(qk.load("again", skeleton(name, device))), run(model))
+
+
+@pytest.mark.parametrize("kind", [] if ABSENT.keys() & {"accelerate", "transformers"} else KINDS)
+@pytest.mark.parametrize("spill", [None, "cpu", "disk"])
+def test_a_transformers_model_generates_with_a_spill(kind, spill, device):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes)).eval()
+    qk.save(qk.quantize(model.to(device), "int8"), "saved", durable=False)
+    device_map = {"": device}
+    if spill:
+        body = model.base_model_prefix
+        blocks = "h" if kind == "gpt2" else "layers"
+        device_map = {f"{body}.{name}": device for name, _ in model.base_model.named_children()}
+        del device_map[f"{body}.{blocks}"]
+        device_map |= {f"{body}.{blocks}.0": device, f"{body}.{blocks}.1": spill, "lm_head": spill}
+    again = qk.load("saved", device_map=device_map)
+    tokens = torch.arange(3, 11, device=device)[None]
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    logits = [torch.stack(each.generate(tokens, **options).logits) for each in (again, model)]
+    assert torch.equal(*logits)
 
 
 @each_state
@@ -107,7 +133,8 @@ def test_loading_into_a_model_on_the_device_does_not_double_it(name, start, devi
     model = qk.load("saved", model)
     gc.collect()
     held = max(before, meters.memory_allocated(device))
-    assert meters.max_memory_allocated(device) - held < size / 16
+    # Scales that a library keeps in plain attributes are there twice.
+    assert meters.max_memory_allocated(device) - held < size / (16 if start == "float" else 8)
 
 
 def test_another_model_keeps_the_weights_that_it_shared(device):

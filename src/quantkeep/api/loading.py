@@ -10,6 +10,7 @@ from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
 from quantkeep.container.remote import is_remote
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
+    UnsupportedError,
     UsageError,
 )
 from quantkeep.loaders.model import restore_model
@@ -129,6 +130,11 @@ def load_state_dict(
     with collector_paused():
         path = locate(path, revision)
         checkpoint = _mapped(for_this_rank(open_pickled(path) or open_checkpoint(path)), mmap)
+        if checkpoint.pickled:
+            raise UnsupportedError(
+                f"{checkpoint.path} holds objects of torchao or ModelOpt, which only their library "
+                "rebuilds. Use quantkeep.load with portable=True, or torch.load."
+            )
         return decode_state(checkpoint, trusted=trusted, **options)
 
 

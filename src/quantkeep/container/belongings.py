@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from quantkeep.container.header import Entry, read_header
-from quantkeep.container.layout import SUFFIX
+from quantkeep.container.layout import SUFFIX, TORCH_SUFFIXES, known_heads, other_heads
 from quantkeep.container.limits import MAX_HEADER_BYTES
 from quantkeep.container.local_paths import without_local_paths
-from quantkeep.container.side_files import FOUND_BY_LOADERS, WEIGHTS, matches
+from quantkeep.container.side_files import FOUND_BY_LOADERS, MODELOPT_STATE, WEIGHTS, matches
 from quantkeep.container.small_files import parse_json
 from quantkeep.container.swap import CONFIG, read_json
 from quantkeep.errors import CorruptCheckpointError, masked
@@ -35,6 +35,11 @@ _TRAINING_STATE = (
     *("optimizer*.pt", "optimizer*.bin", "scheduler*.pt", "scheduler*.bin", "scaler.pt"),
     *("rng_state*.pth", "random_states*.pkl", "training_args.bin", "events.out.tfevents.*"),
 )
+_TORCH_HEADS = tuple(
+    f"{stem}.bin{index}"
+    for stem in ("pytorch_model", "diffusion_pytorch_model")
+    for index in ("", ".index.json")
+)
 _OTHER_FOLDERS = (
     *("onnx", "openvino", "coreml", "metal", "gguf", "original", "*.mlpackage"),
     *("checkpoint-*", "checkpoints", "last-checkpoint", "global_step*", "pytorch_model_fsdp*"),
@@ -45,6 +50,23 @@ _SIGNS_OF_A_PART = (*FOUND_BY_LOADERS, "*config.json", "*.safetensors", "*model.
 _CARD_FOLDERS = ("assets", "figures", "images", "img", "imgs")
 _OF_THE_BYTES = re.compile(r"quantkeep\..*|format|modelspec\.hash_.*|sshs_\w+_hash")
 _OF_THE_LAYOUT = re.compile(r"tensor_names|_?quant(iz|_).*")
+
+
+def torch_heads(names: Collection[str]) -> list[str]:
+    """The files of ``torch.save`` that could head a folder's checkpoint. Safetensors come first.
+
+    An unusual name, as AutoGPTQ gives, counts only beside a config, since any data may have one.
+    """
+    if any(name in names for name in known_heads()):
+        return []
+    if usual := [name for name in _TORCH_HEADS if name in names]:
+        return usual[:1]
+    if other_heads(names) or not any(name.endswith("config.json") for name in names):
+        return []
+    no_heads = (".*", "*-of-*", MODELOPT_STATE, *_TRAINING_STATE)
+    return sorted(
+        name for name in names if name.endswith(TORCH_SUFFIXES) and not matches(name, no_heads)
+    )
 
 
 def is_passed_over(folder: str) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from quantkeep.container import belongings
-from quantkeep.container.layout import TORCH_HEADS, as_path, known_heads, other_heads, read_index
+from quantkeep.container.layout import TORCH_SUFFIXES, as_path, known_heads, other_heads, read_index
 from quantkeep.container.side_files import FOUND_BY_LOADERS, MODELOPT_STATE, matches
 from quantkeep.errors import (
     CheckpointNotFoundError,
@@ -30,7 +30,7 @@ def is_hub_id(path: object) -> bool:
     return (
         isinstance(path, str)
         and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) is not None
-        and not path.endswith((".safetensors", ".json"))
+        and not path.endswith((".safetensors", ".json", *TORCH_SUFFIXES))
         and not os.path.exists(path)
     )
 
@@ -44,12 +44,14 @@ def locate(
     everything: bool = False,
     tokenizer: bool = False,
     download: bool = True,
+    pickled: bool = True,
     **options: Any,
 ) -> Path:
     """Return a path to read, after downloading the weights and their settings if it is a hub id.
 
     ``everything`` brings all that belongs to the model too, and ``tokenizer`` that alone. Without
-    ``download``, weights that are not in the cache stay on the hub, and are read by ranges.
+    ``download``, weights that are not in the cache stay on the hub, and are read by ranges. Without
+    ``pickled``, files of ``torch.save`` are passed over.
     """
     if not is_hub_id(path):
         if revision is not None:
@@ -57,19 +59,15 @@ def locate(
         return as_path(path) / subfolder if subfolder else as_path(path)
     with _reporting(str(path), options):
         snapshot = _find_snapshot(str(path), revision, subfolder, everything, options)
-        head = _choose_head(snapshot, variant)
+        head = _choose_head(snapshot, variant, pickled)
         patterns = (*_SETTINGS, *(FOUND_BY_LOADERS if tokenizer else ()))
         wanted = [name for name in snapshot.names if matches(name, patterns)]
         wanted += belongings.among(snapshot.tree) if everything else []
         weights = [head]
         if head.endswith(".json"):
             weights += set(read_index(snapshot.fetch([head]) / head).weight_map.values())
-        if (
-            download
-            or head in TORCH_HEADS
-            or snapshot.is_mirrored
-            or all(map(snapshot.is_cached, weights))
-        ):
+        is_whole = download or weights[-1].endswith(TORCH_SUFFIXES)  # Pickles have no header.
+        if is_whole or snapshot.is_mirrored or all(map(snapshot.is_cached, weights)):
             return snapshot.fetch([*wanted, *weights])
         return snapshot.in_place([*wanted, weights[-1]])
 
@@ -210,13 +208,11 @@ def _list_files(
         raise
 
 
-def _choose_head(snapshot: _Snapshot, variant: str | None) -> str:
+def _choose_head(snapshot: _Snapshot, variant: str | None, pickled: bool) -> str:
     """Choose as in a folder: a usual name, or else the only checkpoint that is there."""
     if usual := [name for name in known_heads(variant) if name in snapshot.names]:
         return usual[0]
-    if variant is None and (pickled := [name for name in TORCH_HEADS if name in snapshot.names]):
-        return pickled[0]
-    others = other_heads(snapshot.names)
+    others = belongings.torch_heads(snapshot.names) * pickled or other_heads(snapshot.names)
     if variant is None and len(others) == 1:
         return others[0]
     found = f" Download the one that you want of {listing(others)}." if others else ""

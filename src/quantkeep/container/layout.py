@@ -18,12 +18,7 @@ from quantkeep.errors import CorruptCheckpointError, UsageError
 
 SUFFIX = ".safetensors"
 STEMS = ("model", "diffusion_pytorch_model")
-TORCH_HEADS = tuple(
-    f"{stem}.bin{index}"
-    for stem in ("pytorch_model", "diffusion_pytorch_model")
-    for index in ("", ".index.json")
-)
-"""What heads a folder's checkpoint of ``torch.save``, best first."""
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}

@@ -64,6 +64,14 @@ def block_of(
     return [tall, wide] if grid is None or math.prod(grid) == count else None
 
 
+def granularity_of(block_sizes: Mapping[Any, Any] | None, axis: object) -> str:
+    sizes = block_sizes or {}
+    blocks = [str(sizes[k]) for k in sorted(k for k in sizes if isinstance(k, int))]
+    if blocks and "None" not in blocks:
+        return f"g{blocks[0]}" if len(blocks) == 1 else "block " + "x".join(blocks)
+    return "per-tensor" if axis is None and not blocks else "per-row"
+
+
 @dataclass(frozen=True)
 class _Quantizer:
     files: StoredFiles
@@ -122,10 +130,7 @@ class _Quantizer:
 
     @property
     def granularity(self) -> str:
-        sizes = [str(self.blocks[k]) for k in sorted(k for k in self.blocks if isinstance(k, int))]
-        if sizes and "None" not in sizes:
-            return f"g{sizes[0]}" if len(sizes) == 1 else "block " + "x".join(sizes)
-        return "per-tensor" if self.settings.get("_axis") is None and not sizes else "per-row"
+        return granularity_of(self.blocks, self.settings.get("_axis"))
 
 
 def read(files: StoredFiles) -> Found:

@@ -21,6 +21,7 @@ from quantkeep.container.limits import MAX_TENSORS
 from quantkeep.container.manifest import Dense, Manifest, StateRecord, View
 from quantkeep.container.reader import Checkpoint, Shard
 from quantkeep.container.remote import is_remote
+from quantkeep.container.side_files import MODELOPT_STATE
 from quantkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -68,7 +69,10 @@ def open_torch_files(path: Path, files: list[Path]) -> Checkpoint:
 
 def read_settings(path: Path) -> Any:
     """Read a side file as plain data."""
-    contents = _load(*_local(path, Opener())).contents
+    return _as_settings(_load(*_local(path, Opener())).contents)
+
+
+def _as_settings(contents: Any) -> Any:
     return unpickling.as_data(contents, "", lambda tensor, name: None)
 
 
@@ -116,6 +120,9 @@ class _Contents:
         self, file: File, loaded: unpickling.Loaded, manifest: Manifest, pickled: dict[str, Any]
     ) -> None:
         state, self._places = loaded
+        match state:
+            case {"modelopt_state": steps, "model_state_dict": state}:  # ModelOpt's own `save`.
+                pickled[MODELOPT_STATE] = _as_settings(steps)
         if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
             kind = getattr(state, "kind", type(state).__name__)
             raise UnsupportedError(f"{file.path} holds a {kind}, not a state dict.")
@@ -144,7 +151,7 @@ class _Contents:
             if kind := unpickling.first_stand_in(value):
                 raise UnsupportedError(
                     f"{key!r} holds a {kind}, and is not itself a weight. Save the state dict by "
-                    "itself, or ModelOpt's model with save_pretrained."
+                    "itself."
                 )
             self._values[key] = self.saver.value(value, key)
         elif type(value) in PLAIN and not value.is_quantized:

@@ -17,7 +17,7 @@ from quantkeep.adapters.modelopt import activations, weights
 from quantkeep.adapters.modelopt.quantizers import QUANTIZER, SEQUENCE
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
-from quantkeep.formats.modelopt_state import block_of
+from quantkeep.formats.modelopt_state import block_of, granularity_of
 from quantkeep.tensors.layer import Layer
 
 SVD_LINEAR = Upstream("modelopt.torch.quantization.nn.modules.quant_linear")["SVDQuantLinear"]
@@ -91,11 +91,7 @@ def _element(quantizer: Any) -> str:
 
 
 def _granularity(quantizer: Any) -> str:
-    sizes = quantizer._block_sizes or {}
-    blocks = [str(sizes[axis]) for axis in sorted(k for k in sizes if isinstance(k, int))]
-    if blocks and "None" not in blocks:
-        return f"g{blocks[0]}" if len(blocks) == 1 else "block " + "x".join(blocks)
-    return "per-tensor" if quantizer._axis is None and not blocks else "per-row"
+    return granularity_of(quantizer._block_sizes, quantizer._axis)
 
 
 # Encodings. A block is in rows and columns, with the last dimension as the columns.
