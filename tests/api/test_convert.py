@@ -69,13 +69,13 @@ def groups_of(folder):
         ("torchao_qat-static", "pack-quantized", 4, "group"),
         ("modelopt-fp8", "float-quantized", 8, "tensor"),
         ("quanto-qint8", "pack-quantized", 8, "channel"),
-        ("torch_ao-dynamic", "pack-quantized", 8, "tensor"),
+        ("torch_ao-dynamic", "pack-quantized", 8, "channel"),
         ("compressed_tensors-w4a16_frozen", "pack-quantized", 4, "group"),
     ],
 )
 def test_transformers_loads_identical_weights(name, form, bits, strategy):
     saved(name)
-    report = qk.convert("source", "served", **TARGET)
+    report = qk.convert("source", "served", runtime="transformers", **TARGET)
     (group,) = groups_of("served")
     assert (group["format"], group["weights"]["num_bits"]) == (form, bits)
     assert group["weights"]["strategy"] == strategy
@@ -86,14 +86,15 @@ def test_transformers_loads_identical_weights(name, form, bits, strategy):
 
 @pytest.mark.parametrize("name", ["gptq/llama", "awq/llama", "awq/symmetric"])
 def test_gptq_and_awq_keep_the_weights_that_gptqmodel_reads(name):
-    qk.convert(FIXTURES / name, "served", **TARGET)
+    qk.convert(FIXTURES / name, "served", runtime="transformers", **TARGET)
     found = served("served")
     assert digests({key: found[key] for key in expected(name)}) == expected(name)
 
 
 @pytest.mark.parametrize("name", ["gptq/mixed", "gptq/auto_round_v1", "gptq/auto_round_v2"])
 def test_layers_of_several_widths_get_a_group_each(name):
-    qk.convert(FIXTURES / name, "served", **TARGET)
+    with pytest.warns(qk.QuantkeepWarning, match="In vllm, for .*q_proj.* with one scheme"):
+        qk.convert(FIXTURES / name, "served", **TARGET)
     assert {group["weights"]["num_bits"] for group in groups_of("served")} == {2, 3, 4, 8}
     model = transformers.AutoModelForCausalLM.from_pretrained("served")
     model(torch.arange(4)[None])  # The first forward decodes.
