@@ -104,6 +104,13 @@ def test_inspect_reads_only_headers(hub):
     assert hub.sent < 100_000
 
 
+def test_a_model_of_bin_files_is_read(hub):
+    (model := LLAMA.build()).config.save_pretrained(MAIN)
+    torch.save(model.state_dict(), MAIN / "pytorch_model.bin")
+    output = hub.run("import quantkeep as qk; print(qk.inspect('owner/model').weights)")
+    assert int(output) == model.num_parameters()
+
+
 CONVERT = """
 import quantkeep as qk
 qk.convert("owner/model", "by-id", to="float")

@@ -123,7 +123,9 @@ def test_a_legacy_file_is_held_to_the_same_rules():
     assert_every_verb_refuses("model.pt", "'wo.weight' holds codes", portable=False)
     torch.save({"wo.weight": FP8}, "pytorch_model.bin")
     Path("config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
-    assert_every_verb_refuses("pytorch_model.bin", "'wo.weight' holds codes", portable=False)
+    assert_every_verb_refuses(
+        "pytorch_model.bin", "'wo.weight' holds FP8 codes, but its scale", portable=False
+    )
 
 
 def test_a_second_scale_beside_a_known_layer_is_refused():

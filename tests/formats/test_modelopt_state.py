@@ -1,5 +1,6 @@
 """Folders that ModelOpt's ``save_pretrained`` wrote, against the weights that it computes with."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import modelopt.torch.quantization as mtq
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import quantkeep as qk
 from tests.cases import modelopt
@@ -72,6 +74,45 @@ def test_stacked_experts():
     assert schemes(saved(model)) == schemes("live")
     Path("source/config.json").unlink()
     assert_reads("source", expected_of(model), allow_lossy=True)
+
+
+SIZES = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+TOWER = SIZES | {"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8}
+RENAMED = {
+    "mixtral": SIZES | {"num_local_experts": 2},
+    "qwen3_moe": SIZES | {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "llava": {"text_config": SIZES | {"model_type": "llama"}, "vision_config": TOWER},
+}
+
+
+@pytest.mark.parametrize("recipe", ["INT8_DEFAULT_CFG", "FP8_DEFAULT_CFG"])
+@pytest.mark.parametrize("kind", RENAMED)
+def test_weights_that_save_pretrained_renames_and_cuts(kind, recipe):
+    def calibrate(model):
+        model(torch.arange(100)[None])
+        if kind == "llava":
+            model.model.get_image_features(torch.randn(1, 3, 16, 16))
+
+    torch.manual_seed(0)
+    auto = AutoModelForImageTextToText if kind == "llava" else AutoModelForCausalLM
+    plain = auto.from_config(AutoConfig.for_model(kind, **RENAMED[kind])).eval()
+    model = mtq.quantize(copy.deepcopy(plain), copy.deepcopy(getattr(mtq, recipe)), calibrate)
+    model.save_pretrained("old")
+    torch.save(mto.modelopt_state(model), "old/modelopt_state.pth")
+    plain.load_state_dict(expected_of(model))
+    plain.save_pretrained("expected")
+    assert_reads("old", load_file("expected/model.safetensors"), allow_lossy=True)
+    qk.convert("old", "new", to="quantkeep")
+    assert qk.diff("new", "expected").equal
+    with pytest.warns(qk.QuantkeepWarning, match="only the weights"):
+        portable = qk.load("old", portable=True)
+    torch.testing.assert_close(LLAMA.run(portable), LLAMA.run(plain))
+
+
+def test_modelopt_s_own_file():
+    mto.save(model := replace(CASES["int8"], architecture=MLP).build(), "model.pth")
+    assert_reads("model.pth", expected_of(model), allow_lossy=True)
 
 
 def test_what_cannot_be_repeated_is_refused_with_a_remedy():

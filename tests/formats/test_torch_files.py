@@ -11,7 +11,7 @@ import bitsandbytes as bnb
 import fsspec
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.ao import quantization as ao
 from torch.ao.quantization import quantize_fx
@@ -43,6 +43,39 @@ def test_a_bin_folder_is_what_its_tensors_are_in_safetensors(name):
     assert qk.check("old").objections == qk.check(FIXTURES / name).objections
     qk.convert("old", "new", to="quantkeep")
     assert qk.diff("new", FIXTURES / name).equal
+
+
+def test_weights_under_another_name_are_found_beside_a_config():
+    shutil.copytree(original := FIXTURES / "gptq/gpt2", "old")
+    torch.save(load_file("old/model.safetensors"), "old/gptq_model-4bit-128g.bin")
+    Path("old/model.safetensors").unlink()
+    torch.save(argparse.Namespace(), "old/training_args.bin")
+    assert qk.diff("old", original).equal
+    qk.convert("old", "floats", to="float")
+    assert not list(Path("floats").glob("*.bin"))
+    torch.save({}, "old/ema.pt")
+    with pytest.raises(qk.UsageError, match=r"several checkpoints \(ema.pt"):
+        qk.inspect("old")
+    Path("run").mkdir()
+    torch.save({}, "run/data.pt")
+    for absent in ("run", "run/model.pt"):
+        with pytest.raises(qk.CheckpointNotFoundError):
+            qk.inspect(absent)
+
+
+def test_a_file_is_known_by_its_first_bytes():
+    state = {"weight": torch.ones(2, 2)}
+    save_file(state, "safe.bin")
+    torch.save(state, "best.pth.tar")
+    torch.save(state, "stream", _use_new_zipfile_serialization=False)
+    for path in ("safe.bin", "best.pth.tar", "stream"):
+        assert_reads(path, state)
+
+
+def test_a_trainer_s_file_is_listed():
+    torch.save({"epoch": 3, "state_dict": nn.Linear(4, 2).state_dict()}, "last.ckpt")
+    shapes = {layer.name: layer.shape for layer in qk.inspect("last.ckpt").layers}
+    assert shapes == {"state_dict.weight": (2, 4), "state_dict.bias": (2,)}
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -95,6 +128,8 @@ def test_a_torchao_folder_loads_portably_and_only_so():
     torch.save(model.state_dict(), "old/pytorch_model.bin")
     with pytest.raises(qk.UnsupportedError, match="portable=True"):
         qk.load("old")
+    with pytest.raises(qk.UnsupportedError, match="portable=True"):
+        qk.load_state_dict("old")
     portable = qk.load("old", portable=True)
     assert portable.lm_head.weight is portable.model.embed_tokens.weight
     assert torch.equal(LLAMA.run(portable), LLAMA.run(qk.dequantize(model)))

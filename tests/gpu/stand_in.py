@@ -28,6 +28,10 @@ def register(cache):
     allocated, peak, module.transfers = (
         ctypes.c_int64.in_dll(library, name) for name in ("allocated", "peak", "transfers")
     )
+    # CUDA has this for integers, which a mixture of experts relies on, and the CPU has not.
+    torch.library.register_kernel(
+        "aten::histc", NAME, lambda x, *rest: x.cpu().float().histc(*rest).to(x.device, x.dtype)
+    )
     module.memory_allocated = lambda device: allocated.value
     module.max_memory_allocated = lambda device: peak.value
     module.reset_peak_memory_stats = lambda device: setattr(peak, "value", allocated.value)

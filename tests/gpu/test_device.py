@@ -105,7 +105,8 @@ def test_a_transformers_model_generates_with_a_spill(kind, spill, device):
     torch.manual_seed(0)
     sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes)).eval()
+    config = AutoConfig.for_model(kind, **sizes)
+    model = AutoModelForCausalLM.from_config(config).eval()
     qk.save(qk.quantize(model.to(device), "int8"), "saved", durable=False)
     device_map = {"": device}
     if spill:

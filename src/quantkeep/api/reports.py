@@ -2,11 +2,12 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantkeep.container.checksums import verify_checksums
 from quantkeep.container.hub import locate
 from quantkeep.container.layers import LayerReport, layer_reports
+from quantkeep.container.manifest import Manifest, StateRecord
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.remote import file_name, reporting
 from quantkeep.container.side_files import verify_side_files
@@ -85,6 +86,9 @@ def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
         message = f"{error} Tensors are listed as they are stored."
         warnings.warn(message, QuantkeepWarning, stacklevel=2)
     layers = tuple(layer_reports(checkpoint))
+    if not (layers or checkpoint.sealed):  # A trainer's file has its tensors in inner dicts.
+        flat = Manifest(state=StateRecord(list(checkpoint.homes)))
+        layers = tuple(layer_reports(replace(checkpoint, manifest=flat)))
     weights = sum(math.prod(layer.shape) for layer in layers if layer.tied_to is None)
     nbytes = sum(layer.nbytes for layer in layers)
     return InspectReport(

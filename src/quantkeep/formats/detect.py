@@ -79,17 +79,16 @@ def open_any(located: Path) -> Checkpoint:
 def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Checkpoint:
     """Give a checkpoint of bare tensors a manifest that says which of them make up which weight."""
     manifest = checkpoint.manifest
-    if manifest.state is None or manifest.floats is not None or manifest.layers:
-        return checkpoint
     files = StoredFiles(checkpoint, shapes)
+    if manifest.state is None or manifest.floats is not None or manifest.layers:
+        _refuse_unread(files, manifest.layers)
+        return checkpoint
     if stacked := with_stacks(files, lambda apart: described(apart, shapes)):
         return replace(checkpoint, manifest=stacked)
     found = _read(files)
     taken = found.taken
     entries = ((k, files.entry(k)) for k in manifest.state.keys if k in files and k not in taken)
-    if unread := checkpoint.pickled.keys() - found.layers.keys() - {MODELOPT_STATE}:
-        cause = "is one of torchao's, among another tool's weights. Load the model, and save that"
-        raise unsupported(files, min(unread), cause)
+    _refuse_unread(files, found.layers)
     left = {key: Stored(entry.dtype, entry.shape) for key, entry in entries}
     for key, cause in find_loose(left, all_readers(), bool(files.method), found.layers):
         raise files.error(key, f"{cause}. {LOOSE_REMEDY}")
@@ -117,6 +116,12 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
         model_config=foreign_config(files.config, found.layers),
     )
     return replace(checkpoint, manifest=manifest)
+
+
+def _refuse_unread(files: StoredFiles, layers: Collection[str]) -> None:
+    if unread := files.checkpoint.pickled.keys() - {MODELOPT_STATE, *layers}:
+        cause = "is one of torchao's, among another tool's weights. Load the model, and save that"
+        raise unsupported(files, min(unread), cause)
 
 
 def all_readers() -> list[ModuleType]:

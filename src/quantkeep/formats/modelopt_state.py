@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkeep.container.layers import geometry_of
-from quantkeep.container.manifest import LayerRecord, join
+from quantkeep.container.manifest import LayerRecord, View, join
 from quantkeep.container.side_files import MODELOPT_STATE
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.formats.activation import OTHER, Activation, InputKind, input_attributes
 from quantkeep.formats.checks import ANY_FLOAT, unsupported
+from quantkeep.formats.modelopt_names import STORED_AS, Names
 from quantkeep.formats.pickled import is_tensor, kind_of
 from quantkeep.formats.protocol import FLOAT_NAMES, Found, StoredFiles
 
@@ -134,7 +135,7 @@ class _Quantizer:
 
 
 def read(files: StoredFiles) -> Found:
-    quantizers, packed = _history(files)
+    quantizers, packed, names = _history(files)
     found, weights = Found(), dict[str, list[_Quantizer]]()
     around: dict[str, list[_Quantizer]] = {}
     for name, quantizer in quantizers.items():
@@ -149,8 +150,9 @@ def read(files: StoredFiles) -> Found:
     for key, own in weights.items():
         module = key.rpartition(".")[0]
         packing = packed.get(module) if key == join(module, "weight") else None
-        if layer := _layer(files, key, own, around.pop(module, []), packing, found):
-            found.layers[key] = layer
+        found.layers.update(
+            _layers(files, key, names.pieces(key), own, around.pop(module, []), packing, found)
+        )
     for module, own in around.items():
         if smoothed := [quantizer for quantizer in own if quantizer.smoothing]:
             raise _refusal(files, smoothed[0].name, "smooths what is no linear layer's input")
@@ -162,12 +164,12 @@ def read(files: StoredFiles) -> Found:
     return found
 
 
-def _history(files: StoredFiles) -> tuple[dict[str, _Quantizer], dict[str, Any]]:
+def _history(files: StoredFiles) -> tuple[dict[str, _Quantizer], dict[str, Any], Names]:
     """Return each quantizer as the last step left it, and the packing of each compressed module."""
     settings, packed = dict[str, Any](), dict[str, Any]()
     match files.checkpoint.pickled[MODELOPT_STATE]:
-        case {"modelopt_state_dict": list(steps)}:
-            pass
+        case {"modelopt_state_dict": list(steps)} as state:
+            names = Names(state.get(STORED_AS, {}))
         case _:
             raise ValueError(f"{MODELOPT_STATE} has no list of steps")
     for step, record in steps:
@@ -181,18 +183,24 @@ def _history(files: StoredFiles) -> tuple[dict[str, _Quantizer], dict[str, Any]]
         for module, own in metadata.get("real_quantizer_state", {}).items():
             settings[join(module, "weight_quantizer")] = own
         packed |= metadata.get("q_tensor_state", {})
-    singles = {k: own for k, own in settings.items() if not own.get("is_sequential_quantizer")}
-    return {name: _Quantizer(files, name, own) for name, own in singles.items()}, packed
+    singles = {
+        names.stored(k): own
+        for k, own in settings.items()
+        if not own.get("is_sequential_quantizer")
+    }
+    quantizers = {name: _Quantizer(files, name, own) for name, own in singles.items()}
+    return quantizers, {names.stored(module): how for module, how in packed.items()}, names
 
 
-def _layer(
+def _layers(
     files: StoredFiles,
     key: str,
+    pieces: list[str] | None,
     own: list[_Quantizer],
     around: list[_Quantizer],
     packing: dict[str, Any] | None,
     found: Found,
-) -> LayerRecord | None:
+) -> dict[str, LayerRecord]:
     module = key.rpartition(".")[0]
     active, entry = [q for q in around if q.is_on], join(module, "input_quantizer")
     found.calibrated.extend([module] * any(q.is_static for q in active))
@@ -202,7 +210,12 @@ def _layer(
         if more := [name for name in (*quantizer.held, *inside) if name not in _SCALES]:
             raise _refusal(files, quantizer.name, f"keeps {listing(more)}, which are no scales")
     if not (packing or smoothed or any(q.is_on for q in own)):
-        return None
+        return {}
+    inputs, parts = _inputs(active, entry)
+    if pieces is not None:
+        if packing or smoothed or not pieces or "_quantizers." not in own[0].name:
+            raise _refusal(files, own[0].name, "has a weight that was rearranged as it was saved")
+        return _experts(files, pieces, own, input_attributes(inputs))
     if key not in files and key not in files.checkpoint.manifest.tensors:
         raise _not_in_the_files(files, key)
     layer = _packed(files, key, own[0], packing) if packing else _fake(files, key, own)
@@ -210,10 +223,44 @@ def _layer(
         if quantizer.name != entry or len(layer.shape) != 2:
             raise _refusal(files, quantizer.name, "smooths what is no linear layer's input")
         layer.parts["input_scale"] = str(quantizer.smoothing)
-    inputs, parts = _inputs(active, entry)
     layer.parts |= parts
     layer.attributes |= input_attributes(inputs)
-    return layer
+    return {key: layer}
+
+
+def _experts(
+    files: StoredFiles, pieces: list[str], own: list[_Quantizer], inputs: dict[str, Any]
+) -> dict[str, LayerRecord]:
+    """A stack has a quantizer for each expert, and the files have an expert's matrices apart."""
+    layers, (each, rest) = {}, divmod(len(pieces), len(own))
+    if rest:
+        raise _refusal(files, own[0].name, "is one of more or fewer than there are experts")
+    for at, quantizer in enumerate(own):
+        entries = {key: files.entry(key) for key in pieces[at * each : (at + 1) * each]}
+        start, rows = 0, sum(entry.shape[0] for entry in entries.values())
+        for key, entry in entries.items() if quantizer.is_on else ():
+            (tall, columns), parts = entry.shape, {"weight": key}
+            stage, amax = _stage(quantizer, (rows, columns)), quantizer.part("_amax")
+            if stage["block"][0] not in (1, rows):
+                raise _refusal(files, quantizer.name, "has blocks across an expert's matrices")
+            if amax and stage["block"][0] == 1:
+                dtype, grid = geometry_of(files.checkpoint, amax)
+                width = math.prod(grid) // rows
+                window = View(amax, dtype, (tall, width), (width, 1), start * width)
+                files.checkpoint.manifest.tensors[amax := f"{key}_amax"] = window
+            parts |= {"amax.0.0": amax} if amax else {}
+            stage["block"][0] = min(stage["block"][0], tall)
+            how = parts, "modelopt.fake", {"stages": [stage], "slabs": 1} | inputs
+            layers[key] = LayerRecord(_label([quantizer]), files.dtype_of(key), entry.shape, *how)
+            start += tall
+    return layers
+
+
+def _label(quantizers: list[_Quantizer]) -> str:
+    labels = dict.fromkeys(
+        f"{'fp8' if q.bits == [4, 3] else f'int{q.bits}'} {q.granularity}" for q in quantizers
+    )
+    return "fake " + ", ".join(labels) if labels else "float"
 
 
 def _fake(files: StoredFiles, key: str, own: list[_Quantizer]) -> LayerRecord:
@@ -239,12 +286,8 @@ def _fake(files: StoredFiles, key: str, own: list[_Quantizer]) -> LayerRecord:
         for index, quantizer in enumerate(quantizers)
         if (amax := quantizer.part("_amax"))
     }
-    labels = dict.fromkeys(
-        f"{'fp8' if q.bits == [4, 3] else f'int{q.bits}'} {q.granularity}" for q in slabs[0]
-    )
-    scheme = "fake " + ", ".join(labels) if labels else "float"
     attributes = {"stages": stages, "slabs": len(slabs)}
-    return LayerRecord(scheme, dtype, shape, parts, "modelopt.fake", attributes)
+    return LayerRecord(_label(slabs[0]), dtype, shape, parts, "modelopt.fake", attributes)
 
 
 def _stage(quantizer: _Quantizer, shape: Sequence[int]) -> dict[str, Any]:

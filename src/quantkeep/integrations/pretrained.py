@@ -204,7 +204,13 @@ def _is_ours(source: Any, options: dict[str, Any]) -> bool:
         # A config that several variants share speaks for none of them, so the headers must tell.
         if variant or variants.others(hub.file_names(source, revision, subfolder, **where), None):
             folder = hub.locate(
-                source, revision, subfolder=subfolder, variant=variant, download=False, **where
+                source,
+                revision,
+                subfolder=subfolder,
+                variant=variant,
+                download=False,
+                pickled=False,
+                **where,
             )
             return needs_quantkeep(open_checkpoint(folder, variant).manifest)
     # Where the files are damaged, the config tells whose error it should be.

@@ -1,6 +1,5 @@
 """Opening any checkpoint. Torch is imported only for one that has a file of ``torch.save``."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from quantkeep.container.belongings import torch_heads
@@ -28,10 +27,9 @@ def open_stored(path: Path) -> Checkpoint:
             return checkpoint
         if files.method not in (None, "modelopt"):
             return checkpoint
-        from quantkeep.loaders.torch_files import read_settings
+        from quantkeep.loaders.modelopt_folder import with_modelopt_state
 
-        pickled = {**checkpoint.pickled, MODELOPT_STATE: read_settings(state)}
-    return replace(checkpoint, pickled=pickled)
+        return with_modelopt_state(checkpoint, state)
 
 
 def open_pickled(path: Path) -> Checkpoint | None:

@@ -126,7 +126,8 @@ def float_names(checkpoint: Checkpoint) -> Mapping[str, str | None]:
             case {"tensor": str(name)}:
                 names[key] = None if key in manifest.layers else name
             case _:
-                raise no_float_meaning(key, "a value that is no tensor", "Save the model itself")
+                remedy = "Save the model itself, or its tensors alone"
+                raise no_float_meaning(key, "a value that is no tensor", remedy)
     return names
 
 

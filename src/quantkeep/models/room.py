@@ -39,27 +39,34 @@ def making_room(
     # A tensor that the load replaces, and that nobody else holds, drops out of this.
     waiting = WeakIdKeyDictionary()
     try:
-        _set_aside(_movable(skeleton, only), waiting)
+        _set_aside(_with_twins(skeleton, _movable(skeleton, only)), waiting)
         yield
     except BaseException as error:
         if waiting:  # The device may have no room for the old values beside the new.
             forget()
             _clear_frames(error)
-        for tensor, (values, stub) in waiting.items():
-            tensor.data = values.to(stub.device)
+        _bring_back(list(waiting), waiting)
         raise
     if _unfilled(waiting):
         gc.collect()  # A module that was replaced may lie in a cycle.
-    for tensor in _unfilled(waiting):
-        values, stub = waiting.pop(tensor)
-        tensor.data = values.to(stub.device)
+    _bring_back(_unfilled(waiting), waiting)
 
 
-def _set_aside(tensors: list[torch.Tensor], waiting: WeakIdKeyDictionary) -> None:
+def _set_aside(groups: list[list[torch.Tensor]], waiting: WeakIdKeyDictionary) -> None:
+    for twins in groups:
+        values = twins[0].data.to("cpu", copy=True)
+        stub = twins[0].data.new_empty(1).expand(values.shape)
+        for tensor in twins:
+            waiting[tensor], tensor.data = (values, stub), stub
+
+
+def _bring_back(tensors: list[torch.Tensor], waiting: WeakIdKeyDictionary) -> None:
+    copies: dict[int, torch.Tensor] = {}
     for tensor in tensors:
-        stub = tensor.data.new_empty(1).expand(tensor.shape)
-        waiting[tensor] = tensor.data.to("cpu", copy=True), stub
-        tensor.data = stub
+        values, stub = waiting[tensor]
+        if id(values) not in copies:
+            copies[id(values)] = values.to(stub.device)
+        tensor.data = copies[id(values)]
 
 
 def _unfilled(waiting: WeakIdKeyDictionary) -> list[torch.Tensor]:
@@ -97,6 +104,21 @@ def _movable(skeleton: nn.Module, only: Manifest | None) -> list[torch.Tensor]:
         if _SMALL_BYTES <= leaf.nbytes == leaf.untyped_storage().nbytes()
         if users[leaf.untyped_storage().data_ptr()] == 1
     ]
+
+
+def _with_twins(skeleton: nn.Module, tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """A library may hold a weight's memory a second time, as bitsandbytes does with int8 codes."""
+
+    def memory(tensor: torch.Tensor) -> object:
+        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+    groups = {memory(tensor): {id(tensor): tensor} for tensor in tensors}
+    holders = (x for module in skeleton.modules() for x in vars(module).values())
+    for holder in (*tensors, *holders) if tensors else ():
+        for item in getattr(holder, "__dict__", {}).values():
+            if type(item) is torch.Tensor and item.layout is torch.strided:
+                groups.get(memory(item), {})[id(item)] = item
+    return [list(twins.values()) for twins in groups.values()]
 
 
 def _clear_frames(error: BaseException | None) -> None:
