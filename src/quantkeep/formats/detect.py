@@ -64,6 +64,7 @@ def is_gguf(path: Path) -> bool:
             return file.read(4) == b"GGUF"
 
 
+@collector_paused()
 def open_any(located: Path) -> Checkpoint:
     """Open a checkpoint of any readable format, without describing its layers yet."""
     if is_gguf(located):
@@ -79,10 +80,10 @@ def open_any(located: Path) -> Checkpoint:
 def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Checkpoint:
     """Give a checkpoint of bare tensors a manifest that says which of them make up which weight."""
     manifest = checkpoint.manifest
-    files = StoredFiles(checkpoint, shapes)
     if manifest.state is None or manifest.floats is not None or manifest.layers:
-        _refuse_unread(files, manifest.layers)
+        _refuse_unread(StoredFiles(checkpoint), manifest.layers)
         return checkpoint
+    files = StoredFiles(replace(checkpoint, homes=checkpoint.unchunked), shapes)
     if stacked := with_stacks(files, lambda apart: described(apart, shapes)):
         return replace(checkpoint, manifest=stacked)
     found = _read(files)
