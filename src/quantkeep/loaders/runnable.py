@@ -23,7 +23,7 @@ def runnable(source: Source, skeleton: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*A portable load reproduces only the weights")
         options: dict[str, Any] = {"portable": True, "strict": False, "verify": False}
-        model = restore_model(source.checkpoint.mapping(), skeleton, **options)
+        model: Any = restore_model(source.checkpoint.mapping(), skeleton, **options)
     if absent := [key for key, tensor in model.state_dict().items() if tensor.is_meta]:
         raise ModelMismatchError(
             f"{source.path} lacks {listing(absent)}, which its {type(model).__name__} needs to "

@@ -27,10 +27,10 @@ def float_view(state: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]] | N
     for key, scale in state.items():
         if match := _SCALE.fullmatch(key):
             partner = join(match[1] or "", f"{match[2] or ''}zero_point{match[3] or ''}")
-            if _is_number(scale) and _is_number(zero := state.get(partner)):
+            if _is_number(scale) and _is_number(state.get(partner)):
                 used |= {key, partner}
                 # A dynamic layer leaves the pair as it was made.
-                calibrated += [match[1] or ""] * (scale.item() != 1 or zero.item() != 0)
+                calibrated += [match[1] or ""] * (scale.item() != 1 or state[partner].item() != 0)
     entries: dict[str, Any] = {}
     for key, value in state.items():
         packed = _PACKED.fullmatch(key)

@@ -5,6 +5,8 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -52,25 +54,34 @@ def making_room(
     _bring_back(_unfilled(waiting), waiting)
 
 
+class _Aside(NamedTuple):
+    values: torch.Tensor
+    """On the host, with the same bytes as the storage had."""
+    stub: torch.Tensor
+    offset: Any
+    strides: tuple[int, ...]
+
+
 def _set_aside(groups: list[list[torch.Tensor]], waiting: WeakIdKeyDictionary) -> None:
     for twins in groups:
         values = twins[0].data.to("cpu", copy=True)
-        stub = twins[0].data.new_empty(1).expand(values.shape)
         for tensor in twins:
-            waiting[tensor], tensor.data = (values, stub), stub
+            stub = tensor.data.new_empty(1).expand(tensor.shape)
+            waiting[tensor] = _Aside(values, stub, tensor.storage_offset(), tensor.stride())
+            tensor.data = stub
 
 
 def _bring_back(tensors: list[torch.Tensor], waiting: WeakIdKeyDictionary) -> None:
-    copies: dict[int, torch.Tensor] = {}
+    storages: dict[int, torch.UntypedStorage] = {}
     for tensor in tensors:
-        values, stub = waiting[tensor]
-        if id(values) not in copies:
-            copies[id(values)] = values.to(stub.device)
-        tensor.data = copies[id(values)]
+        values, stub, offset, strides = waiting[tensor]
+        if id(values) not in storages:
+            storages[id(values)] = values.to(stub.device).untyped_storage()
+        tensor.data = stub.new_empty(0).set_(storages[id(values)], offset, stub.shape, strides)
 
 
 def _unfilled(waiting: WeakIdKeyDictionary) -> list[torch.Tensor]:
-    return [x for x, (_, stub) in waiting.items() if x.data.data_ptr() == stub.data_ptr()]
+    return [x for x, aside in waiting.items() if x.data.data_ptr() == aside.stub.data_ptr()]
 
 
 def _leaves(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -107,17 +118,13 @@ def _movable(skeleton: nn.Module, only: Manifest | None) -> list[torch.Tensor]:
 
 
 def _with_twins(skeleton: nn.Module, tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """A library may hold a weight's memory a second time, as bitsandbytes does with int8 codes."""
-
-    def memory(tensor: torch.Tensor) -> object:
-        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-    groups = {memory(tensor): {id(tensor): tensor} for tensor in tensors}
-    holders = (x for module in skeleton.modules() for x in vars(module).values())
-    for holder in (*tensors, *holders) if tensors else ():
-        for item in getattr(holder, "__dict__", {}).values():
-            if type(item) is torch.Tensor and item.layout is torch.strided:
-                groups.get(memory(item), {})[id(item)] = item
+    """A view's base holds its memory too, and so does bitsandbytes' second name for int8 codes."""
+    groups = {tensor.untyped_storage().data_ptr(): {id(tensor): tensor} for tensor in tensors}
+    holders = [*tensors, *(x for module in skeleton.modules() for x in vars(module).values())]
+    held = (x for holder in holders for x in getattr(holder, "__dict__", {}).values())
+    for item in chain((tensor._base for tensor in tensors), held) if tensors else ():
+        if type(item) is torch.Tensor and item.layout is torch.strided:
+            groups.get(item.untyped_storage().data_ptr(), {})[id(item)] = item
     return [list(twins.values()) for twins in groups.values()]
 
 
