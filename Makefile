@@ -8,7 +8,7 @@ DEVICE ?= cuda
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-vllm lint sweep bench
+.PHONY: demo test test-gpu test-vllm stacks test-overlay lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,13 @@ test-gpu:
 
 test-vllm: $(READY) $(VLLM)/.ready
 	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/pytest tests/runtimes/in_vllm/test_vllm.py
+
+# Older versions of the libraries. STACKS="middle old" picks some.
+stacks: $(READY) .venv/seaweedfs
+	$(BIN)/python -m tests.stacks $(STACKS)
+
+test-overlay: $(READY)
+	$(BIN)/python -m tests.stacks --quick recent
 
 lint: $(READY)
 	$(BIN)/ruff check .
