@@ -28,6 +28,7 @@ def register(cache):
     allocated, peak, module.transfers = (
         ctypes.c_int64.in_dll(library, name) for name in ("allocated", "peak", "transfers")
     )
+    torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its plain kernels.
     # CUDA has this for integers, which a mixture of experts relies on, and the CPU has not.
     torch.library.register_kernel(
         "aten::histc", NAME, lambda x, *rest: x.cpu().float().histc(*rest).to(x.device, x.dtype)

@@ -126,16 +126,19 @@ def test_a_transformers_model_generates_with_a_spill(kind, spill, device):
 @pytest.mark.parametrize("start", ["float", "quantized"])
 def test_loading_into_a_model_on_the_device_does_not_double_it(name, start, device):
     saved(name, device)
+    meters = torch.get_device_module(device)
+
+    def allocated():
+        gc.collect()
+        return meters.memory_allocated(device)
+
+    empty = allocated()
     model = skeleton(name, device) if start == "float" else build(name, device)
-    size, meters = sum(map(qk.storage_size, model.parameters())), torch.get_device_module(device)
-    gc.collect()
+    size, before = sum(map(qk.storage_size, model.parameters())), allocated()
     meters.reset_peak_memory_stats(device)
-    before = meters.memory_allocated(device)
     model = qk.load("saved", model)
-    gc.collect()
-    held = max(before, meters.memory_allocated(device))
-    # Scales that a library keeps in plain attributes are there twice.
-    assert meters.max_memory_allocated(device) - held < size / (16 if start == "float" else 8)
+    outside = before - empty - size  # Scales that a library keeps in plain attributes stay.
+    assert meters.max_memory_allocated(device) - max(before, allocated()) < outside + size / 16
 
 
 def test_another_model_keeps_the_weights_that_it_shared(device):
