@@ -10,10 +10,11 @@ from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
 from quantkeep.container.remote import is_remote
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
+    UnsupportedError,
     UsageError,
 )
-from quantkeep.formats.detect import open_any
 from quantkeep.loaders.model import restore_model
+from quantkeep.loaders.opening import open_pickled, open_stored
 from quantkeep.loaders.state import (
     decode_extra,
     decode_state,
@@ -131,7 +132,7 @@ def load(
         return both if with_extra else both[0]
     if spans_ranks(into):
         raise UsageError("To fill sharded tensors, pass the model that they belong to.")
-    checkpoint = open_any(locate(path, revision))
+    checkpoint = open_stored(locate(path, revision))
     with collector_paused():  # First, so that its failure leaves the model as it was.
         extra = decode_extra(for_this_rank(checkpoint), trusted, progress) if with_extra else {}
     restored = restore_model(
@@ -175,7 +176,13 @@ def load_state_dict(
     if spans_ranks(into):
         return _sharded().load_state(path, revision, into, trusted, **options)
     with collector_paused():
-        checkpoint = _mapped(for_this_rank(open_checkpoint(locate(path, revision))), mmap)
+        path = locate(path, revision)
+        checkpoint = _mapped(for_this_rank(open_pickled(path) or open_checkpoint(path)), mmap)
+        if checkpoint.pickled:
+            raise UnsupportedError(
+                f"{checkpoint.path} holds objects of torchao or ModelOpt, which only their library "
+                "rebuilds. Use quantkeep.load with portable=True, or torch.load."
+            )
         return decode_state(checkpoint, trusted=trusted, **options)
 
 
