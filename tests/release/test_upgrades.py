@@ -1,5 +1,7 @@
 """Checkpoints that older libraries saved restore under the pinned ones."""
 
+import re
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from tests.stacks.upgrades import FROZEN, TO_FREEZE, case_of, read
 from tests.support import fingerprint
 
 SAVED = {name: FROZEN / at / f"{name}.safetensors" for at in TO_FREEZE for name in TO_FREEZE[at]}
-DROPPED = [name for name in SAVED if "torchao" in name or "ordered" in name]
+DROPPED = [name for name in SAVED if re.search("torchao.*(int8|affine)|ordered", name)]
 """They hold an AffineQuantizedTensor, or groups in activation order."""
 JOINED = ["builtin-int8.mixtral"]
 """Transformers 5 stacks the experts."""

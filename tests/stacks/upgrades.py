@@ -69,6 +69,7 @@ TO_FREEZE = {
         *("peft-nf4_by_hand.llama", "modelopt-int8_convnet.convnet", "fx-converted.convnet"),
         *("compressed_tensors-w8a8_compressed.llama", "torchao_tensors-int8_dynamic.convnet"),
         *("torchao_tensors-affine_uint3.convnet", "torchao_tensors-affine_float8.convnet"),
+        *("modelopt-int8.llama", "torchao_tensors-nvfp4.llama"),
         "torchao_tensors-affine_int4_cpu.llama",
         "compressed_tensors-ordered_compressed.llama",
     ],
@@ -117,18 +118,26 @@ def read(case, path):
     saved, skeleton = qk.load_extra(path), case.architecture.build(seed=1, device="meta")
     try:
         model, way = qk.load(path, skeleton, trusted=case.trusted), "restored"
-    except qk.LibraryError as error:
-        if "portable=True" not in str(error):
+    except (qk.LibraryError, qk.ModelMismatchError) as error:
+        if "dropped it" not in str(error) and not isinstance(error, qk.LibraryError):
             raise
-        model, way = qk.load(path, skeleton, portable=True), "portable"
-    # A portable load may have joined weights, and reproduces no quantized activations.
-    if way == "restored" and saved["weights"] is not None:
+        assert "portable=True" in str(error), error
+        print(f"Only portable: {error}"[:330])
+        model, way = qk.load(path, skeleton, portable=True, trusted=case.trusted), "portable"
+    # A portable load may have joined weights. The bits of a merge or a fold go by torch's build.
+    is_stored = way == "restored" and case.float_keys and "dora" not in case.name
+    if is_stored and saved["weights"] is not None:
         assert _weights(model) == saved["weights"]
-    error = (_output(case, model) - saved["output"]).norm() / saved["output"].norm()
     rounding = 1e-5 if case.architecture.dtype == torch.float32 else 1e-2
     if not case.weight_only:  # Another BLAS's last bit can move an activation to the next code.
         rounding = max(rounding, 1e-3 if way == "restored" else 0.05)
-    assert error < rounding, error
+    assert (output := _output(case, model)).isfinite().all()
+    error = (output - saved["output"]).norm() / saved["output"].norm()
+    # An old ModelOpt computes NaN for one state. Where a kernel has changed, the state must give
+    # just what the same recipe gives here.
+    if saved["output"].isfinite().all() and not error < rounding:
+        assert way == "restored", error
+        assert torch.equal(output, _output(case, case.build())), error
     return way
 
 

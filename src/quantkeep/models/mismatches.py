@@ -1,6 +1,6 @@
 """Comparing a skeleton's module with the one that was saved."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -29,9 +29,11 @@ def structure_problems(
     yield from child_problems(module, record)
 
 
-def child_problems(module: nn.Module, record: ModuleRecord) -> Iterator[str]:
+def child_problems(
+    module: nn.Module, record: ModuleRecord, spared: Container[str] = ()
+) -> Iterator[str]:
     for name, child in module._modules.items():
-        if child is not None and record.children.get(name) is None:
+        if child is not None and record.children.get(name) is None and name not in spared:
             yield f"has the child {name!r}, which the checkpoint lacks"
 
 

@@ -233,8 +233,9 @@ class _Restore:
     def _module(self, place: Place, old: nn.Module | None, parent_is_new: bool) -> nn.Module | None:
         for tag, state in self._states[place.position].items():
             if rebuild := self.registry.module_type(tag).rebuild:
-                module = self._rebuilt(place, old, partial(rebuild, state))
-                if module is not None and module is not old and (drift := self.registry.drift(tag)):
+                drift = self.registry.drift(tag)
+                module = self._rebuilt(place, old, partial(rebuild, state), bool(drift))
+                if module is not None and module is not old and drift:
                     self.drifted.append((place, module, drift))
                 return module
         settings = self._settings[place.position]
@@ -243,8 +244,13 @@ class _Restore:
         return self._kept(place, old)
 
     def _rebuilt(
-        self, place: Place, old: nn.Module | None, rebuild: Callable[[Any], nn.Module]
+        self,
+        place: Place,
+        old: nn.Module | None,
+        rebuild: Callable[[Any], nn.Module],
+        drifted: bool,
     ) -> nn.Module | None:
+        before = set(() if old is None else old._modules)
         try:
             module = rebuild(old)
         except ModelMismatchError as error:
@@ -252,8 +258,9 @@ class _Restore:
             return None
         if module is not old:
             return module
-        # The adapter converted the skeleton's module in place.
-        self._note(place, child_problems(module, place.record))
+        # The adapter converted the skeleton's module in place. A newer library may add children.
+        newer = module._modules.keys() - before if drifted else ()
+        self._note(place, child_problems(module, place.record, newer))
         return module if self._take(place, module) else None
 
     def _was_added(self, record: ModuleRecord, old: nn.Module | None, parent_is_new: bool) -> bool:

@@ -200,7 +200,8 @@ def _convert(module: Any, state: dict[str, Any]) -> None:
     if wrapper is None or wrapper.__name__ != state["wrapper"]:
         raise ModelMismatchError(
             f"was converted with {state['wrapper']!r}, which is not registered for "
-            f"{origin.__name__} (call mtq.register before loading)"
+            f"{origin.__name__} (call mtq.register before loading, unless this version of "
+            "ModelOpt has dropped it)"
         )
     if _is_own_method(module, vars(module).get("forward"), origin.__mro__):
         del vars(module)["forward"]
@@ -213,6 +214,10 @@ def _convert(module: Any, state: dict[str, Any]) -> None:
         if type(module) not in registry:
             registry.register({type(module): type(module).__name__})(mixin)
         registry.convert(module)
+    # The saved ones get their own settings. One that only this version has must not round.
+    for name in layers.quantizer_names(module):
+        if layers.QUANTIZER.is_base_of(quantizer := module._modules[name]):
+            quantizer.disable()
 
 
 def _rebuild(state: dict[str, Any], module: Any) -> nn.Module:

@@ -264,12 +264,9 @@ def _microscaled_encoding(tensor: Any, kind: str = "nvfp4", **more: Any) -> dict
 @cache
 def _narrows_scales() -> bool:
     """Some versions multiply NVFP4's two scales in the weight's dtype."""
-    weight, outer = (
-        torch.ones(1, 16, dtype=torch.bfloat16, device="cpu"),
-        torch.ones((), device="cpu"),
-    )
-    scales = _nvfp4.NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=outer.float()).get_hp_scales()
-    return scales.dtype != torch.float32
+    weight = torch.ones(1, 16, dtype=torch.bfloat16, device="cpu")
+    sample = _nvfp4.NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=weight.float().max())
+    return sample.get_hp_scales().dtype != torch.float32
 
 
 def _nvfp4_encoding(tensor: Any) -> dict[str, Any]:
