@@ -119,9 +119,9 @@ def read(case, path):
     try:
         model, way = qk.load(path, skeleton, trusted=case.trusted), "restored"
     except (qk.LibraryError, qk.ModelMismatchError) as error:
-        if "dropped it" not in str(error) and not isinstance(error, qk.LibraryError):
+        is_dropped = isinstance(error, qk.LibraryError) or "dropped it" in str(error)
+        if not (is_dropped and "portable=True" in str(error)):
             raise
-        assert "portable=True" in str(error), error
         print(f"Only portable: {error}"[:330])
         model, way = qk.load(path, skeleton, portable=True, trusted=case.trusted), "portable"
     # A portable load may have joined weights. The bits of a merge or a fold go by torch's build.
@@ -131,7 +131,8 @@ def read(case, path):
     rounding = 1e-5 if case.architecture.dtype == torch.float32 else 1e-2
     if not case.weight_only:  # Another BLAS's last bit can move an activation to the next code.
         rounding = max(rounding, 1e-3 if way == "restored" else 0.05)
-    assert (output := _output(case, model)).isfinite().all()
+    output = _output(case, model)
+    assert output.isfinite().all()
     error = (output - saved["output"]).norm() / saved["output"].norm()
     # An old ModelOpt computes NaN for one state. Where a kernel has changed, the state must give
     # just what the same recipe gives here.
