@@ -77,7 +77,7 @@ def edit_manifest(path, change):
     seal = replace(header.seal, manifest=json.dumps(manifest))
     data = path.read_bytes()[header.size :]
     path.unlink()
-    path.write_bytes(encode_header(header.entries, seal) + data)
+    path.write_bytes(encode_header(header.entries.items(), seal) + data)
 
 
 def torchrun(ranks, *arguments, **environment):

@@ -1,7 +1,8 @@
 """Safetensors headers, and the seal that quantkeep keeps in their metadata."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, BinaryIO
@@ -20,6 +21,8 @@ ALIGNMENT = 64
 """Torch aligns its own memory so, and matmul kernels may round differently on less."""
 
 _LENGTH_BYTES = 8
+_ENTRIES_AT_ONCE = 1024
+"""As objects, entries take twice the memory of their text."""
 # The header's own checksum comes first, at a fixed place, and covers every byte after it.
 _OPENING = b'{"__metadata__":{"quantkeep.checksum":"'
 _SEALED_FROM = len(_OPENING) + DIGEST_CHARS
@@ -98,7 +101,7 @@ def checksum_of(opening: bytes) -> str:
 
 
 def encode_header(
-    entries: Mapping[str, Entry], seal: Seal, carried: Mapping[str, str] | None = None
+    entries: Iterable[tuple[str, Entry]], seal: Seal, carried: Mapping[str, str] | None = None
 ) -> bytes:
     """Return the bytes that open a file. Their length does not depend on any digest's value."""
     metadata = {
@@ -111,14 +114,16 @@ def encode_header(
     optional = {"others": seal.others, "manifest": seal.manifest, "deflated": seal.deflated}
     metadata |= {f"quantkeep.{key}": value for key, value in optional.items() if value}
     metadata |= carried or {}
-    text = msgspec.json.encode({METADATA_KEY: metadata, **entries})
+    text, pending = bytearray(msgspec.json.encode({METADATA_KEY: metadata})), iter(entries)
+    while some := dict(itertools.islice(pending, _ENTRIES_AT_ONCE)):
+        text[-1:] = b"," + msgspec.json.encode(some)[1:]
     text += b" " * (-(len(text) + _LENGTH_BYTES) % ALIGNMENT)
     if len(text) > MAX_HEADER_BYTES:
         raise UnsupportedError(
             f"The header of shard {seal.number} would take {len(text):,} bytes, past the limit of "
             f"{MAX_HEADER_BYTES:,}. Save to a folder, and keep large values in tensors."
         )
-    sealed = text[_SEALED_FROM:]
+    sealed = memoryview(text)[_SEALED_FROM:]
     length = len(text).to_bytes(_LENGTH_BYTES, "little")
     return length + _OPENING + xxh3_64_hexdigest(sealed).encode() + sealed
 

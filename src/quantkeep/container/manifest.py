@@ -4,7 +4,7 @@ Records refer to a tensor by name. A name means its record in ``Manifest.tensors
 has none, the stored tensor with that key. ``Value`` is JSON that the value codec wrote.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -282,8 +282,10 @@ def model_state(manifest: Manifest) -> StateRecord:
     return StateRecord(list(values), values)
 
 
-def leaf_parts(manifest: Manifest, layer: LayerRecord) -> dict[str, str]:
+def leaf_parts(manifest: Manifest, layer: LayerRecord) -> Mapping[str, str]:
     """Name a layer's plain tensors by role. A wrapper stands for its inner tensors."""
+    if manifest.tensors.keys().isdisjoint(layer.parts.values()):
+        return layer.parts
     parts, pending = {}, list(layer.parts.items())
     for role, name in pending:
         if isinstance(record := manifest.tensors.get(name), Wrapper):

@@ -45,7 +45,6 @@ class ShardPlan(NamedTuple):
     """Everything about a file that is known before its bytes are read."""
 
     blobs: list[Blob]
-    entries: dict[str, Entry]
     seal: Seal
     header_size: int
     metadata: Mapping[str, str] | None = None
@@ -66,14 +65,16 @@ def plan_shard(
 ) -> ShardPlan:
     # Safetensors allows no padding, so the sizes that keep the best alignment go first.
     blobs = sorted(group, key=lambda blob: -min(blob.nbytes & -blob.nbytes, ALIGNMENT))
-    entries, offset = {}, 0
-    for key, dtype, shape, nbytes, _ in blobs:
-        entries[key] = Entry(dtype, shape, (offset, offset + nbytes))
-        offset += nbytes
     blank = "0" * DIGEST_CHARS
     others = blank * (count - 1) if number == 1 else ""
     seal = Seal(None, number, count, blank * len(blobs), manifest, deflated, others)
-    return ShardPlan(blobs, entries, seal, len(encode_header(entries, seal, metadata)), metadata)
+    return ShardPlan(blobs, seal, len(encode_header(_entries(blobs), seal, metadata)), metadata)
+
+
+def _entries(blobs: Iterable[Blob]) -> Iterator[tuple[str, Entry]]:
+    offset = 0
+    for key, dtype, shape, nbytes, _ in blobs:
+        yield key, Entry(dtype, shape, (offset, offset := offset + nbytes))
 
 
 class Slot(NamedTuple):
@@ -99,7 +100,7 @@ def write_shard(
 
     def header_for(digests: list[str]) -> bytes:
         seal = replace(plan.seal, checksums="".join(digests), others=others)
-        return encode_header(plan.entries, seal, plan.metadata)
+        return encode_header(_entries(plan.blobs), seal, plan.metadata)
 
     if remote.is_remote(slot.path):
         header = header_for(expected := list(map(digest_of, plan.blobs)))

@@ -1,5 +1,6 @@
 """GPTQ, as AutoGPTQ, GPTQModel, optimum and auto-round write it."""
 
+import sys
 from collections.abc import Callable
 
 from quantkeep.container.manifest import LayerRecord
@@ -86,7 +87,11 @@ def grouped(
     files.entry(f"{prefix}scales", (groups, rows), "F16", "BF16", "F32")
     files.entry(f"{prefix}qzeros", (groups, -(-rows * bits // _WORDS[word])), word)
     scheme = f"int{bits} per-channel" if group == -1 else f"int{bits} g{group}"
-    return scheme, size, {role: prefix + role for role in ("qweight", "qzeros", "scales")}
+    return (
+        sys.intern(scheme),
+        size,
+        {role: prefix + role for role in ("qweight", "qzeros", "scales")},
+    )
 
 
 def _layer(files: StoredFiles, settings: Settings, prefix: str) -> LayerRecord:

@@ -1,8 +1,10 @@
 """Opening whatever a user names as a source: safetensors, GGUF or a legacy state dict."""
 
+import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
+from types import MethodType
 
 import torch
 
@@ -76,7 +78,7 @@ def _encoded(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Encoded:
         remedy = "Load the model, and pass it to quantkeep.save with dequantize=True"
         raise no_float_meaning(key, f"{layer.scheme} without its library", remedy)
     names = leaf_parts(checkpoint.manifest, layer)
-    parts = FetchedParts(names, partial(_fetch, checkpoint))
+    parts = FetchedParts(names, MethodType(_fetch, checkpoint))  # A fourth of a partial's size
     if layer.dtype not in DTYPE_BY_NAME:
         raise checkpoint.corrupt(f"{key!r} has the unknown dtype {layer.dtype!r}")
     dtype = DTYPE_BY_NAME[layer.dtype]
@@ -105,7 +107,7 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             if (layer := manifest.layers.get(key)) is None:
                 raise checkpoint.corrupt(f"the manifest does not describe {key!r}")
             parts = [_stored_identity(manifest, part) for part in layer.parts.values()]
-            identity = (layer.scheme, repr(layer.attributes), *parts)
+            identity = (layer.scheme, sys.intern(repr(layer.attributes)), *parts)
             weight = _layer_weight(checkpoint, key, layer)
         elif isinstance(record := manifest.tensors.get(name), Wrapper):
             raise no_float_meaning(key, f"a {record.type.removeprefix('class:')}")

@@ -38,7 +38,7 @@ _WIDTH_IN_LABEL = (
 """The first two keep a code in each byte, however narrow, and the others may hold either."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Weight:
     key: str
     shape: tuple[int, ...]

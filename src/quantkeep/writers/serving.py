@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from quantkeep.container.swap import CONFIG
 from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
@@ -42,7 +43,8 @@ def _as_served(plan: Plan, architecture: Architecture) -> Served:
         data = blobs[key].data
         return bytes(data) if isinstance(data, memoryview) else b"".join(map(bytes, data()))
 
-    tensors = {key: Stored(blob.dtype, blob.shape) for key, blob in blobs.items()}
+    stored = cache(Stored)  # Most tensors share theirs with many others.
+    tensors = {key: stored(blob.dtype, blob.shape) for key, blob in blobs.items()}
     settings = json.loads(config) if isinstance(config, bytes) else {}
     return Served(settings, tensors, read, architecture)
 

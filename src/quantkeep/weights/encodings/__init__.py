@@ -69,6 +69,8 @@ class Encoded:
 class FetchedParts(Mapping[str, torch.Tensor]):
     """Parts that are fetched on first use, and let go with the description that used them."""
 
+    __slots__ = ("_fetch", "_parts")
+
     def __init__(
         self, parts: Mapping[str, Any], fetch: Callable[[Any], torch.Tensor] = operator.call
     ) -> None:

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -143,7 +143,7 @@ def plan(source: Source, options: Options) -> Plan:
         scheme = scheme_of(layout, inputs[0], in_words) if inputs else plain_scheme(layout)
         schemes[module], packed = scheme, scheme["format"] == "pack-quantized"
         for name, part in (parts_of(layout, packed) | (inputs[1] if inputs else {})).items():
-            data = part.data or partial(_bytes, packer, choices[key], packed, name)
+            data = part.data or _Bytes(packer, choices[key], packed, name)
             code, nbytes = CODE_BY_DTYPE[part.dtype], math.prod(part.shape) * part.dtype.itemsize
             blobs.append(Blob(f"{module}.{name}", code, part.shape, nbytes, data))
         if not layout.identical:
@@ -285,17 +285,26 @@ def _inputs(weight: Weight) -> tuple[dict[str, Any], dict[str, Part]] | None:
     }
 
 
-def _bytes(packer: _Packer, choice: _Choice, packed: bool, name: str) -> Iterator[memoryview]:
-    matrix, layout, _, _, batch, place = choice
-    assert matrix
-    assert layout
-    if batch and (len(batch.members) == 1 or by_row(layout)):
-        data = packer(batch, layout, packed)[name]
-        size = len(data) // len(batch.members)
-        yield data[place * size : (place + 1) * size]
-    else:
-        for run in parts_of(layout, packed)[name].runs(matrix):
-            yield from bytes_of(run)
+@dataclass(frozen=True, slots=True)
+class _Bytes:
+    """Makes one part of a layer. A plan holds one for each tensor, and a partial is far larger."""
+
+    packer: _Packer
+    choice: _Choice
+    packed: bool
+    name: str
+
+    def __call__(self) -> Iterator[memoryview]:
+        matrix, layout, _, _, batch, place = self.choice
+        assert matrix
+        assert layout
+        if batch and (len(batch.members) == 1 or by_row(layout)):
+            data = self.packer(batch, layout, self.packed)[self.name]
+            size = len(data) // len(batch.members)
+            yield data[place * size : (place + 1) * size]
+        else:
+            for run in parts_of(layout, self.packed)[self.name].runs(matrix):
+                yield from bytes_of(run)
 
 
 def _packed(
