@@ -28,6 +28,22 @@ def mentioned_by_framework(cls: type) -> frozenset[str]:
 
 
 @by_class
+def assigned_by_constructors(cls: type) -> frozenset[str]:
+    codes = _codes(vars(base).get("__init__") for base in cls.__mro__)
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+
+
+@by_class
+def read_after_construction(cls: type) -> frozenset[str]:
+    """The names that methods other than constructors read, with no default to fall back on."""
+    bases = cls.__mro__[: cls.__mro__.index(nn.Module)]
+    methods = [x for base in bases for name, x in vars(base).items() if name != "__init__"]
+    steps = (step for code in _codes(methods) for step in dis.get_instructions(code))
+    return frozenset(x.argval for x in steps if x.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+
+
+@by_class
 def scratch_of(cls: type) -> frozenset[str]:
     """The names that a forward assigns, and whose earlier values the class never reads."""
     assigned: set[str] = set()
