@@ -16,7 +16,7 @@ from torch import nn
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
-from benchmarks.measure import cost, in_new_process, make_room, medians, report
+from benchmarks.measure import cost, imports_frozen, in_new_process, make_room, medians, report
 from quantkeep.container.system import worker_count
 from quantkeep.models.source import from_model
 from quantkeep.weights.kernels import decode as kernel
@@ -138,6 +138,7 @@ def weights(rows, names):
 
 
 @torch.no_grad()
+@imports_frozen()
 def main(root: Path, scale=1):
     # At ten times the size, the other libraries would take minutes.
     weights(ROWS * scale, WEIGHTS if scale == 1 else ["bitsandbytes NF4"])

@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 MIB = 1 << 20
@@ -28,6 +29,16 @@ def medians(contenders, rounds=7, before=lambda name: None, warm_up=True):
             times[name].append(time.perf_counter() - start)
             del result
     return {name: statistics.median(found[warm_up:]) for name, found in times.items()}
+
+
+@contextmanager
+def imports_frozen():
+    """A collection that walks all the libraries takes far longer than a short contender."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def report(title, times):

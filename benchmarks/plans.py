@@ -50,7 +50,7 @@ def mixture(root, layers, experts=128):
     write_mixture(floats, layers, experts)
     steps = {
         "quantize": lambda: quantize_checkpoint(floats, packed, "int4"),
-        "convert": lambda: qk.convert(packed, served, to="compressed-tensors"),
+        "convert": lambda: qk.convert(packed, served, to="compressed-tensors", runtime="vllm"),
         "check": lambda: qk.check(served),
         "dequantize": lambda: qk.convert(served, root / "mixture again", to="float"),
     }

@@ -16,7 +16,7 @@ from transformers.initialization import no_init_weights
 
 import quantkeep as qk
 from benchmarks.files import large
-from benchmarks.measure import cost, in_new_process, medians, report
+from benchmarks.measure import cost, imports_frozen, in_new_process, medians, report
 from quantkeep.api.converting import quantize_checkpoint
 from quantkeep.weights.schemes import SCHEMES
 
@@ -153,6 +153,7 @@ def file_cost(source, destination):
 
 
 @torch.no_grad()
+@imports_frozen()
 def main(root, scale=1):
     floats, batch = transformers.AutoModelForCausalLM.from_pretrained(NAME), tokens()
     if scale == 1:

@@ -1,6 +1,7 @@
 """A checkpoint as a runtime sees it, a runtime's rules, and what comes of applying them."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -74,7 +75,7 @@ class Served:
         modules: dict[str, dict[str, Stored]] = {}
         for key, tensor in self.tensors.items():
             path, _, name = key.rpartition(".")
-            modules.setdefault(path, {})[name] = tensor
+            modules.setdefault(path, {})[sys.intern(name)] = tensor
         return {
             path: parts
             for path, parts in modules.items()

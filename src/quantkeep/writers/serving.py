@@ -37,14 +37,15 @@ def servable(plan: Plan, architecture: Architecture, runtime: str | None) -> Pla
 
 
 def _as_served(plan: Plan, architecture: Architecture) -> Served:
-    blobs, config = {blob.key: blob for blob in plan.blobs}, plan.side_files.get(CONFIG)
+    config = plan.side_files.get(CONFIG)
+    by_key = cache(lambda: {blob.key: blob for blob in plan.blobs})
 
     def read(key: str) -> bytes:
-        data = blobs[key].data
+        data = by_key()[key].data
         return bytes(data) if isinstance(data, memoryview) else b"".join(map(bytes, data()))
 
     stored = cache(Stored)  # Most tensors share theirs with many others.
-    tensors = {key: stored(blob.dtype, blob.shape) for key, blob in blobs.items()}
+    tensors = {blob.key: stored(blob.dtype, blob.shape) for blob in plan.blobs}
     settings = json.loads(config) if isinstance(config, bytes) else {}
     return Served(settings, tensors, read, architecture)
 
