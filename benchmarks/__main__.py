@@ -8,8 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+SCALED = ("background", "sharing", "owning", "stores")
+
 for section in sys.argv[1:] or [
     "files",
+    *(f"{name}:{scale}" for scale in (1, 10) for name in SCALED),
     "restore",
     "convert",
     *(f"{name}:{scale}" for name in ("dequantize", "quantize", "plans") for scale in (1, 10)),
