@@ -16,6 +16,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
 from quantkeep.distributed import StorageReader
+from quantkeep.quant import products
 from tests.formats.gptq_support import FIXTURES
 from tests.quant.test_packed import OPERATIONS
 from tests.support import digest
@@ -217,6 +218,17 @@ def test_a_switched_model_goes_where_a_packed_one_does(how):
     output, kernels = run(model, inputs)
     assert kernels == ([] if how == "pickle" else ["int4"])
     assert_near(output, expected)
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+@pytest.mark.parametrize("tokens", [13, 33])
+def test_many_tokens_with_and_without_16_bit_instructions(emulated, tokens, monkeypatch):
+    monkeypatch.setattr(products, "_is_emulated", lambda dtype: emulated)
+    monkeypatch.setattr(products, "_WIDENED_VALUES", 256 * 24)
+    model, inputs = switched("int4"), torch.randn(tokens, 256).bfloat16()
+    output, kernels = run(model, inputs)
+    assert kernels == ["int4"] * (emulated and tokens == 13)
+    assert_near(output, in_float64(model, inputs))
 
 
 def test_misuse_is_refused():

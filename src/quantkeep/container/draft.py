@@ -135,7 +135,6 @@ class Draft:
             names = [slot.path.name for slot in self.slots]
             files = {key: name for keys, name in zip(held, names, strict=True) for key in keys}
             total = sum(sum(sizes.values()) for sizes in held)
-            files = {key: files[key] for key in sorted(files)}
             index = encode_index(files, total, self.written[0].checksum)
             write_file(index, self.slot(self.staged(self.head)))
 

@@ -1,5 +1,6 @@
 """Safetensors headers, and the seal that quantkeep keeps in their metadata."""
 
+import io
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -114,18 +115,20 @@ def encode_header(
     optional = {"others": seal.others, "manifest": seal.manifest, "deflated": seal.deflated}
     metadata |= {f"quantkeep.{key}": value for key, value in optional.items() if value}
     metadata |= carried or {}
-    text, pending = bytearray(msgspec.json.encode({METADATA_KEY: metadata})), iter(entries)
+    out, pending = io.BytesIO(), iter(entries)
+    out.write(bytes(_LENGTH_BYTES) + msgspec.json.encode({METADATA_KEY: metadata})[:-1])
     while some := dict(itertools.islice(pending, _ENTRIES_AT_ONCE)):
-        text[-1:] = b"," + msgspec.json.encode(some)[1:]
-    text += b" " * (-(len(text) + _LENGTH_BYTES) % ALIGNMENT)
-    if len(text) > MAX_HEADER_BYTES:
+        out.write(b"," + msgspec.json.encode(some)[1:-1])
+    out.write(b"}" + b" " * (-(out.tell() + 1) % ALIGNMENT))
+    if (length := out.tell() - _LENGTH_BYTES) > MAX_HEADER_BYTES:
         raise UnsupportedError(
-            f"The header of shard {seal.number} would take {len(text):,} bytes, past the limit of "
+            f"The header of shard {seal.number} would take {length:,} bytes, past the limit of "
             f"{MAX_HEADER_BYTES:,}. Save to a folder, and keep large values in tensors."
         )
-    sealed = memoryview(text)[_SEALED_FROM:]
-    length = len(text).to_bytes(_LENGTH_BYTES, "little")
-    return length + _OPENING + xxh3_64_hexdigest(sealed).encode() + sealed
+    checksum = xxh3_64_hexdigest(out.getbuffer()[_LENGTH_BYTES + _SEALED_FROM :])
+    out.seek(0)
+    out.write(length.to_bytes(_LENGTH_BYTES, "little") + _OPENING + checksum.encode())
+    return out.getvalue()
 
 
 def read_header(file: BinaryIO, file_size: int, where: str) -> Header:

@@ -1,5 +1,6 @@
 """The Hugging Face folder layout: file names, the index, and dividing tensors among shards."""
 
+import io
 import os
 import re
 from collections.abc import Iterable
@@ -80,8 +81,14 @@ class Index(msgspec.Struct, kw_only=True):
 
 def encode_index(weight_map: dict[str, str], total_size: int, stamp: str) -> bytes:
     metadata = {"total_size": total_size, "quantkeep_stamp": stamp}
-    index = Index(metadata=metadata, weight_map=weight_map)
-    return msgspec.json.format(msgspec.json.encode(index), indent=2) + b"\n"
+    encode, out = msgspec.json.encode, io.BytesIO()
+    empty = msgspec.json.format(encode(Index(metadata=metadata, weight_map={})), indent=2)
+    out.write(empty.removesuffix(b"}\n}"))
+    # Formatting all of it would hold its text twice, at the peak of a large plan's memory.
+    for at, key in enumerate(sorted(weight_map)):
+        out.write(b"%s\n    %s: %s" % (b"," * (at > 0), encode(key), encode(weight_map[key])))
+    out.write(b"\n  }\n}\n")
+    return out.getvalue()
 
 
 def read_index(path: Path) -> Index:

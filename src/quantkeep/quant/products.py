@@ -97,7 +97,8 @@ def _dense(inputs: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if not (values.is_cpu and _is_emulated(inputs.dtype)):
         return inputs.mm(values)
     wide, bands = inputs.float(), values.split(max(1, _WIDENED_VALUES // len(values)), 1)
-    return torch.cat([wide.mm(band.float()).to(inputs.dtype) for band in bands], 1)
+    results = [wide.mm(band.float()).to(inputs.dtype) for band in bands]
+    return torch.cat(results, 1) if len(results) > 1 else results[0]
 
 
 @cache

@@ -25,6 +25,7 @@ from quantkeep.tensors.saver import to_blob
 from quantkeep.weights.activations import activation_of, input_of
 from quantkeep.weights.batches import Batch, batched
 from quantkeep.weights.compare import difference
+from quantkeep.weights.description import Affine
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.scales import bad_scale
 from quantkeep.weights.source import Source
@@ -214,9 +215,18 @@ def _batched_choices(source: Source) -> dict[str, _Choice]:
     return choices
 
 
+@dataclass(frozen=True, slots=True)
+class _OwnRuns:
+    weight: Weight
+    release: Callable[[], None]
+
+    def __call__(self, with_codes: bool) -> Iterator[Affine]:
+        return own_runs(self.weight, self.release, with_codes)
+
+
 def _own_choice(source: Source, layout: Layout, batch: Batch, place: int = 0) -> _Choice:
     loss = "its zero points are not whole numbers, so they are rounded"
-    matrix = partial(own_runs, batch.members[place], source.release)
+    matrix = _OwnRuns(batch.members[place], source.release)
     held = batch if math.prod(layout.shape) <= _HELD_VALUES else None
     return _Choice(matrix, layout, loss if layout.rounds_zeros else None, True, held, place)
 
