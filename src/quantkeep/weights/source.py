@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,13 +40,13 @@ class Source:
     path: Path = Path()
     files: Sequence[Path] = ()
     checkpoint: Checkpoint | None = None
-    state: Mapping[str, Any] | None = None
-    """In the place of ``checkpoint``, for the files of ``torch.save``."""
     stored_layers: Callable[[], Iterable[Weight]] = tuple
     """The quantized weights that have a decoder, each without what is merged into it."""
 
     find_architecture: Callable[[], Architecture] | None = None
     """There is one once ``published`` has given the weights their names on disk."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Where ``published`` has put the modules, by their paths in the live model."""
 
     @cached_property
     def architecture(self) -> Architecture:
