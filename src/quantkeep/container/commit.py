@@ -84,7 +84,8 @@ def replacing(
             with suppress(Exception):  # On a disk, whatever stays is in the journal.
                 _clear_up(target, doomed)
             raise
-        _finish(target, swap, doomed)
+        used = {slot.path.name for slot in draft.slots} if count > 1 else ()
+        _finish(target, swap, [name for name in doomed if name not in used])
     if changes.spared:
         message = f"{folder} keeps its own {listing(changes.spared)}, and not the source's."
         warnings.warn(message, QuantkeepWarning, stacklevel=6)
@@ -230,11 +231,10 @@ def _sweep(folder: Path, single: str, index: str | None, listed: Iterable[str]) 
     An index or a journal may come from a stranger, so it can name nothing but weights.
     """
     present = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    live = {single, *indexed_files(folder, index)}
-    names = [n for n in dict.fromkeys(listed) if n.lower().endswith((SUFFIX, STAGED))]
-    remote.each(
-        remote.remove, [folder / n for n in names if n in present and n not in live], folder
-    )
+    weights = (n for n in dict.fromkeys(listed) if n.lower().endswith((SUFFIX, STAGED)))
+    if names := [n for n in weights if n in present and n != single]:  # An index can be large.
+        live = set(indexed_files(folder, index))
+        remote.each(remote.remove, [folder / n for n in names if n not in live], folder)
 
 
 def make_folder(folder: Path) -> list[Path]:
