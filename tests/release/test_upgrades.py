@@ -7,10 +7,10 @@ import torch
 
 import quantkeep as qk
 from tests.stacks.upgrades import FROZEN, TO_FREEZE, case_of, read
-from tests.support import fingerprint
+from tests.support import digest, fingerprint
 
 SAVED = {name: FROZEN / at / f"{name}.safetensors" for at in TO_FREEZE for name in TO_FREEZE[at]}
-DROPPED = [name for name in SAVED if re.search("torchao.*(int8|affine)|ordered", name)]
+DROPPED = [name for name in SAVED if re.search("torchao.*(int8(?!_second)|affine)|ordered", name)]
 """They hold an AffineQuantizedTensor, or groups in activation order."""
 JOINED = ["builtin-int8.mixtral"]
 """Transformers 5 stacks the experts."""
@@ -37,6 +37,13 @@ def test_it_builds_its_own_model_and_saves_again(name):
     torch.testing.assert_close(architecture.run(model), qk.load_extra(SAVED[name])["output"])
     qk.save(model, "again")
     assert fingerprint(qk.load("again")) == fingerprint(model)
+
+
+def test_a_file_gives_the_floats_of_the_version_that_saved_it():
+    """That torchao multiplied NVFP4's scales in bfloat16."""
+    qk.convert(path := SAVED["torchao_tensors-nvfp4.llama"], "floats", to="float")
+    found = {digest(value) for value in qk.load_state_dict("floats").values()}
+    assert sorted(found) == qk.load_extra(path)["weights"]
 
 
 def test_a_users_own_class_is_not_taken_for_a_renamed_one(monkeypatch):

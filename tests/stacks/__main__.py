@@ -94,8 +94,8 @@ def outcomes(python, tests, states, report):
             failures[state[1]] += [x.text or "" for x in test if x.tag in ("failure", "error")]
     passed = {state for state, texts in failures.items() if not texts}
     too_old = re.compile(r"LibraryError: .*support")
-    refused = {state for state, texts in failures.items() if any(map(too_old.search, texts))}
-    return passed, refused
+    refused = {state for state, texts in failures.items() if all(map(too_old.search, texts))}
+    return passed, refused - passed
 
 
 def run(name, python, folder, cases):

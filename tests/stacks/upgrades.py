@@ -6,6 +6,7 @@ restores them, and ``freeze NAME`` adds what ``tests/frozen/NAME`` still lacks.
 
 import json
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -69,7 +70,11 @@ TO_FREEZE = {
         *("peft-nf4_by_hand.llama", "modelopt-int8_convnet.convnet", "fx-converted.convnet"),
         *("compressed_tensors-w8a8_compressed.llama", "torchao_tensors-int8_dynamic.convnet"),
         *("torchao_tensors-affine_uint3.convnet", "torchao_tensors-affine_float8.convnet"),
-        *("modelopt-int8.llama", "torchao_tensors-nvfp4.llama"),
+        *(
+            "modelopt-int8.llama",
+            "torchao_tensors-nvfp4.llama",
+            "torchao_tensors-int8_second.convnet",
+        ),
         "torchao_tensors-affine_int4_cpu.llama",
         "compressed_tensors-ordered_compressed.llama",
     ],
@@ -115,7 +120,8 @@ def write(case, output, path):
 
 def read(case, path):
     """Return how it loads: ``restored`` with its own classes, or only as ``portable``."""
-    saved, skeleton = qk.load_extra(path), case.architecture.build(seed=1, device="meta")
+    saved = qk.load_extra(path, trusted=case.trusted)
+    skeleton = case.architecture.build(seed=1, device="meta")
     try:
         model, way = qk.load(path, skeleton, trusted=case.trusted), "restored"
     except (qk.LibraryError, qk.ModelMismatchError) as error:
@@ -123,9 +129,15 @@ def read(case, path):
         if not (is_dropped and "portable=True" in str(error)):
             raise
         print(f"Only portable: {error}"[:330])
-        model, way = qk.load(path, skeleton, portable=True, trusted=case.trusted), "portable"
-    # A portable load may have joined weights. The bits of a merge or a fold go by torch's build.
-    is_stored = way == "restored" and case.float_keys and "dora" not in case.name
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model, way = qk.load(path, skeleton, portable=True, trusted=case.trusted), "portable"
+        if any("quantizes the activations" in str(x.message) for x in caught):
+            case = replace(case, weight_only=False)
+    # A portable load may have joined weights. The bits of a merge or a fold go by torch's build,
+    # and torchao has changed how it rounds NVFP4's scales.
+    is_computed = re.search("dora|torchao_tensors-nvfp4", path.stem)
+    is_stored = way == "restored" and case.float_keys and not is_computed
     if is_stored and saved["weights"] is not None:
         assert _weights(model) == saved["weights"]
     rounding = 1e-5 if case.architecture.dtype == torch.float32 else 1e-2

@@ -47,6 +47,16 @@ ORIGINS = [
         "config/base_model_tp_plan|_tp_plan/(model.)?embed_tokens",
         "builtin-int8$",
     ),
+    Allowed(
+        "Transformers 4 leaves the default attention unset in the configs of T5's stacks",
+        "config/_attn_implementation_internal",
+        "peft-t5",
+    ),
+    Allowed(
+        "An older PEFT registers the same hook twice",
+        "_forward_hooks/1|_require_grads_hooks?",
+        "peft-nf4$",
+    ),
     Allowed("quanto never reads it", "source_cls", "pretrained-diffusers_quanto"),
     Allowed("A local path, which is private", r"peft_config/\w+/base_model_name_or_path", "peft"),
     Allowed("What the constructor had no use for", "kwargs", "peft"),

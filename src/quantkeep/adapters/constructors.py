@@ -3,7 +3,7 @@
 import ast
 import inspect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -57,4 +57,13 @@ def _assignments(function: ast.FunctionDef) -> Iterator[tuple[str, ast.expr]]:
             case ast.Assign([ast.Attribute(ast.Name("self"), name)], value) | ast.AnnAssign(
                 ast.Attribute(ast.Name("self"), name), _, ast.expr() as value
             ):
-                yield name, off.get(value.id, value) if isinstance(value, ast.Name) else value
+                yield name, _switched_off(value, off)
+
+
+def _switched_off(value: ast.expr, off: Mapping[str, ast.expr]) -> ast.expr:
+    match value:
+        case ast.Name(parameter):
+            return off.get(parameter, value)
+        case ast.Call(ast.Name("getattr"), [_, _, ast.Constant(None | False) as default]):
+            return default
+    return value

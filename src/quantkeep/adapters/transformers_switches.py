@@ -48,7 +48,7 @@ def reinstate(model: nn.Module, saved: Mapping[int, Mapping[str, Any]]) -> None:
         # A skeleton that checkpoints already does so with the options that its maker chose.
         if wanted and owner.supports_gradient_checkpointing and not any(flags.values()):
             had_hooks = vars(owner).get(INPUT_HOOKS)
-            _enable(owner, dict(own.get(FUNCTION, {})))
+            _enable(owner, dict(own.get(FUNCTION, {})), FUNCTION in own)
             for module in flags.keys() - wanted:
                 vars(module)[CHECKPOINTING] = False
             if FUNCTION in own and not (had_hooks or INPUT_HOOKS in own):
@@ -57,12 +57,12 @@ def reinstate(model: nn.Module, saved: Mapping[int, Mapping[str, Any]]) -> None:
             owner.enable_input_require_grads()
 
 
-def _enable(model: Any, options: dict[str, Any]) -> None:
+def _enable(model: Any, options: dict[str, Any], is_recorded: bool) -> None:
     require_known(options, (*_FLAGS, "offload"), "An option of gradient checkpointing")
     enable = getattr(model, "activation_checkpointing_enable", None)
     enable = enable or model.gradient_checkpointing_enable
     offloads = options.pop("offload", False) and "offload" in inspect.signature(enable).parameters
-    enable(options or None, **({"offload": True} if offloads else {}))
+    enable(options if is_recorded else None, **({"offload": True} if offloads else {}))
 
 
 def _is_model(module: nn.Module) -> bool:

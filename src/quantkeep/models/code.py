@@ -13,7 +13,7 @@ from torch import nn
 from xxhash import xxh3_64_hexdigest
 
 from quantkeep.adapters.diffusers_switches import UNFUSED
-from quantkeep.adapters.libraries import SCALARS, libraries_in
+from quantkeep.adapters.libraries import SCALARS, class_libraries, libraries_in
 from quantkeep.adapters.mentions import mentioned_by, mentioned_by_framework
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import ModuleRecord, places
@@ -86,7 +86,9 @@ def is_code(module: nn.Module, name: str, value: Any) -> bool:
     if name.startswith("_") and name in mentioned_by_framework(cls):
         return False
     if packages <= _LIBRARIES and all(map(is_function, found)):
-        return cls.__module__.partition(".")[0] not in _LIBRARIES
+        # A quantizer may have derived the class from the one whose constructor chose these.
+        own = next(base for base in cls.__mro__ if not class_libraries(base))
+        return own.__module__.partition(".")[0] not in _LIBRARIES
     return True
 
 

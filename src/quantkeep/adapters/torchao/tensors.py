@@ -1,5 +1,6 @@
 """torchao's tensor subclasses: the weights that ``quantize_`` makes, and optimizer state."""
 
+import inspect
 import math
 import types
 from collections.abc import Callable, Sequence
@@ -318,6 +319,10 @@ def _weight(
             parts, fields = _declared(cls, "data"), _declared(cls, "attribute")
             require_known(flat.parts, parts, f"A part of {row.name}")
             require_known(flat.context, [*fields, "layout"], f"A field of {row.name}")
+            # A field that is newer than the checkpoint has its default.
+            for field in inspect.signature(cls.__init__).parameters.values():
+                if field.name in fields and field.default is not field.empty:
+                    flat.context.setdefault(field.name, field.default)
         check(flat)
 
     return TensorType(f"torchao.{name}", row, checked, describe, **conversions)
