@@ -8,6 +8,7 @@ from torch import nn
 
 from quantkeep.adapters.libraries import class_libraries, library_of
 from quantkeep.adapters.modelopt import layers, weights
+from quantkeep.adapters.modelopt.quantizers import QUANTIZER
 from quantkeep.adapters.protocol import Claim, ModuleType, present
 from quantkeep.adapters.upstream import Upstream, key_of
 from quantkeep.errors import ModelMismatchError, UnsupportedError
@@ -216,7 +217,7 @@ def _convert(module: Any, state: dict[str, Any]) -> None:
         registry.convert(module)
     # The saved ones get their own settings. One that only this version has must not round.
     for name in layers.quantizer_names(module):
-        if layers.QUANTIZER.is_base_of(quantizer := module._modules[name]):
+        if QUANTIZER.is_base_of(quantizer := module._modules[name]):
             quantizer.disable()
 
 
