@@ -258,8 +258,10 @@ class _Restore:
             return None
         if module is not old:
             return module
-        # The adapter converted the skeleton's module in place. A newer library may add children.
-        newer = module._modules.keys() - before if drifted else ()
+        # The adapter converted the skeleton's module in place. A newer library may add children,
+        # but one that it has renamed would lose its state.
+        only_adds = drifted and place.record.children.keys() <= module._modules.keys()
+        newer = module._modules.keys() - before if only_adds else ()
         self._note(place, child_problems(module, place.record, newer))
         return module if self._take(place, module) else None
 
