@@ -4,6 +4,7 @@ Each module of cases has ``float_weights(model)``, which asks the library for th
 """
 
 import importlib
+import importlib.util
 import json
 import warnings
 
@@ -14,7 +15,6 @@ from torch import nn
 from torch.ao import quantization as tq
 from torch.ao.nn.intrinsic import _FusedModule
 from torch.ao.nn.quantized import FloatFunctional, FXFloatFunctional
-from transformers.core_model_loading import revert_weight_conversion
 
 import quantkeep as qk
 from quantkeep.adapters.protocol import blank
@@ -24,6 +24,8 @@ from tests.support import ROOT, digest, fingerprint, run_python
 from tests.support.roundtrip import attempt
 
 CASES = all_cases()
+CONVERTING = "transformers.core_model_loading"
+"""Transformers 4, in the oldest stack, has no such module and renames nothing."""
 
 
 def digests(state):
@@ -85,8 +87,10 @@ def survey(name, case, folder):
 
         skeleton = case.architecture.build(device="meta")
         floats = skeleton.state_dict()
-        renames = case.architecture.library == "transformers"
-        saved = revert_weight_conversion(skeleton, stacked(state, floats)) if renames else state
+        saved = state
+        if case.architecture.library == "transformers" and importlib.util.find_spec(CONVERTING):
+            revert = importlib.import_module(CONVERTING).revert_weight_conversion
+            saved = revert(skeleton, stacked(state, floats))
         found["saved"] = digests(saved)
         if case.float_keys:
             assert {k: (v.shape, v.dtype) for k, v in state.items()} == {
