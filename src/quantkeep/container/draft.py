@@ -131,10 +131,11 @@ class Draft:
         checksums = "".join(written.checksum for written in others)
         self.written = [write_shard(plans[0], self.slots[0], advance, checksums), *others]
         if len(self.slots) > 1:
-            held = [{b.key: b.nbytes for b in plan.blobs} for plan in plans] + [k for _, k in rest]
+            held = [[blob.key for blob in plan.blobs] for plan in plans] + [[*k] for _, k in rest]
             names = [slot.path.name for slot in self.slots]
             files = {key: name for keys, name in zip(held, names, strict=True) for key in keys}
-            total = sum(sum(sizes.values()) for sizes in held)
+            total = sum(plan.size - plan.header_size for plan in plans)
+            total += sum(sum(sizes.values()) for _, sizes in rest)
             index = encode_index(files, total, self.written[0].checksum)
             write_file(index, self.slot(self.staged(self.head)))
 
