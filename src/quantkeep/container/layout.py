@@ -1,5 +1,6 @@
 """The Hugging Face folder layout: file names, the index, and dividing tensors among shards."""
 
+import codecs
 import io
 import os
 import re
@@ -7,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -70,14 +71,20 @@ def other_heads(names: Iterable[str]) -> list[str]:
     ]
 
 
-class Index(msgspec.Struct, kw_only=True):
+class _Stamped(msgspec.Struct, kw_only=True):
     metadata: dict[str, Any] | None = None
-    weight_map: dict[str, str]
 
     @property
     def stamp(self) -> object:
         """The header checksum of the first shard, if quantkeep wrote it."""
         return (self.metadata or {}).get("quantkeep_stamp")
+
+
+class Index(_Stamped, kw_only=True):
+    weight_map: dict[str, str]
+
+
+_Parsed = TypeVar("_Parsed", bound=_Stamped)
 
 
 def encode_index(weight_map: dict[str, str], total_size: int, stamp: str) -> bytes:
@@ -92,15 +99,24 @@ def encode_index(weight_map: dict[str, str], total_size: int, stamp: str) -> byt
     return out.getvalue()
 
 
-def read_index(path: Path) -> Index:
-    """Parse an index, and refuse shard names that lead out of its folder."""
+def _parse_index(path: Path, kind: type[_Parsed]) -> _Parsed:
     data = read_small(path)
     try:
-        index = msgspec.json.decode(data.decode("utf-8-sig"), type=Index)
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise CorruptCheckpointError(
             f"{path} is not a valid index ({error}). {DAMAGE_REMEDY}."
         ) from None
+
+
+def index_stamp(path: Path) -> object:
+    """Skip the names, which take four times the memory of the file."""
+    return _parse_index(path, _Stamped).stamp
+
+
+def read_index(path: Path) -> Index:
+    """Parse an index, and refuse shard names that lead out of its folder."""
+    index = _parse_index(path, Index)
     if not 0 < len(index.weight_map) <= MAX_TENSORS:
         raise CorruptCheckpointError(f"{path} must list from 1 to {MAX_TENSORS:,} tensors.")
     for name in set(index.weight_map.values()):

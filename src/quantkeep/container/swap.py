@@ -15,7 +15,7 @@ from xxhash import xxh3_64
 
 from quantkeep.container import remote
 from quantkeep.container.header import ALIGNMENT, checksum_of
-from quantkeep.container.layout import is_inside, read_index
+from quantkeep.container.layout import index_stamp, is_inside
 from quantkeep.container.small_files import parse_json, read_small
 from quantkeep.container.writer import pieces_of
 from quantkeep.errors import CorruptCheckpointError
@@ -52,7 +52,7 @@ def stamp_of(head: Path) -> object:
     """Tell one save's head from another's. This is ``None`` only where there is no such file."""
     try:
         if head.suffix.lower() == ".json":
-            return read_index(head).stamp or "foreign"
+            return index_stamp(head) or "foreign"
         if remote.is_remote(head):
             opening = head.fs.cat_file(head.path, start=0, end=ALIGNMENT)  # type: ignore[attr-defined]
         else:
