@@ -78,7 +78,11 @@ TO_FREEZE = {
         "torchao_tensors-affine_int4_cpu.llama",
         "compressed_tensors-ordered_compressed.llama",
     ],
-    "recent": ["pretrained-torchao_int8.llama", "peft-dora_injected_convnet.convnet"],
+    "recent": [
+        "modelopt-fp8_moe.mixtral",
+        "pretrained-torchao_int8.llama",
+        "peft-dora_injected_convnet.convnet",
+    ],
 }
 
 

@@ -258,12 +258,19 @@ class _Restore:
             return None
         if module is not old:
             return module
-        # The adapter converted the skeleton's module in place. A newer library may add children,
-        # but one that it has renamed would lose its state.
-        only_adds = drifted and place.record.children.keys() <= module._modules.keys()
-        newer = module._modules.keys() - before if only_adds else ()
+        # The adapter converted the skeleton's module in place.
+        newer = self._newer_children(place, module, before) if drifted else []
         self._note(place, child_problems(module, place.record, newer))
         return module if self._take(place, module) else None
+
+    def _newer_children(self, place: Place, module: nn.Module, before: set[str]) -> list[str]:
+        """Name those that a newer library adds. If it renamed a calibrated one, there are none."""
+        children = place.record.children.items()
+        orphans = (at for name, at in children if at is not None and name not in module._modules)
+        if any(self.records[at].buffers or self.records[at].parameters for at in orphans):
+            return []
+        added = ((name, child) for name, child in module._modules.items() if name not in before)
+        return [name for name, child in added if class_libraries(type(child))]
 
     def _was_added(self, record: ModuleRecord, old: nn.Module | None, parent_is_new: bool) -> bool:
         """Such as a LoRA layer's dropout, or the Identity that fusing left for a norm."""

@@ -196,9 +196,9 @@ class _Graft:
 
     def _is_added(self, path: str) -> bool:
         """Whether a library put it there, as it does an observer or a LoRA's matrices."""
-        return any(
-            x.record.adapters for x in (*self.chains[path], *self.chains[_parent(path)][:-1])
-        )
+        around = (*self.chains[path], *self.chains[_parent(path)][:-1])
+        inside = (self.saved[at] for at in self._record(path).children.values() if at is not None)
+        return any(x.record.adapters for x in around) or any(x.adapters for x in inside)
 
     def _is_rebuilt_layer(self, path: str, home: str) -> bool:
         """A library's layer in the place of one of torch's brings its own children."""
