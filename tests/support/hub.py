@@ -1,5 +1,6 @@
 """A small hub on loopback, which serves ``hub/COMMIT`` as ``owner/model`` and counts requests."""
 
+import base64
 import hashlib
 import json
 import re
@@ -49,6 +50,29 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """Take uploads to ``me/NAME`` into ``uploads/NAME``, and note what came with them."""
+        path = urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        first, *rest = map(json.loads, body.splitlines())
+        address, content = f"http://127.0.0.1:{self.server.server_port}", {}
+        if path == "/api/repos/create":
+            self.server.posts.append(first | {"token": self.headers["Authorization"]})
+            content = {"url": f"{address}/me/{first['name']}"}
+        elif "/preupload/" in path:
+            fixed = {"uploadMode": "regular", "shouldIgnore": False}
+            content = {"files": [{"path": file["path"], **fixed} for file in first["files"]]}
+        elif found := re.fullmatch(r"/api/models/me/([\w-]+)/commit/main", path):
+            self.server.posts.append(first["value"] | {"query": urlsplit(self.path).query})
+            for file in (line["value"] for line in rest):
+                place = self.server.folder / "uploads" / found[1] / file["path"]
+                place.parent.mkdir(parents=True, exist_ok=True)
+                place.write_bytes(base64.b64decode(file["content"]))
+            commit = COMMITS["main"]
+            content = {"commitUrl": f"{address}/me/{found[1]}/commit/{commit}", "commitOid": commit}
+            content["pullRequestUrl"] = f"{address}/me/{found[1]}/discussions/1"
+        return self.answer(200, json.dumps(content).encode(), {})
+
     def send_file(self, file, commit):
         headers = {"X-Repo-Commit": commit}
         if not file.is_file():
@@ -76,6 +100,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.requests, self.sent = folder, [], 0
+        self.posts = []
         self.failures = {}
         """The status and error code for each address that holds a key."""
 
@@ -88,6 +113,7 @@ class Hub(ThreadingHTTPServer):
             "HF_TOKEN": "hf_dummy",
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
         }
         return run_python("-c", _IMPATIENT + program, **settings | environment)
 

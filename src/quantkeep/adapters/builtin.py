@@ -11,6 +11,7 @@ from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, present
 from quantkeep.errors import ModelMismatchError
 from quantkeep.formats.activation import OTHER, Activation, input_attributes
 from quantkeep.quant import fake
+from quantkeep.quant.casts import add_casts, casts_of
 from quantkeep.quant.fake import FakeQuantized
 from quantkeep.quant.packed import QuantizedTensor, parts_of, recipe_of
 from quantkeep.quant.packing import label
@@ -164,6 +165,16 @@ def _capture_input(module: nn.Module) -> Claim | None:
     )
 
 
+def _capture_casts(module: nn.Module) -> Claim | None:
+    casts = casts_of(module)
+    return Claim(list(casts.values()), hooks=list(casts)) if casts else None
+
+
+def _check_casts(state: Any) -> None:
+    if len(state) != 2 or not all(isinstance(dtype, torch.dtype) for dtype in state):
+        raise ValueError("its casts are not two dtypes")
+
+
 ADAPTER = Adapter(
     "quantkeep",
     [
@@ -192,6 +203,12 @@ ADAPTER = Adapter(
             _capture_input,
             finish=lambda state, module: fake.hook_input(module),
             strip=fake.unhook_input,
+        ),
+        ModuleType(
+            "quantkeep.casts",
+            _capture_casts,
+            finish=lambda state, module: add_casts(module, *state),
+            check=_check_casts,
         ),
     ],
 )

@@ -53,7 +53,7 @@ LIBRARIES = {
     "diffusers": Library("diffusers", ("diffusers.quantizers",), "diffusers"),
     "quantkeep": Library(
         "quantkeep",
-        ("quantkeep.quant.packed", "quantkeep.quant.quantizer", "quantkeep.quant.fake"),
+        tuple(f"quantkeep.quant.{name}" for name in ("packed", "quantizer", "fake", "casts")),
         "builtin",
     ),
     # Known only so that their models are refused, instead of being taken for a user's own classes.

@@ -19,6 +19,7 @@ from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.models.source import from_model, from_nodes, from_state
 from quantkeep.models.strip import require_strippable, strip
 from quantkeep.models.walk import Node, claim_modules
+from quantkeep.quant.casts import outer_dtype
 from quantkeep.tensors.memory import is_wide_float
 from quantkeep.tensors.saver import PLAIN
 from quantkeep.weights.source import refuse_loose
@@ -53,7 +54,7 @@ def dequantize(
     >>> type(dequantize(model)[0].weight)
     <class 'torch.nn.parameter.Parameter'>
     """
-    require_float_dtype(dtype)
+    require_float_dtype(dtype := dtype or outer_dtype(model))
     require_own_weights(model, "dequantize")
     registry = Registry()
     nodes = claim_modules(model, registry)
@@ -171,7 +172,7 @@ def dequantized_state_dict(
     >>> list(dequantized_state_dict(nn.Linear(8, 8)))
     ['weight', 'bias']
     """
-    require_float_dtype(dtype)
+    require_float_dtype(dtype := dtype or outer_dtype(model))
     return _FloatState(from_model(model).check_floats(strict).weights, dtype)
 
 

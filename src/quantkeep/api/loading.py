@@ -13,7 +13,7 @@ from quantkeep.errors import (
     UsageError,
 )
 from quantkeep.formats.detect import open_any
-from quantkeep.loaders.model import restore_model
+from quantkeep.loaders.folder import restore_folder
 from quantkeep.loaders.state import (
     decode_extra,
     decode_state,
@@ -131,7 +131,7 @@ def load(
     checkpoint = open_any(locate(path, revision))
     with collector_paused():  # First, so that its failure leaves the model as it was.
         extra = decode_extra(for_this_rank(checkpoint), trusted, progress) if with_extra else {}
-    restored = restore_model(
+    restored = restore_folder(
         _mapped(checkpoint, mmap),
         model,
         device=device,

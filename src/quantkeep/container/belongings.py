@@ -27,7 +27,7 @@ PART_DEPTH = 2
 
 _TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.npz")
 _WHOLE_MODELS = re.compile(
-    r"((diffusion_)?pytorch_|openvino_)?model(\.\w+)?(-\d+-of-\d+)?(\.\w+)?\.\w+"
+    r"((diffusion_)?pytorch_|openvino_|_quantized_)?model(\.\w+)?(-\d+-of-\d+)?(\.\w+)?\.\w+"
     r"|consolidated.*|ggml-.*"
 )
 """The usual names of a model's weights, with any variant and shard number."""

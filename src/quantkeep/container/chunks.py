@@ -1,6 +1,7 @@
 """Tensors that are stored as boxes, each written by one rank."""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -38,6 +39,9 @@ def find_chunks(
             if DTYPES[stored.dtype].name != records[name].dtype or stored.dtype == "F4":
                 raise ValueError(f"the chunk {key!r} is not of {records[name].dtype}")
             found[name].append(Chunk(key, tuple(map(int, text.split(","))), stored.shape))
+    for name, record in records.items():
+        if record.keys:
+            found[name] = _in_sequence(record, entry)
     # Many tensors are cut alike, and one check serves them all.
     checked = set()
     for name, chunks in found.items():
@@ -46,6 +50,22 @@ def find_chunks(
             raise ValueError(f"the chunks of {name!r} leave a gap or overlap")
         checked.add(pattern)
     return found
+
+
+def _in_sequence(record: Chunked, entry: Callable[[str], Entry]) -> list[Chunk]:
+    chunks, position = [], 0
+    for key in dict.fromkeys(record.keys):
+        stored = entry(key)
+        if DTYPES[stored.dtype].name != record.dtype or stored.dtype == "F4" or 0 in record.shape:
+            raise ValueError(f"the chunk {key!r} is not of {record.dtype}")
+        offsets, rest = [], position
+        for size in reversed(record.shape[1:]):
+            rest, offset = divmod(rest, size)
+            offsets.append(offset)
+        shape = (1,) * (len(record.shape) - len(stored.shape)) + tuple(stored.shape)
+        chunks.append(Chunk(key, (rest, *reversed(offsets)), shape))
+        position += math.prod(shape)
+    return chunks
 
 
 def _fills(shape: tuple[int, ...], chunks: list[Chunk]) -> bool:

@@ -17,7 +17,9 @@ from quantkeep.container.small_files import read_small
 from quantkeep.errors import CorruptCheckpointError, UsageError
 
 SUFFIX = ".safetensors"
-STEMS = ("model", "diffusion_pytorch_model")
+BESIDE_ADAPTER = "_quantized_model"
+"""No other loader takes this for a model, and the Trainer uploads no name that begins so."""
+STEMS = ("model", "diffusion_pytorch_model", BESIDE_ADAPTER)
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}

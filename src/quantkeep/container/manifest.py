@@ -67,6 +67,8 @@ class Chunked(_TensorRecord, tag="chunked"):
 
     dtype: str
     shape: Shape
+    keys: list[str] = []
+    """Or a library cut it up, and the stored tensors with these keys follow each other in it."""
 
 
 TensorRecord = Dense | Inline | View | Wrapper | Chunked
@@ -165,7 +167,11 @@ class Manifest(_Record):
     """One for each rank that saved, where they differ."""
     model_config: ModelConfig | None = msgspec.field(default=None, name="blueprint")
     quantized: bool = False
-    """Whether this is a model that other tools cannot load as it is."""
+    """Whether this is a model that no float architecture can load as it is."""
+    by_library: bool = False
+    """Whether the stored tensors are those that transformers or diffusers wrote, under its keys."""
+    under_adapter: bool = False
+    """Whether this is only the base, and the model has the adapters of PEFT's files on top."""
     shards: list[str] = []
     """Version 1, where ranks wrote them: the header checksum of each shard after the first."""
     files: dict[str, str] = {}

@@ -53,12 +53,19 @@ def _warn(message: str) -> None:
 
 
 def part_ways(
-    blobs: Sequence[Blob], earlier: Earlier, limit: int, restless: Container[str], spare: int = 0
+    blobs: Sequence[Blob],
+    earlier: Earlier,
+    limit: int,
+    restless: Container[str],
+    spare: int = 0,
+    *,
+    at_once: bool = False,
 ) -> tuple[list[Blob], list[Group]]:
     """Return what has changed, and the rest in files that this save or the next can share.
 
     ``restless`` tensors are likely to change, and get other files than the frozen ones even while
-    they do not. At least ``spare`` tensors count as changed, for the manifest to lie beside.
+    they do not. At least ``spare`` tensors count as changed, for the manifest to lie beside. With
+    ``at_once``, a frozen tensor is set apart the first time that it is saved.
     """
     same, groups = _unchanged(blobs, earlier), []
     for path, header in earlier.items():
@@ -70,6 +77,10 @@ def part_ways(
     while groups and len(blobs) - sum(len(group.blobs) for group in groups) < spare:
         groups.pop()
     placed = {blob.key for group in groups for blob in group.blobs}
+    if at_once:
+        seen = {key for header in earlier.values() for key in header.entries}
+        new = {b.key for b in blobs if b.key not in seen and b.key not in restless}
+        same = {blob.key: blob for blob in blobs if blob.key in same or blob.key in new}
     still = {key: blob for key, blob in same.items() if blob.nbytes and key not in placed}
     lacking = max(0, spare - (len(blobs) - len(placed) - len(still)))
     for key in sorted(still, key=lambda key: still[key].nbytes)[:lacking]:

@@ -32,13 +32,16 @@ def plan_shards(
     more: int = 0,
     metadata: Mapping[str, str] | None = None,
     set_apart: Callable[[int], tuple[list[Blob], list[Group]]] | None = None,
+    compact: bool = False,
+    repeats_metadata: bool = False,
 ) -> list[ShardPlan]:
     """Lay out files of ``limit`` bytes of tensors, or one file. ``more`` follow from elsewhere.
 
     ``set_apart`` divides the blobs into those that go with the manifest, of which it is told how
-    many are needed, and groups that get files of their own.
+    many are needed, and groups that get files of their own. A ``compact`` manifest is deflated
+    however short it is. Some libraries read their metadata from each file, and need it repeated.
     """
-    deflated = deflate(manifest) if len(manifest) > _PLAIN_CHARS else ""
+    deflated = deflate(manifest) if compact or len(manifest) > _PLAIN_CHARS else ""
     # An index lists only the files that hold a key, so each piece needs a tensor beside it.
     pieces = max(1, -(-len(deflated) // _PIECE_CHARS))
     rest, apart = set_apart(pieces) if set_apart else (list(blobs), [])
@@ -53,7 +56,7 @@ def plan_shards(
             count,
             None if at else plain,
             deflated[at * size :][:size],
-            None if at else metadata,
+            None if at and not repeats_metadata else metadata,
         )
         for at, group in enumerate(groups)
     ] + [group.plan(number, count) for number, group in enumerate(apart, len(groups) + 1)]

@@ -1,6 +1,7 @@
 """An intercepted call, and the questions that every handler asks."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from quantkeep.adapters.libraries import LIBRARIES
+from quantkeep.adapters.libraries import LIBRARIES, libraries_in, library_of
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.layout import known_heads
 from quantkeep.container.manifest import Manifest
@@ -19,6 +20,7 @@ from quantkeep.models.library_state import find_library_state
 from quantkeep.tensors.saver import PLAIN
 
 _NOT_QUANTIZERS = {"peft", "fx"}
+_GO_BETWEENS = ("quantkeep", "transformers", "diffusers", "peft", "accelerate", "huggingface_hub")
 
 
 class Checkpointing(NamedTuple):
@@ -44,6 +46,28 @@ class Call:
     def proceed(self) -> Any:
         """Let the library handle it."""
         return self.function(*self.args, **self.kwargs)
+
+    def again(self, **changes: Any) -> Any:
+        """Let the library handle it, with some arguments changed."""
+        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        rest = bound.arguments.setdefault("kwargs", {})
+        for name, value in changes.items():
+            (bound.arguments if name in bound.signature.parameters else rest)[name] = value
+        return self.function(*bound.args, **bound.kwargs)
+
+    def default(self, name: str) -> Any:
+        return inspect.signature(self.function).parameters[name].default
+
+    def is_from_a_tool(self) -> bool:
+        """Whether this is a step in a quantization library's own save, which has its own loader."""
+        frame: Any = sys._getframe()
+        while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
+            frame = frame.f_back
+        found = {
+            frame and library_of(frame.f_globals.get("__name__")),
+            *libraries_in(self.function),
+        }
+        return bool(found - {None, *_GO_BETWEENS})
 
     def options(self) -> dict[str, Any]:
         """Return by name the arguments that the caller gave, without the receiver."""

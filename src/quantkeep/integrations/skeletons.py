@@ -1,32 +1,40 @@
-"""The float model that ``from_pretrained`` restores into, with the caller's settings."""
+"""The float models of a ``from_pretrained``: the one that was saved, and the one that is wanted."""
 
 import copy
+import inspect
+import os
+import sys
+from dataclasses import dataclass
 from typing import Any
 
 from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint
-from quantkeep.container.swap import read_json
-from quantkeep.errors import ModelMismatchError, listing
+from quantkeep.container.side_files import GENERATION_CONFIG
 from quantkeep.integrations.call import Call
+from quantkeep.loaders.edits import edited_config
 from quantkeep.models.config import (
     BUILT_IN,
     IMPLEMENTATIONS,
     QUANT_METHOD,
     build_skeleton,
     implementations,
+    plain_config,
     safe_config,
     without_kernels,
     without_weights,
 )
 from quantkeep.models.confine import build_confined
-from quantkeep.models.same_config import differences
+from quantkeep.models.refit import Refit
 
-_FIXED = (
-    *("_eps", "_epsilon", "_heads", "n_head", "hidden_act", "sliding_window", "rope_parameters"),
-    *("_scalar", "_softcapping", "_multiplier", "logit_scale", "scale_attn_weights", "_layer_idx"),
-    *("is_decoder", "layer_types", "experts_per_tok"),
-)
-"""Keys that cannot be overridden, since the saved buffers and layers were made for their values."""
+_INCIDENTAL = {"dtype", "torch_dtype", "architectures", "transformers_version", "auto_map"}
+
+
+@dataclass(frozen=True)
+class Skeletons:
+    saved: Any
+    """To restore into."""
+    refit: Refit | None = None
+    """What follows, if the caller or ``config.json`` asks for another config or head."""
 
 
 def declares_quantkeep(config: Any) -> bool:
@@ -49,76 +57,127 @@ def read_config(call: Call) -> Any:
     return build_confined(read, without_kernels(settings), "config.json")
 
 
-def make_skeleton(
-    cls: Any, saved: ModelConfig, checkpoint: Checkpoint, options: dict[str, Any]
-) -> Any:
-    """Build the float model, taking from ``options`` those that set its config."""
-    folder, buffers = checkpoint.path, bool(checkpoint.manifest.state)
-    if saved.library == "diffusers":
+def make_skeletons(cls: Any, checkpoint: Checkpoint, options: dict[str, Any]) -> Skeletons:
+    """Take from ``options`` those that the config or the constructor has a use for."""
+    saved, edited = checkpoint.manifest.model_config, edited_config(checkpoint)
+    assert saved is not None
+    make = _diffusers if saved.library == "diffusers" else _transformers
+    return make(cls, saved, edited or saved, checkpoint, options)
 
-        def build(settings: dict[str, Any]) -> Any:
+
+def _constructor_options(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
+    names = inspect.signature(cls.__init__).parameters.keys() - {"config", "kwargs"}
+    return {name: options.pop(name) for name in names & options.keys()}
+
+
+def _saved_class(cls: Any, saved: ModelConfig, checkpoint: Checkpoint) -> Any:
+    """The heads of a model with code of its own are in one module, which the caller has run."""
+    if cls.__name__ == saved.class_name:
+        return cls
+    sibling = vars(sys.modules[cls.__module__]).get(saved.class_name)
+    if isinstance(sibling, type) and hasattr(sibling, "from_pretrained"):
+        return sibling
+    return type(build_skeleton(saved, checkpoint.path, False, checkpoint))
+
+
+def _diffusers(
+    cls: Any,
+    saved: ModelConfig,
+    edited: ModelConfig,
+    checkpoint: Checkpoint,
+    options: dict[str, Any],
+) -> Skeletons:
+    def build(settings: dict[str, Any], buffers: bool = True) -> Any:
+        def construct(settings: dict[str, Any]) -> Any:
             with without_weights(buffers):
                 return cls.from_config(settings)
 
-        return build_confined(build, safe_config(saved), folder, checkpoint)
-    from transformers import GenerationConfig
+        return build_confined(construct, settings, checkpoint.path, checkpoint)
 
-    generation = options.pop("generation_config", None)
-    model = _transformers(cls, saved, checkpoint, options)
-    if cls not in (type(model), type(model.base_model)):
-        raise ModelMismatchError(
-            f"{folder} holds a quantized {saved.class_name}, and cannot make a {cls.__name__} "
-            "without random weights. Load it as it was saved, and then change its head."
-        )
-    _require_overridable(model, saved, checkpoint)
-    if generation is None and model.can_generate() and (folder / "generation_config.json").exists():
-        generation = GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
-    if generation is not None:
-        model.generation_config = generation
-    return model
+    old, new = safe_config(saved), safe_config(edited) | _constructor_options(cls, options)
+    skeleton = build(old, bool(checkpoint.manifest.state))
+    if old == new:
+        return Skeletons(skeleton)
+    return Skeletons(skeleton, Refit(build(old), build(new)))
 
 
 def _transformers(
-    cls: Any, saved: ModelConfig, checkpoint: Checkpoint, options: dict[str, Any]
-) -> Any:
-    from transformers import PreTrainedConfig
-
-    folder, buffers = checkpoint.path, bool(checkpoint.manifest.state)
-    usual = implementations(saved)
-    chosen = usual | {k: options.pop(k) for k in IMPLEMENTATIONS if options.get(k)}
-    if isinstance(options.get("config"), PreTrainedConfig):
-        config = copy.deepcopy(options.pop("config"))
-        vars(config).pop("quantization_config", None)
-        chosen |= {k: v for k in IMPLEMENTATIONS if (v := getattr(config, f"_{k}", None))}
+    cls: Any,
+    saved: ModelConfig,
+    edited: ModelConfig,
+    checkpoint: Checkpoint,
+    options: dict[str, Any],
+) -> Skeletons:
+    folder, own = checkpoint.path, _saved_class(cls, saved, checkpoint)
+    chosen = implementations(saved) | {k: options.pop(k) for k in IMPLEMENTATIONS if options.get(k)}
+    old = build_confined(own.config_class.from_dict, safe_config(saved), folder, checkpoint)
+    given = options.pop("config", None)
+    if isinstance(given, str | os.PathLike):
+        given = cls.config_class.from_pretrained(given)
+    if given is None:
+        new = build_confined(own.config_class.from_dict, safe_config(edited), folder, checkpoint)
     else:
-        settings = safe_config(saved)
-        config = build_confined(cls.config_class.from_dict, settings, folder, checkpoint)
-        for key in [k for k in options if k != "quantization_config" and hasattr(config, k)]:
-            setattr(config, key, options.pop(key))
-    if cls.__name__ != saved.class_name:
-        # AutoModel asks for the body of a model that was saved with a head.
-        cls = type(build_skeleton(saved, folder, False, checkpoint))
-    whole = config.to_dict()
+        new = copy.deepcopy(given)
+        vars(new).pop("quantization_config", None)
+        chosen |= {k: v for k in IMPLEMENTATIONS if (v := getattr(new, f"_{k}", None))}
+    _override(new, options)
+    if not isinstance(new, cls.config_class or object):  # The text model of a larger one.
+        new = new.get_text_config()
+    new.dtype = old.dtype  # A cast comes last, and spares what is quantized.
+    arguments = _constructor_options(cls, options)
 
-    def build(config: Any, implementations: dict[str, Any]) -> Any:
-        with without_weights(buffers):
-            return cls._from_config(config, **implementations)
+    def build(cls: Any, config: Any, buffers: bool = True, **more: Any) -> Any:
+        def construct(config: Any, implementations: dict[str, Any]) -> Any:
+            with without_weights(buffers):
+                return cls._from_config(config, **implementations, **more)
 
-    # The caller's kernel may come from the hub. It is fetched once the config has proved harmless.
-    local = {k: v if v in BUILT_IN else "eager" for k, v in chosen.items()}
+        def locally(settings: dict[str, Any]) -> Any:
+            made = copy.deepcopy(config) if settings is whole else type(config).from_dict(settings)
+            return construct(made, local)
 
-    def build_locally(settings: dict[str, Any]) -> Any:
-        own = copy.deepcopy(config) if settings is whole else type(config).from_dict(settings)
-        return build(own, local)
+        # The caller's kernel may be on the hub. It is fetched once the config has proved harmless.
+        whole = config.to_dict()
+        local = {k: v if v in BUILT_IN else "eager" for k, v in chosen.items()}
+        model = build_confined(locally, whole, folder, checkpoint)
+        return model if local == chosen else construct(copy.deepcopy(config), chosen)
 
-    model = build_confined(build_locally, whole, folder, checkpoint)
-    return model if local == chosen else build(config, chosen)
+    buffers, also = bool(checkpoint.manifest.state), arguments if own is cls else {}
+    if own is cls and _essence(old) == _essence(new):
+        return Skeletons(build(cls, new, buffers, **arguments))
+    refit = Refit(build(own, old, **also), build(cls, new, **arguments))
+    return Skeletons(build(own, old, buffers, **also), refit)
 
 
-def _require_overridable(model: Any, saved: ModelConfig, checkpoint: Checkpoint) -> None:
-    changed = differences(model, saved, checkpoint.path, checkpoint)
-    if fixed := [difference for difference in changed if difference.key.endswith(_FIXED)]:
-        raise ModelMismatchError(
-            f"from_pretrained cannot honour {listing(fixed)} in {checkpoint.path}. Leave that "
-            "out, or undo it in config.json."
+def _override(config: Any, options: dict[str, Any]) -> None:
+    """As in transformers, a dict for a sub-config changes only the keys that it has."""
+    for key in [key for key in options if hasattr(config, key)]:
+        value, inner = options.pop(key), getattr(config, key)
+        if isinstance(value, dict) and hasattr(inner, "to_dict"):
+            value = type(inner)(**inner.to_dict() | value)
+        setattr(config, key, value)
+
+
+def _essence(config: Any) -> object:
+    def without(settings: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+        return {k: without(v) if isinstance(v, dict) else v for k, v in kept.items()}
+
+    return without(plain_config(config.to_dict()))
+
+
+def generation_settings(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    """Take the generation config that the caller gives, or the folder's with the caller's keys."""
+    from transformers import GenerationConfig
+
+    generation = copy.deepcopy(options.pop("generation_config", None))
+    recorded = checkpoint.manifest.model_config
+    if generation is None:
+        settings = checkpoint.side_json(GENERATION_CONFIG) or (
+            recorded and recorded.generation_config
         )
+        if not settings:
+            return None
+        generation = GenerationConfig.from_dict(dict(settings))
+    for key in [key for key in options if not key.startswith("_") and key in vars(generation)]:
+        setattr(generation, key, options.pop(key))
+    return generation

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from quantkeep.adapters.libraries import installed_version
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
-from quantkeep.integrations import pretrained, skeletons, training
+from quantkeep.integrations import loading, saving, skeletons, training, writing
 from quantkeep.integrations.call import Call, Checkpointing
 
 
@@ -26,13 +26,15 @@ class _Site(NamedTuple):
 _SAVE = ("save_directory", "is_main_process")
 _LOAD = ("pretrained_model_name_or_path",)
 _SITES = (
-    _Site("transformers", "PreTrainedModel", "save_pretrained", _SAVE, pretrained.save),
-    _Site("transformers", "PreTrainedModel", "from_pretrained", _LOAD, pretrained.load),
+    _Site("transformers", "PreTrainedModel", "save_pretrained", _SAVE, saving.save),
+    _Site("transformers", "PreTrainedModel", "from_pretrained", _LOAD, loading.load),
+    _Site("transformers", "AutoModel", "from_pretrained", _LOAD, loading.load_by_config),
     _Site("transformers", "PreTrainedConfig", "from_dict", ("config_dict",), skeletons.read_config),
-    _Site("diffusers", "ModelMixin", "save_pretrained", _SAVE, pretrained.save),
-    _Site("diffusers", "ModelMixin", "from_pretrained", _LOAD, pretrained.load),
-    _Site("peft", "PeftModel", "save_pretrained", _SAVE, pretrained.save_with_adapter),
-    _Site("peft", "AutoPeftModel", "from_pretrained", _LOAD, pretrained.load_with_adapter),
+    _Site("diffusers", "ModelMixin", "save_pretrained", _SAVE, saving.save),
+    _Site("diffusers", "ModelMixin", "from_pretrained", _LOAD, loading.load),
+    _Site("peft", "PeftModel", "save_pretrained", _SAVE, saving.save_with_adapter),
+    _Site("peft", "PeftModel", "push_to_hub", (), writing.push),
+    _Site("peft", "AutoPeftModel", "from_pretrained", _LOAD, loading.load_with_adapter),
     _Site("transformers", "Trainer", "_save", ("output_dir", "state_dict"), training.save),
     _Site(
         "transformers",
@@ -60,13 +62,15 @@ def enable_huggingface_checkpointing(
     """Make ``save_pretrained`` and ``from_pretrained`` exact for quantized models.
 
     It covers transformers, diffusers, PEFT, the ``Trainer`` and ``Accelerator.save_state``, as far
-    as they are installed. Float models and other tools' checkpoints take their usual path. Calling
-    it again only replaces the arguments.
+    as they are installed. Float models and other tools' checkpoints take their usual path, and
+    a model that its library's own layout holds is saved in that layout. Calling it again only
+    replaces the arguments.
 
     Args:
         trusted: As in ``load``.
         background: Write the weights of the ``Trainer``'s checkpoints as ``save_async`` does.
         reuse: Let each of those checkpoints share its unchanged weights with the one before.
+            The base of a PEFT adapter is shared in any case.
 
     Raises:
         LibraryError: None of them is installed, or one has moved a method. Nothing is changed.

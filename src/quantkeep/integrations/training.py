@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters.registry import Registry
 from quantkeep.api.loading import load
 from quantkeep.api.saving import save as save_model
 from quantkeep.container import background
 from quantkeep.container.layout import known_heads, parse_size
+from quantkeep.container.reader import open_checkpoint
 from quantkeep.errors import UnsupportedError
 from quantkeep.integrations.call import Call, holds_model, is_quantized
-from quantkeep.integrations.pretrained import require_own_state
-from quantkeep.integrations.writing import write_weights, writing
+from quantkeep.integrations.saving import is_own_state
+from quantkeep.integrations.writing import note_saved, write_weights, writing
+from quantkeep.loaders.edits import changed_adapter_files
 from quantkeep.models.attachments import adopt, unwrap
 from quantkeep.models.parallel import spans_ranks
+from quantkeep.models.tuners import has_adapters
+from quantkeep.models.walk import claim_modules
 from quantkeep.writers.quantkeep import plan_save
 
 
@@ -27,7 +32,7 @@ def checkpoint(call: Call) -> Any:
     earlier = None
     if in_background:
         _finish_saving()
-    if reuses and Path(arguments.output_dir).is_dir():
+    if (reuses or has_adapters(call.receiver.model)) and Path(arguments.output_dir).is_dir():
         last = get_last_checkpoint(arguments.output_dir)
         if last and any(Path(last, name).exists() for name in known_heads()):
             earlier = Path(last)
@@ -57,7 +62,8 @@ def save(call: Call) -> Any:
     model = unwrap(trainer.model)
     if hasattr(model, "save_pretrained") or not is_quantized(model):
         return call.proceed()
-    require_own_state(model, options.get("state_dict"))
+    if call.is_from_a_tool() or not is_own_state(model, options.get("state_dict")):
+        return call.proceed()
     if trainer.args.should_save:
         folder = Path(options.get("output_dir") or trainer.args.output_dir)
         if spans_ranks(model):
@@ -89,6 +95,10 @@ def _load_or_proceed(call: Call, path: Path, model: nn.Module) -> Any:
     background.wait()
     if not holds_model(path):
         return call.proceed()
+    note_saved(unwrap(model), path)
+    checkpoint = open_checkpoint(path)
+    if checkpoint.manifest.under_adapter or changed_adapter_files(checkpoint):
+        return call.proceed()  # The base is frozen, and PEFT's files have all that was trained.
     return _load_in_place(path, model, call.trusted, filter(None, [call.receiver.optimizer]))
 
 
@@ -122,11 +132,23 @@ def _model_file(folder: str, number: int) -> Path:
 # Accelerate numbers the files by position, so these hooks take all the models or none.
 
 
+def _is_left_to_accelerate(model: nn.Module) -> bool:
+    """A state dict has all that trains in a method of PEFT or a quantizer that no adapter knows."""
+    if has_adapters(model) or hasattr(unwrap(model), "hf_quantizer"):
+        try:
+            claim_modules(model, Registry())
+        except UnsupportedError:
+            return True
+    return False
+
+
 def save_state(call: Call) -> Any:
     accelerator = call.receiver
 
     def hook(models: list[nn.Module], weights: list[Any], folder: str) -> None:
         if len(weights) == len(models) and any(map(is_quantized, models)):
+            if any(map(_is_left_to_accelerate, models)):
+                return
             each_node = accelerator.project_configuration.save_on_each_node
             if accelerator.is_local_main_process if each_node else accelerator.is_main_process:
                 for number, model in enumerate(models):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -47,3 +48,13 @@ def sharing_config(plan: Plan, model: nn.Module, folder: Path, variant: str | No
         del config["quantization_config"]
         files["config.json"] = json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
     return replace(plan, side_files=files)
+
+
+def may_replace_config(model: Any, folder: Path, variant: str | None) -> bool:
+    """Whether the library's config, which describes its quantization, suits the other variants."""
+    if not others((file.name for file in folder.iterdir()) if folder.is_dir() else (), variant):
+        return True
+    quantizer = vars(model).get("hf_quantizer")
+    own = json.loads(quantizer.quantization_config.to_json_string(False)) if quantizer else None
+    config = read_json(folder / "config.json")
+    return not (variant and config) or config.get("quantization_config") == own

@@ -54,6 +54,7 @@ def restore_model(
     progress: Progress = False,
     provided: Provided = NONE_PROVIDED,
     pretrained: bool = False,
+    same_config: bool = True,
 ) -> nn.Module:
     """Do the work of ``load``.
 
@@ -86,7 +87,7 @@ def restore_model(
     if model is None:
         model = _build_model(checkpoint)
     else:
-        if strict and not pretrained:
+        if strict and same_config and not pretrained:
             require_same_config(unwrap(model), checkpoint)
         if any(record.attributes for record in saved):
             choices = choices_of(model, checkpoint)

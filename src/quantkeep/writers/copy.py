@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from quantkeep.adapters.registry import Registry
-from quantkeep.container.manifest import Chunked, Dense, Manifest, model_state
+from quantkeep.container.manifest import Dense, Manifest, model_state
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.writer import Blob, slices
 from quantkeep.errors import UsageError
@@ -37,7 +37,8 @@ def plan(source: Source, options: Options) -> Plan:
 
 
 def _copy(checkpoint: Checkpoint) -> Plan:
-    manifest, chunks = checkpoint.manifest, checkpoint.chunks
+    manifest = checkpoint.manifest
+    chunks = {} if manifest.by_library else checkpoint.chunks  # The library wants its pieces.
     pieces = {chunk.key for own in chunks.values() for chunk in own}
     blobs = [
         Blob(key, entry.dtype, entry.shape, entry.nbytes, partial(_stored, checkpoint, [key]))
@@ -56,9 +57,7 @@ def _copy(checkpoint: Checkpoint) -> Plan:
     elif chunks:
         added = _undeclared_ties(manifest, {blob.key: blob for blob in blobs})
     records = {
-        name: Dense(parameter=r.parameter, requires_grad=r.requires_grad)
-        if isinstance(r, Chunked)
-        else r
+        name: Dense(parameter=r.parameter, requires_grad=r.requires_grad) if name in chunks else r
         for name, r in manifest.tensors.items()
     }
     manifest = msgspec.structs.replace(

@@ -16,6 +16,8 @@ from quantkeep.container import background
 from quantkeep.container.commit import make_folder, rehearse, replacing
 from quantkeep.container.draft import Target, require_few_enough, target_of
 from quantkeep.container.layout import (
+    BESIDE_ADAPTER,
+    Names,
     anchored,
     is_single_file,
     known_heads,
@@ -99,6 +101,8 @@ class Plan:
     """The most that the weights may allow."""
     metadata: dict[str, str] = field(default_factory=dict)
     """What the source's headers say of the model, such as its author."""
+    beside_adapter: bool = False
+    """Whether it goes next to PEFT's files, where a run saves one frozen base again and again."""
 
     def restless(self) -> set[str]:
         """The keys that training is likely to change."""
@@ -131,7 +135,9 @@ def destination(
     """Name the files, unless the folder has one that loaders would take in their place."""
     require_writable_format(path)
     names, contents, recorded = None, {}, plan.manifest.model_config
-    if not is_single_file(path):
+    if plan.beside_adapter:
+        names, contents = Names(BESIDE_ADAPTER, variant), plan.side_files
+    elif not is_single_file(path):
         names = file_names(recorded.library if recorded else None, variant)
         contents = plan.side_files
         rivals = list(itertools.takewhile(names.single.__ne__, known_heads(variant)))
@@ -230,10 +236,15 @@ class _Job(NamedTuple):
     def write(self, plan: Plan, shard_limit: int, progress: Progress, reuse: Path | None) -> int:
         limit, set_apart = shard_limit if self.target.names else None, None
         with reporting("save", self.path):
-            if limit and reuse is not None:
-                earlier = read_earlier(reuse, self.path, self.variant)
-                set_apart = partial(part_ways, plan.blobs, earlier, limit, plan.restless())
-            shards = plan_shards(plan.blobs, self.manifest, limit, 0, plan.metadata, set_apart)
+            repeats = plan.manifest.by_library and bool(plan.metadata)
+            if limit and (reuse is not None or plan.beside_adapter) and not repeats:
+                earlier = {} if reuse is None else read_earlier(reuse, self.path, self.variant)
+                known = (plan.blobs, earlier, limit, plan.restless())
+                set_apart = partial(part_ways, *known, at_once=plan.beside_adapter)
+            manner = {"compact": plan.beside_adapter, "repeats_metadata": repeats}
+            shards = plan_shards(
+                plan.blobs, self.manifest, limit, 0, plan.metadata, set_apart, **manner
+            )
             with (
                 replacing(self.target, len(shards), self.side) as draft,
                 track(progress, "Saving", sum(blob.nbytes for blob in plan.blobs)) as advance,
