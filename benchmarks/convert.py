@@ -76,7 +76,3 @@ def main(root):
         for target in ("compressed-tensors", "float"):
             used = in_new_process(convert_cost, str(awq), str(root / "out"), target)
             print(f"converting {count * 30:,} MB of AWQ to {target}: {used}")
-    for count in (3_334, 33_334):
-        write(awq, AWQ, awq_layer(8, 128), count)
-        used = in_new_process(convert_cost, str(awq), str(root / "out"), "compressed-tensors")
-        print(f"converting {count * 3:,} tensors: {used}")

@@ -1,10 +1,8 @@
-"""Two ranks beside stock DCP, and the planning of 1,024 simulated ones."""
+"""Two ranks beside stock DCP."""
 
-import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -15,11 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import quantkeep as qk
 from benchmarks.measure import cost, make_room, medians, report
-from quantkeep.container.manifest import Chunked, Manifest, StateRecord
-from quantkeep.container.writer import Blob
 from quantkeep.distributed import StorageReader, StorageWriter
-from quantkeep.distributed.writer import Share
-from quantkeep.writers.plan import Plan
 
 
 def sharded(count, rows, columns):
@@ -74,45 +68,10 @@ def on_each_rank(root):
     dist.destroy_process_group()
 
 
-class Simulated(StorageWriter):
-    """Writes each rank's share in turn: one row of every tensor, as many as Llama 3 8B has."""
-
-    def _share(self, plan, planner):
-        names, rank = (
-            [f"model.layers.{at}.weight" for at in range(291)],
-            plan.storage_data.rank,
-        )
-        records = dict.fromkeys(names, Chunked("uint8", (1024, 8)))
-        blobs = [Blob(f"{name}@{rank},0", "U8", (1, 8), 8, memoryview(bytes(8))) for name in names]
-        return Share(Plan(Manifest(tensors=records, state=StateRecord(names)), blobs), {})
-
-
-def simulate(folder):
-    writer, clock = Simulated(folder, durable=False), [time.perf_counter()]
-    plans = writer.prepare_global_plan([dcp.SavePlan([])] * 1024)
-    clock.append(time.perf_counter())
-    results = [writer.write_data(plan, None).value() for plan in plans]
-    clock.append(time.perf_counter())
-    writer.finish(dcp.Metadata({}), results)
-    clock.append(time.perf_counter())
-    qk.inspect(folder)
-    clock.append(time.perf_counter())
-    with sorted(folder.glob("*.safetensors"))[0].open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    manifest = sum(len(header["__metadata__"][f"quantkeep.{k}"]) for k in ("manifest", "others"))
-    index = (folder / "model.safetensors.index.json").stat().st_size
-    print(
-        f"1,024 ranks of 291 tensors: planning {clock[1] - clock[0]:.3f} s, checking and commit "
-        f"{clock[3] - clock[2]:.1f} s, opening {clock[4] - clock[3]:.1f} s; "
-        f"manifest {manifest / 1e3:.0f} kB, index {index / 1e6:.0f} MB"
-    )
-
-
 def main(root):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, *launch, "-m", __name__, root], env=environment, check=True)
-    simulate(root / "simulated")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 It takes no part in a forward. PEFT, the Trainer, ``dequantize`` and ``save_pretrained`` consult it.
 """
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from quantkeep.adapters.mentions import assigned_by_constructors
 from quantkeep.adapters.protocol import object_class, present
 from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import UnsupportedError, listing
@@ -21,6 +23,7 @@ _torchao = Upstream(
     "torchao.quantization.quantize_.common.quantization_step",
     "torchao.prototype.mx_formats.inference_workflow",
     "torchao.prototype.quantization.int4",
+    "torchao.prototype.int4_opaque_tensor",
 )
 _TORCHAO_CONFIG = Upstream("torchao.core.config")["AOBaseConfig"]
 
@@ -62,7 +65,7 @@ class Quantizer:
     attributes: Collection[str] = ()
     """The quantizer's, beyond those that all have."""
     scratch: Collection[str] = ()
-    """The quantizer's that its constructor makes, or that describe the files it once read."""
+    """The quantizer's that describe the files it once read."""
 
     def value_type(self) -> ValueType:
         return ValueType(self.tag, self.cls, self._encode, self._decode)
@@ -76,9 +79,9 @@ class Quantizer:
         if not Upstream(*self.cls.places)[self.config].is_class_of(config):
             raise UnsupportedError(_refusal(f"the config class {type(config).__name__}"))
         settings = _known_attributes(config, self.settings, ["quant_method"])
-        attributes = _known_attributes(
-            quantizer, self._stored, ["quantization_config", *self.scratch]
-        )
+        # Its constructor runs again on a load, and makes its own attributes again.
+        made = assigned_by_constructors(type(quantizer))
+        attributes = _known_attributes(quantizer, self._stored, [*made, *self.scratch])
         if "quant_type" in settings:
             settings["quant_type"] = _encode_torchao(settings["quant_type"])
         if skipped := attributes.get("modules_to_not_convert"):
@@ -92,6 +95,7 @@ class Quantizer:
         require_known(attributes, self._stored, f"An attribute of {self.cls.name}")
         if "quant_type" in settings:
             settings["quant_type"] = _decode_torchao(settings["quant_type"])
+        settings = _defaults(home[self.config].resolve(), self.settings) | settings
         # The constructors of configs look up strings in torch, so they are passed over.
         config = object_class(self.config, home[self.config], self.settings).decode(settings)
         # It comes first in a constructed config too, and the order shows when that is saved.
@@ -99,6 +103,13 @@ class Quantizer:
         quantizer = self.cls.resolve()(config)
         vars(quantizer).update(attributes)
         return quantizer
+
+
+def _defaults(config: type, names: Collection[str]) -> dict[str, Any]:
+    """For the settings that are newer than a checkpoint."""
+    kept = assigned_by_constructors(config).intersection(names)
+    parameters = inspect.signature(config).parameters.values()
+    return {x.name: x.default for x in parameters if x.name in kept and x.default is not x.empty}
 
 
 def _known_attributes(item: Any, names: Collection[str], others: Collection[str]) -> dict[str, Any]:
@@ -156,7 +167,7 @@ def unmark_layers(model: nn.Module) -> None:
 
 _TORCHAO_CONFIGS = (
     *("Float8DynamicActivationFloat8WeightConfig", "Float8WeightOnlyConfig", "FqnToConfig"),
-    *("Int4WeightOnlyConfig", "PrototypeInt4WeightOnlyConfig"),
+    *("Int4WeightOnlyConfig", "PrototypeInt4WeightOnlyConfig", "Int4WeightOnlyOpaqueTensorConfig"),
     *("Int8DynamicActivationInt8WeightConfig", "Int8DynamicActivationIntxWeightConfig"),
     *("Int8StaticActivationInt8WeightConfig", "Int8WeightOnlyConfig", "IntxWeightOnlyConfig"),
     "MXDynamicActivationMXWeightConfig",

@@ -4,19 +4,24 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
+
+import msgspec
 
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.header import Entry
 from quantkeep.container.manifest import Chunked, Manifest
 
 _OFFSETS = re.compile(r"\d{1,18}(,\d{1,18})*", re.ASCII)
+_CODES = {dtype.name: code for code, dtype in DTYPES.items() if code != "F4"}
+_BOX = attrgetter("offsets", "shape")
 _MOST_CUTS = 4
 """The dimensions that one tensor may be cut along."""
 
 
-class Chunk(NamedTuple):
+class Chunk(msgspec.Struct, frozen=True, gc=False):
     key: str
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
@@ -27,37 +32,56 @@ def chunk_key(name: str, offsets: Sequence[int]) -> str:
 
 
 def find_chunks(
-    manifest: Manifest, keys: Iterable[str], entry: Callable[[str], Entry]
-) -> dict[str, list[Chunk]]:
-    """Raise ``ValueError`` unless each tensor's chunks fill it exactly once."""
+    manifest: Manifest, entries: Iterable[tuple[str, Entry]]
+) -> tuple[dict[str, list[Chunk]], list[str]]:
+    """Return each tensor's chunks, and the other keys.
+
+    Raise ``ValueError`` unless each tensor's chunks fill it exactly once.
+    """
     records = {name: r for name, r in manifest.tensors.items() if isinstance(r, Chunked)}
     found: dict[str, list[Chunk]] = {name: [] for name in records}
-    for key in keys if records else ():
+    wanted = {name: _CODES.get(record.dtype) for name, record in records.items()}
+    if not records:
+        return found, [key for key, _ in entries]
+    others: dict[str, Entry] = {}
+    for key, stored in entries:
         name, _, text = key.rpartition("@")
-        if name in records and _OFFSETS.fullmatch(text):
-            stored = entry(key)
-            if DTYPES[stored.dtype].name != records[name].dtype or stored.dtype == "F4":
+        if name in found and (offsets := _offsets(text)):
+            if stored.dtype != wanted[name]:
                 raise ValueError(f"the chunk {key!r} is not of {records[name].dtype}")
-            found[name].append(Chunk(key, tuple(map(int, text.split(","))), stored.shape))
-    for name, record in records.items():
-        if record.keys:
-            found[name] = _in_sequence(record, entry)
+            found[name].append(Chunk(key, offsets, stored.shape))
+        else:
+            others[key] = stored
+    found |= {name: _in_sequence(r, others) for name, r in records.items() if r.keys}
     # Many tensors are cut alike, and one check serves them all.
     checked = set()
     for name, chunks in found.items():
-        pattern = (records[name].shape, *(chunk[1:] for chunk in chunks))
-        if pattern not in checked and not _fills(records[name].shape, chunks):
-            raise ValueError(f"the chunks of {name!r} leave a gap or overlap")
-        checked.add(pattern)
-    return found
+        pattern = (records[name].shape, *map(_BOX, chunks))
+        if pattern not in checked:
+            if not _fills(records[name].shape, chunks):
+                raise ValueError(f"the chunks of {name!r} leave a gap or overlap")
+            checked.add(pattern)
+    return found, list(others)
 
 
-def _in_sequence(record: Chunked, entry: Callable[[str], Entry]) -> list[Chunk]:
+def whole_bytes(record: Chunked) -> int:
+    """The size of all a tensor's chunks, once they are known to fill it."""
+    code = _CODES.get(record.dtype)
+    return math.prod(record.shape) * DTYPES[code].bits // 8 if code else 0
+
+
+@lru_cache(maxsize=1 << 14)
+def _offsets(text: str) -> tuple[int, ...] | None:
+    return tuple(map(int, text.split(","))) if _OFFSETS.fullmatch(text) else None
+
+
+def _in_sequence(record: Chunked, free: dict[str, Entry]) -> list[Chunk]:
+    """Lay the record's keys end to end, and take them out of ``free``."""
     chunks, position = [], 0
-    for key in dict.fromkeys(record.keys):
-        stored = entry(key)
-        if DTYPES[stored.dtype].name != record.dtype or stored.dtype == "F4" or 0 in record.shape:
-            raise ValueError(f"the chunk {key!r} is not of {record.dtype}")
+    for key in record.keys:
+        stored = free.pop(key, None)
+        if stored is None or stored.dtype != _CODES.get(record.dtype) or 0 in record.shape:
+            raise ValueError(f"the chunk {key!r} is missing, or is not of {record.dtype}")
         offsets, rest = [], position
         for size in reversed(record.shape[1:]):
             rest, offset = divmod(rest, size)

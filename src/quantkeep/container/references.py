@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import Self
 
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import Chunked, Inline, Manifest, Value, View, Wrapper
@@ -20,12 +19,14 @@ class Dependencies:
     """The tensors that are not followed."""
     keys: set[str] = field(default_factory=set)
     """Stored tensors."""
+    with_chunks: bool = True
+    """Whether ``keys`` has the chunks of the ``records`` that have some."""
     records: set[str] = field(default_factory=set)
     tensor_tags: set[str] = field(default_factory=set)
     object_tags: set[str] = field(default_factory=set)
     _heights: dict[str, int] = field(default_factory=dict)
 
-    def add_tensors(self, names: Iterable[str | None]) -> Self:
+    def add_tensors(self, names: Iterable[str | None]) -> "Dependencies":
         wanted = {name for name in names if name is not None and name not in self.skipped}
         records, homes = self.checkpoint.manifest.tensors, self.checkpoint.homes
         plain = {name for name in wanted if name not in records and name in homes}
@@ -34,12 +35,12 @@ class Dependencies:
             self._tensor(name, 0)
         return self
 
-    def add_values(self, values: Iterable[Value]) -> Self:
+    def add_values(self, values: Iterable[Value]) -> "Dependencies":
         for value in values:
             self._value(value, 0)
         return self
 
-    def add_model(self) -> Self:
+    def add_model(self) -> "Dependencies":
         """Add the state dict or the modules."""
         manifest = self.checkpoint.manifest
         if state := manifest.state:
@@ -72,7 +73,8 @@ class Dependencies:
         elif isinstance(record, View):
             below = [self._tensor(record.base, depth + 1)]
         elif isinstance(record, Chunked):
-            self.keys.update(chunk.key for chunk in self.checkpoint.chunks[name])
+            chunks = self.checkpoint.chunks[name] if self.with_chunks else []
+            self.keys.update(chunk.key for chunk in chunks)
         elif not isinstance(record, Inline):
             self.checkpoint.entry(name)
             self.keys.add(name)
@@ -107,10 +109,12 @@ def _module_tensors(manifest: Manifest) -> Iterable[str | None]:
 def check_references(checkpoint: Checkpoint) -> None:
     """Check that every reference leads to a tensor, and that no stored tensor is left over."""
     manifest = checkpoint.manifest
-    needs = Dependencies(checkpoint).add_model().add_values([manifest.extra])
+    needs = Dependencies(checkpoint, with_chunks=False).add_model().add_values([manifest.extra])
     needs.add_values(v for rank in manifest.ranks for v in (*rank.extra, *rank.state.values()))
     layers = itertools.chain(manifest.layers.values(), *manifest.updates.values())
     needs.add_tensors(name for layer in layers for name in layer.parts.values())
     needs.add_tensors((manifest.floats or {}).values())
-    if leftovers := checkpoint.homes.keys() - needs.keys - set(manifest.decoys):
+    unused = (chunks for name, chunks in checkpoint.chunks.items() if name not in needs.records)
+    stored = checkpoint.unchunked.keys() | {chunk.key for chunks in unused for chunk in chunks}
+    if leftovers := stored - needs.keys - set(manifest.decoys):
         raise checkpoint.corrupt(f"nothing in the manifest uses {listing(sorted(leftovers))}")

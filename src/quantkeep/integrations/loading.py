@@ -79,8 +79,8 @@ def load(call: Call) -> Any:
 
 def load_by_config(call: Call) -> Any:
     """The Auto classes choose a model's class by its ``config.json``, and an adapter has none."""
-    options = call.options()
-    source = Source.of(options.pop(_NAME), options)
+    options = dict(call.kwargs)  # The signatures of these copies are wrong.
+    source = Source.of(call.args[1] if call.args[1:] else options.pop(_NAME, None), options)
     if not (source.name and source.is_adapter and _goes_by_its_copy(source, options)):
         return call.proceed()
     assert source.manifest is not None

@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from quantkeep.adapters.libraries import installed_version
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
 from quantkeep.integrations import loading, saving, skeletons, training, writing
 from quantkeep.integrations.call import Call, Checkpointing
+from quantkeep.versions import installed_version, is_too_old, supported
 
 
 class _Site(NamedTuple):
@@ -25,10 +25,12 @@ class _Site(NamedTuple):
 
 _SAVE = ("save_directory", "is_main_process")
 _LOAD = ("pretrained_model_name_or_path",)
+_AUTO = "AutoModel"
+"""It stands for all the Auto classes, each of which has a copy of the method."""
 _SITES = (
     _Site("transformers", "PreTrainedModel", "save_pretrained", _SAVE, saving.save),
     _Site("transformers", "PreTrainedModel", "from_pretrained", _LOAD, loading.load),
-    _Site("transformers", "AutoModel", "from_pretrained", _LOAD, loading.load_by_config),
+    _Site("transformers", _AUTO, "from_pretrained", (), loading.load_by_config),
     _Site("transformers", "PreTrainedConfig", "from_dict", ("config_dict",), skeletons.read_config),
     _Site("diffusers", "ModelMixin", "save_pretrained", _SAVE, saving.save),
     _Site("diffusers", "ModelMixin", "from_pretrained", _LOAD, loading.load),
@@ -83,7 +85,7 @@ def enable_huggingface_checkpointing(
         sites = [site for site in _SITES if importlib.util.find_spec(site.library)]
         if not sites:
             raise LibraryError("There is nothing to enable. Run `pip install transformers`.")
-        for site, owner in [(site, _owner(site)) for site in sites]:
+        for site, owner in [(site, owner) for site in sites for owner in _owners(site)]:
             original = vars(owner)[site.method]
             wrapper = _wrap(original, site.handler)
             setattr(owner, site.method, wrapper)
@@ -102,6 +104,14 @@ def disable_huggingface_checkpointing() -> None:
     _trusted.clear()
 
 
+def _owners(site: _Site) -> list[type]:
+    owner = _owner(site)
+    family = owner.__mro__[1].__subclasses__() if site.cls == _AUTO else [owner]
+    return [
+        cls for cls in family if isinstance(vars(cls).get(site.method), classmethod) or cls is owner
+    ]
+
+
 def _owner(site: _Site) -> type:
     try:
         cls = getattr(importlib.import_module(site.library), site.cls)
@@ -115,9 +125,11 @@ def _owner(site: _Site) -> type:
     except (ImportError, AttributeError, RuntimeError) as error:
         cause = str(error)
     if cause:
+        remedy = f"Upgrade {site.library if is_too_old(site.library) else 'quantkeep'}"
         raise LibraryError(
             f"{site.cls}.{site.method} of {site.library} {installed_version(site.library)} is not "
-            f"what quantkeep was tested with ({cause}). Upgrade quantkeep."
+            f"what quantkeep was tested with ({cause}). It supports {supported(site.library)}. "
+            f"{remedy}."
         )
     return owner
 
