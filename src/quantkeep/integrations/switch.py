@@ -85,7 +85,7 @@ def enable_huggingface_checkpointing(
         sites = [site for site in _SITES if importlib.util.find_spec(site.library)]
         if not sites:
             raise LibraryError("There is nothing to enable. Run `pip install transformers`.")
-        for site, owner in [(site, owner) for site in sites for owner in _owners(site)]:
+        for site, owner in [(each, cls) for each in sites for cls in _owners(each)]:
             original = vars(owner)[site.method]
             wrapper = _wrap(original, site.handler)
             setattr(owner, site.method, wrapper)
