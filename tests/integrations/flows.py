@@ -34,6 +34,10 @@ def off_and_on(flow):
     return results
 
 
+def save_off_and_on(model, **options):
+    off_and_on(lambda folder: model.save_pretrained(folder, **options))
+
+
 def nf4(**settings):
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **settings)
 
@@ -62,7 +66,7 @@ def by_torchao(model):
 def by_quanto(model):
     quanto.quantize(model.base_model, weights="qint8")
     quanto.freeze(model)
-    return model
+    return model.eval()
 
 
 BY_HAND = [by_torchao, by_quanto, lambda model: qk.quantize(model, "int4")]

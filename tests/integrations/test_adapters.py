@@ -23,6 +23,7 @@ from tests.integrations.flows import (
     nf4,
     off_and_on,
     quantized,
+    save_off_and_on,
     switched,
     trained,
 )
@@ -68,7 +69,7 @@ def assert_same_adapter_files():
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_saves_for_plain_peft_and_opens_alone(method):
     model = adapted(method)
-    off_and_on(model.save_pretrained)
+    save_off_and_on(model)
     assert_same_adapter_files()
     expected = peft.PeftModel.from_pretrained(quantized(), "on")
     torch.testing.assert_close(logits(expected), logits(model))
@@ -80,7 +81,7 @@ def test_each_method_saves_for_plain_peft_and_opens_alone(method):
 
 
 def test_transformers_puts_the_adapter_on_the_base_that_it_names():
-    off_and_on((model := adapted()).save_pretrained)
+    save_off_and_on(model := adapted())
     off, on = off_and_on(lambda folder: load(folder, quantization_config=nf4()))
     assert fingerprint(on) == fingerprint(off)
     assert_alike(model, on, load("on", quantization_config=nf4()))
@@ -96,7 +97,7 @@ def test_transformers_puts_the_adapter_on_the_base_that_it_names():
 def test_add_adapter(method):
     model = quantized()
     model.add_adapter(METHODS[method]())
-    off_and_on(trained(model).save_pretrained)
+    save_off_and_on(trained(model))
     assert_same_adapter_files()
     assert_alike(model, peft.PeftModel.from_pretrained(quantized(), "on"), qk.load("on"))
 
@@ -108,7 +109,7 @@ def test_several_adapters(method, chosen):
     model.add_adapter("other", METHODS[method]())
     model.set_adapter("other")
     trained(model)
-    off_and_on(lambda folder: model.save_pretrained(folder, selected_adapters=chosen))
+    save_off_and_on(model, selected_adapters=chosen)
     assert_same_adapter_files()
     again = qk.load("on")
     assert list(again.peft_config) == (chosen or ["default", "other"])

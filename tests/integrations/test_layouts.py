@@ -26,6 +26,7 @@ from tests.integrations.flows import (
     nf4,
     off_and_on,
     quantized,
+    save_off_and_on,
     switched,
 )
 from tests.support import digest, files_of, fingerprint, hub
@@ -57,7 +58,7 @@ def assert_same_files():
 @pytest.mark.parametrize("name", CONFIGS)
 def test_plain_transformers_opens_it(name, size):
     model = quantized(CONFIGS[name]())
-    off_and_on(lambda folder: model.save_pretrained(folder, max_shard_size=size))
+    save_off_and_on(model, max_shard_size=size)
     assert_same_files()
     assert fingerprint(qk.load("on")) == fingerprint(model)
     off, on = off_and_on(load)
@@ -68,7 +69,7 @@ def test_plain_transformers_opens_it(name, size):
 
 def test_each_shard_has_the_librarys_metadata():
     model = quantized(CONFIGS["torchao"]())
-    off_and_on(lambda folder: model.save_pretrained(folder, max_shard_size="200KB"))
+    save_off_and_on(model, max_shard_size="200KB")
     expected = safe_open(next(Path("off").glob("*.safetensors")), "pt").metadata().items()
     assert all(expected <= safe_open(f, "pt").metadata().items() for f in Path("on").glob("*ors"))
 
@@ -94,7 +95,7 @@ def test_renamed_and_unstacked_weights_restore_exactly(make, original, monkeypat
     monkeypatch.setattr("quantkeep.writers.sealed._INLINE_BYTES", 16_000)  # As in a large model.
     (floats := make()).save_pretrained("base")
     model = load("base", type(floats), quantization_config=nf4())
-    off_and_on(lambda folder: model.save_pretrained(folder, save_original_format=original))
+    save_off_and_on(model, save_original_format=original)
     assert_same_files()
     assert fingerprint(qk.load("on")) == fingerprint(model)
     qk.convert("on", "copy", to="quantkeep")
@@ -118,10 +119,10 @@ def test_plain_diffusers_opens_it(config, monkeypatch):
     monkeypatch.setattr(quantizer, "validate_environment", lambda *arguments, **options: None)
     monkeypatch.setattr(quantizer, "update_device_map", lambda self, given: {"": "cpu"})
     (floats := pretrained.DIT.build()).save_pretrained("base")
-    model = type(floats).from_pretrained("base", quantization_config=config())
-    off_and_on(lambda folder: model.save_pretrained(folder, max_shard_size="200KB"))
+    model = type(floats).from_pretrained("base", quantization_config=config(), dtype=torch.float32)
+    save_off_and_on(model, max_shard_size="200KB")
     assert_same_files()
-    for again in (type(floats).from_pretrained("on"), qk.load("on")):
+    for again in (type(floats).from_pretrained("on", dtype=torch.float32), qk.load("on")):
         assert torch.equal(pretrained.denoise(again), pretrained.denoise(model))
 
 
@@ -130,7 +131,7 @@ def test_a_quantizer_without_an_adapter_gets_checksums(monkeypatch):
     monkeypatch.setattr(
         model.hf_quantizer, "__class__", type("New", (type(model.hf_quantizer),), {})
     )
-    off_and_on(model.save_pretrained)
+    save_off_and_on(model)
     assert_same_files()
     assert_alike(model, *off_and_on(load))
     assert qk.diff("off", "on").equal
@@ -149,9 +150,16 @@ def test_compressed_tensors_own_steps():
     assert_alike(load("off"), load("on"), qk.load("on"))
 
 
+def test_compressed_tensors_that_a_forward_has_unpacked():
+    logits(model := pretrained.compressed_tensors(LLAMA.build(), None))
+    save_off_and_on(model)
+    assert_same_files()
+    assert_alike(model, load("on"), qk.load("on"))
+
+
 def test_a_tools_own_save_is_left_alone():
     model = quanto.QuantizedModelForCausalLM.quantize(load(base()), weights="qint8")
-    off_and_on(model.save_pretrained)
+    save_off_and_on(model)
     assert files_of("on") == files_of("off")
 
 
@@ -169,14 +177,8 @@ def with_a_packed_head():
     return model
 
 
-def unpacked_by_a_forward():
-    logits(model := pretrained.compressed_tensors(LLAMA.build(), None))
-    return model
-
-
 @pytest.mark.parametrize(
-    "make",
-    [with_a_packed_head, unpacked_by_a_forward, lambda: quantized(transformers.QuantoConfig())],
+    "make", [with_a_packed_head, lambda: quantized(transformers.QuantoConfig())]
 )
 def test_what_the_library_would_lose_gets_our_layout(make):
     model = make()

@@ -25,6 +25,7 @@ from tests.integrations.flows import (
     nf4,
     off_and_on,
     quantized,
+    save_off_and_on,
     switched,
 )
 from tests.integrations.test_layouts import llava, mixtral
@@ -61,14 +62,14 @@ def body(model):
     ids=lambda options: next(iter(options)),
 )
 def test_the_librarys_layout_takes_them_as_ever(options):
-    off_and_on(quantized().save_pretrained)
+    save_off_and_on(quantized())
     off, on = off_and_on(lambda folder: load(folder, **copy.deepcopy(options)))
     assert fingerprint(on) == fingerprint(off)
     assert_alike(on, off)
 
 
 def test_edits_hold_in_the_librarys_layout():
-    off_and_on(quantized().save_pretrained)
+    save_off_and_on(quantized())
     for folder in ("off", "on"):
         edit(f"{folder}/config.json", eos_token_id=9, **OPTIONS["rope"])
     models = [*off_and_on(load), *off_and_on(lambda at: load(at, LlamaForCausalLM)), qk.load("on")]
@@ -158,7 +159,7 @@ def case(module, name):
     ],
 )
 def test_a_dtype_changes_the_floats_and_nothing_that_is_quantized(make):
-    (model := make()).save_pretrained("out")
+    (model := make().eval()).save_pretrained("out")
     found = load("out", type(model), dtype="bfloat16")
     assert found.config.dtype == logits(found).dtype == torch.bfloat16
     assert (logits(found) - logits(model)).norm() < 0.05 * logits(model).norm()

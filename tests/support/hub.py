@@ -24,6 +24,8 @@ class _Handler(BaseHTTPRequestHandler):
         for part, (status, code) in self.server.failures.items():
             if part in path:
                 return self.answer(status, b"", {"X-Error-Code": code} if code else {})
+        if path.startswith("/me/"):
+            return self.send_file(self.server.folder / "nothing", COMMITS["main"])
         route = re.fullmatch(r"(?:/api/models)?/owner/model(?:/(\w+)/([^/]+)/?(.*))?", path)
         if route is None:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})

@@ -23,6 +23,7 @@ _LENGTH_BYTES = 8
 # The header's own checksum comes first, at a fixed place, and covers every byte after it.
 _OPENING = b'{"__metadata__":{"quantkeep.checksum":"'
 _SEALED_FROM = len(_OPENING) + DIGEST_CHARS
+_LIKE_NUMBERS = tuple(f"quantkeep.{key}" for key in ("checksum", "version", "tensors", "others"))
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer, not the weights. Run `git lfs pull`",
     b"PK\x03\x04": "a zip archive, as torch.save writes, not a safetensors file",
@@ -97,6 +98,11 @@ def checksum_of(opening: bytes) -> str:
     return opening[_LENGTH_BYTES + len(_OPENING) : _LENGTH_BYTES + _SEALED_FROM].decode("latin-1")
 
 
+def is_torchaos(metadata: Mapping[str, str] | None) -> bool:
+    """Its loaders want that metadata in each file, and fail on any value that reads as a number."""
+    return "tensor_names" in (metadata or {})
+
+
 def encode_header(
     entries: Mapping[str, Entry], seal: Seal, carried: Mapping[str, str] | None = None
 ) -> bytes:
@@ -110,6 +116,8 @@ def encode_header(
     }
     optional = {"others": seal.others, "manifest": seal.manifest, "deflated": seal.deflated}
     metadata |= {f"quantkeep.{key}": value for key, value in optional.items() if value}
+    if is_torchaos(carried):
+        metadata |= {key: f"{metadata[key]}." for key in _LIKE_NUMBERS if key in metadata}
     metadata |= carried or {}
     text = msgspec.json.encode({METADATA_KEY: metadata, **entries})
     text += b" " * (-(len(text) + _LENGTH_BYTES) % ALIGNMENT)
@@ -132,6 +140,7 @@ def read_header(file: BinaryIO, file_size: int, where: str) -> Header:
         if text[len(_OPENING) : _SEALED_FROM] != expected:
             raise _damaged(where, "its header does not match its checksum")
     metadata, entries = _parse(text, where)
+    metadata |= {key: metadata[key].removesuffix(".") for key in _LIKE_NUMBERS if key in metadata}
     size = _LENGTH_BYTES + len(text)
     _check_entries(entries, file_size - size, where)
     if not opens_sealed and any(key.startswith("quantkeep.") for key in metadata):

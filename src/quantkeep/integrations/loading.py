@@ -39,6 +39,7 @@ from quantkeep.models.recast import cast_floats
 from quantkeep.models.refit import Refit
 from quantkeep.models.reinstate import Reinstatement
 from quantkeep.models.tuners import has_adapters, model_inside
+from quantkeep.quant.casts import outer_dtype
 from quantkeep.tensors.loader import TensorLoader
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float
 
@@ -230,7 +231,7 @@ def _restore(
         trusted=trusted,
         pretrained=True,
     )
-    found = float_dtype(model_inside(model))
+    found = outer_dtype(model) or float_dtype(model_inside(model))
     root = model_inside(model := refit.apply(model) if refit else model)
     if dtype and found and dtype != found:
         cast_floats(root, found, dtype)

@@ -15,6 +15,7 @@ import torch
 from quantkeep.container import background
 from quantkeep.container.commit import make_folder, rehearse, replacing
 from quantkeep.container.draft import Target, require_few_enough, target_of
+from quantkeep.container.header import is_torchaos
 from quantkeep.container.layout import (
     BESIDE_ADAPTER,
     Names,
@@ -236,14 +237,16 @@ class _Job(NamedTuple):
     def write(self, plan: Plan, shard_limit: int, progress: Progress, reuse: Path | None) -> int:
         limit, set_apart = shard_limit if self.target.names else None, None
         with reporting("save", self.path):
-            repeats = plan.manifest.by_library and bool(plan.metadata)
-            if limit and (reuse is not None or plan.beside_adapter) and not repeats:
+            if (
+                limit
+                and (reuse is not None or plan.beside_adapter)
+                and not is_torchaos(plan.metadata)
+            ):
                 earlier = {} if reuse is None else read_earlier(reuse, self.path, self.variant)
                 known = (plan.blobs, earlier, limit, plan.restless())
                 set_apart = partial(part_ways, *known, at_once=plan.beside_adapter)
-            manner = {"compact": plan.beside_adapter, "repeats_metadata": repeats}
             shards = plan_shards(
-                plan.blobs, self.manifest, limit, 0, plan.metadata, set_apart, **manner
+                plan.blobs, self.manifest, limit, 0, plan.metadata, set_apart, plan.beside_adapter
             )
             with (
                 replacing(self.target, len(shards), self.side) as draft,
