@@ -1,6 +1,7 @@
 """What the tests of everyday flows share. With the switch off, the libraries are as they came."""
 
 import json
+import os
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def base():
         with torch.random.fork_rng():
             torch.manual_seed(0)
             llama(tie_word_embeddings=False).save_pretrained("base")
-    return "base"
+    return os.path.abspath("base")  # Once it is deleted, no library takes this for a hub id.
 
 
 def quantized(config=None):

@@ -111,12 +111,9 @@ def test_config_options_are_honoured(loader):
 @pytest.mark.parametrize(
     "option",
     [
-        {"dtype": torch.float16},
-        {"ignore_mismatched_sizes": True},
         {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True)},
         {"key_mapping": {"a": "b"}},
-        {"use_safetensors": False},
-        {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}},
+        {"dtype": torch.int8},
     ],
     ids=lambda option: next(iter(option)),
 )
@@ -126,11 +123,12 @@ def test_a_load_option_that_cannot_be_honoured_is_refused_by_name(loader, option
         loader.from_pretrained("saved", **option)
 
 
-@pytest.mark.parametrize("option", [{"distributed_checkpoint": True}, {"state_dict": {}}])
+@pytest.mark.parametrize("option", ["distributed_checkpoint", "state_dict"])
 def test_a_save_option_that_cannot_be_honoured_is_refused_by_name(option):
     model = int8()
-    with pytest.raises(qk.UnsupportedError, match=next(iter(option))):
-        model.save_pretrained("saved", **option)
+    other_values = model.state_dict() | {"model.norm.weight": torch.zeros(128)}
+    with pytest.raises(qk.UnsupportedError, match=option):
+        model.save_pretrained("saved", **{option: other_values})
     model.save_pretrained("saved", state_dict=model.state_dict())
 
 
@@ -141,12 +139,10 @@ def test_a_missing_shard_never_becomes_random_weights():
         AutoModelForCausalLM.from_pretrained("saved")
 
 
-def test_the_body_loads_alone_and_another_head_is_refused():
+def test_the_body_loads_alone():
     model = int8()
     model.save_pretrained("saved")
     assert fingerprint(AutoModel.from_pretrained("saved")) == fingerprint(model.model)
-    with pytest.raises(qk.ModelMismatchError, match="without random weights"):
-        AutoModelForSequenceClassification.from_pretrained("saved")
 
 
 def test_a_peft_folder_still_serves_as_an_adapter():

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torchao.quantization import Int8WeightOnlyConfig
 
 import quantkeep as qk
-from tests.cases import pretrained
+from tests.cases import compressed_tensors, pretrained
 from tests.integrations.flows import (
     assert_alike,
     base,
@@ -138,8 +138,7 @@ def test_a_quantizer_without_an_adapter_gets_checksums(monkeypatch):
 
 
 def test_compressed_tensors_own_steps():
-    model = pretrained.compressed_tensors(LLAMA.build(), None)
-    del model.hf_quantizer, model.config.quantization_config
+    model = compressed_tensors.compressed("W4A16")(LLAMA.build(), LLAMA.run)
 
     def flow(folder):
         model.save_pretrained(folder)

@@ -166,7 +166,7 @@ def test_a_dtype_changes_the_floats_and_nothing_that_is_quantized(make):
     layers = [
         (a, b)
         for (path, a), b in zip(model.named_modules(), found.modules(), strict=True)
-        if path.endswith("q_proj")
+        if path.endswith("o_proj")
     ]
     assert layers
     assert all(fingerprint(a) == fingerprint(b) for a, b in layers)

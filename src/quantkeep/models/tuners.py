@@ -10,7 +10,7 @@ from quantkeep.adapters.libraries import class_libraries
 from quantkeep.errors import UnsupportedError
 from quantkeep.models.attachments import unwrap
 
-_WRAPPED = ("base_layer", "original_module", "model")
+_WRAPPED = ("base_layer", "original_module", "token_adapter", "model")
 """Where a layer of PEFT's keeps the one that it adapts."""
 _OF_THE_HOST = ("peft_config", "_hf_peft_config_loaded")
 _REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga", "osf")
