@@ -29,7 +29,7 @@ from tests.integrations.flows import (
     save_off_and_on,
     switched,
 )
-from tests.support import digest, files_of, fingerprint, hub
+from tests.support import digest, files_of, fingerprint, hub, run_python
 from tests.support.architectures import LLAMA, llama
 
 pytestmark = pytest.mark.usefixtures("without_repacking")
@@ -160,6 +160,24 @@ def test_a_tools_own_save_is_left_alone():
     model = quanto.QuantizedModelForCausalLM.quantize(load(base()), weights="qint8")
     save_off_and_on(model)
     assert files_of("on") == files_of("off")
+
+
+MODELOPT = """
+import modelopt.torch.opt as mto
+from tests.cases import modelopt
+from tests.integrations.flows import *
+
+mto.enable_huggingface_checkpointing()
+save_off_and_on(model := next(case for case in modelopt.CASES if case.name == "int8").build())
+assert_alike(model, load("on"), load("off"))
+with switched(True):
+    (model := by_quanto(load(base()))).save_pretrained("other")
+    assert_alike(model, load("other"))
+"""
+
+
+def test_modelopts_own_switch_keeps_its_own_models():
+    run_python("-c", MODELOPT)
 
 
 def test_an_exporters_state_dict_is_written_as_it_is():

@@ -77,7 +77,9 @@ def test_the_trainers_checkpoints_are_written_in_the_background_and_shared(monke
     straight = trainer("qlora", "straight", save_steps=1, save_total_limit=3)
     straight.train()
     assert len(started) == 4
-    links = {path.stat().st_nlink for path in Path("straight/checkpoint-4").glob("model-*")}
+    links = {
+        path.stat().st_nlink for path in Path("straight/checkpoint-4").glob("_quantized_model-*")
+    }
     assert max(links) == 3
     # With room for one checkpoint, the Trainer would delete the only whole one.
     resumed = trainer("qlora", "resumed", save_total_limit=1)

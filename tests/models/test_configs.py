@@ -15,6 +15,8 @@ import transformers
 from torch import nn
 
 import quantkeep as qk
+from quantkeep.container.manifest import encode_manifest
+from quantkeep.container.reader import open_checkpoint
 from tests.support import edit_manifest, files_of, fingerprint, run_python
 from tests.support.architectures import LLAMA, llama, tokens
 from tests.support.hub import COMMITS, serving
@@ -279,12 +281,16 @@ def test_no_path_leaves_through_a_conversion_or_modelopts_history(tmp_path):
     assert b"alice" not in files_of("saved")["model.safetensors"]
 
 
+def manifest_text(folder):
+    return encode_manifest(open_checkpoint(folder).manifest).encode()
+
+
 @pytest.mark.usefixtures("integration")
 def test_peft_reads_the_folders_of_save_pretrained(tmp_path):
     LLAMA.build().save_pretrained("base")
     model = adapted(str(tmp_path / "base"))
     model.save_pretrained("first")
-    assert str(tmp_path).encode() not in files_of("first")["model.safetensors"]
+    assert str(tmp_path).encode() not in manifest_text("first")
     transformers.AutoModelForCausalLM.from_pretrained("first").save_pretrained("second")
     qk.load("first").save_pretrained("third")
     for folder in ("second", "third"):

@@ -63,11 +63,12 @@ class Call:
         frame: Any = sys._getframe()
         while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
             frame = frame.f_back
-        found = {
-            frame and library_of(frame.f_globals.get("__name__")),
-            *libraries_in(self.function),
-        }
-        return bool(found - {None, *_GO_BETWEENS})
+        caller = frame and library_of(frame.f_globals.get("__name__"))
+        tools = {caller, *libraries_in(self.function)} - {None, *_GO_BETWEENS}
+        if tools == {"modelopt"}:  # It wraps the saves of all models, and sees only to its own.
+            modules = getattr(self.receiver, "model", self.receiver).modules()
+            return any(s.library in tools for m in modules for s in find_library_state(m))
+        return bool(tools)
 
     def options(self) -> dict[str, Any]:
         """Return by name the arguments that the caller gave, without the receiver."""

@@ -26,6 +26,10 @@ def library_can_write(model: Any) -> bool:
     if has_adapters(model) or any(k.capture(m) for m in model.modules() for k in registered):
         return False
     if (quantizer := vars(model).get("hf_quantizer")) is None:
+        if libraries == {"auto_round"}:  # Its tuning leaves floats, with their scales as notes.
+            return all(
+                s.kind == "attribute" for m in model.modules() for s in find_library_state(m)
+            )
         return libraries == {"compressed_tensors"} and _is_compressed(model)
     # A quantizer without an adapter may draw on several libraries for its kernels.
     known = {name for name in libraries if LIBRARIES[name].adapter}
@@ -48,7 +52,7 @@ def library_can_read(model: Any) -> bool:
 
 def describe_compression(model: Any, folder: Path) -> None:
     """Without a quantizer, transformers would say nothing of the packing in its config."""
-    if "hf_quantizer" not in vars(model):
+    if "hf_quantizer" not in vars(model) and _is_compressed(model):
         from compressed_tensors.compressors import ModelCompressor
 
         ModelCompressor.from_pretrained_model(model).update_config(str(folder))

@@ -15,6 +15,7 @@ from quantkeep.container.files import changed_error
 from quantkeep.container.reader import Checkpoint, find_head
 from quantkeep.container.references import Dependencies
 from quantkeep.container.remote import is_remote, is_url
+from quantkeep.container.side_files import ADAPTER_CONFIG
 from quantkeep.container.swap import stamp_of
 from quantkeep.errors import (
     ModelMismatchError,
@@ -100,7 +101,7 @@ def load_with_adapter(call: Call) -> Any:
     """PEFT's Auto classes load the base that the adapter names, or ours if that is lost."""
     options = call.options()
     source = Source.of(options.pop(_NAME), options)
-    if not source.adapter or _has_named_base(source) or source.manifest is None:
+    if not source.adapter or _has_named_base(source) or not _goes_by_its_copy(source, options):
         return call.proceed()
     trains = options.pop("is_trainable", False)
     options.pop("import_allowlist", None)
@@ -124,19 +125,22 @@ def _goes_by_its_copy(adapter: Source, options: dict[str, Any]) -> bool:
     """Whether to load the model beside an adapter, in the place of the base that it names."""
     if adapter.manifest is None:
         return False
-    if not _has_named_base(adapter):
-        return True
-    if options.get("quantization_config") is not None or "adapter_name" in options:
+    is_named = _has_named_base(adapter)
+    if is_named and (options.get("quantization_config") is not None or "adapter_name" in options):
         return False
     checkpoint = adapter.open(everything=True)
-    if changed := changed_adapter_files(checkpoint):
-        warnings.warn(
-            f"{listing(changed)} in {checkpoint.path} changed after the save, so the adapter goes "
-            "on the base model that it names, and not on the quantized one beside it.",
-            QuantkeepWarning,
-            stacklevel=5,
+    if not (changed := changed_adapter_files(checkpoint)):
+        return True
+    fact = f"{listing(changed)} in {checkpoint.path} changed after the save"
+    if is_named:
+        message = f"{fact}, so the adapter goes on the base model that it names."
+        warnings.warn(message, QuantkeepWarning, stacklevel=5)
+    elif not adapter.manifest.under_adapter:
+        raise ModelMismatchError(
+            f"{fact}, and its base model is not to be found. Name that in {ADAPTER_CONFIG}, or use "
+            "quantkeep.load for the model as it was saved."
         )
-    return not changed
+    return not is_named
 
 
 # The library's own layout.
@@ -223,7 +227,7 @@ def _restore(
             f"{checkpoint.path} does not fit this config, which has {refit.misfits()}. Pass "
             "ignore_mismatched_sizes=True to initialize those anew."
         )
-    model = restore_model(
+    model: Any = restore_model(
         checkpoint,
         skeletons.saved,
         device_map=refit.saved_places(device_map) if refit else device_map,
@@ -319,6 +323,10 @@ def _report(refit: Refit | None, root: Any, source: Source) -> dict[str, Any]:
                 *(type(root).__name__, source.name, listing(sorted(keys), 20), fate),
                 "" if keys is unexpected else " Consider training on your downstream task.",
             )
-    found = {"missing_keys": missing, "unexpected_keys": unexpected, "mismatched_keys": mismatched}
+    found: dict[str, set[Any]] = {
+        "missing_keys": missing,
+        "unexpected_keys": unexpected,
+        "mismatched_keys": mismatched,
+    }
     kind = set if library == "transformers" else sorted
     return {name: kind(keys) for name, keys in found.items()} | {"error_msgs": []}

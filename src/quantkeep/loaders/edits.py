@@ -12,7 +12,7 @@ from quantkeep.container.reader import Checkpoint
 from quantkeep.container.side_files import GENERATION_CONFIG
 from quantkeep.container.swap import CONFIG, digest_file
 from quantkeep.errors import ModelMismatchError, QuantkeepError, listing
-from quantkeep.models.config import build_skeleton, plain_config, with_floats
+from quantkeep.models.config import build_skeleton, plain_config, safe_config
 from quantkeep.models.refit import Refit
 
 _OF_THE_SAVE = (
@@ -35,7 +35,7 @@ def edited_config(checkpoint: Checkpoint) -> ModelConfig | None:
     if found and all(found.get(key) == saved.config.get(key) for key in _KIND):
         found = {k: v for k, v in found.items() if k not in _OF_THE_SAVE}
         found |= {key: saved.config[key] for key in _OF_THE_SAVE if key in saved.config}
-        if with_floats(found) != with_floats(saved.config):
+        if safe_config(msgspec.structs.replace(saved, config=found)) != safe_config(saved):
             changes["config"] = found
     found = _edited(checkpoint, GENERATION_CONFIG)
     if found and saved.generation_config not in (None, found):

@@ -200,7 +200,7 @@ def _same(first: Any, second: Any) -> bool:
             if isinstance(leaf, Tensor):
                 data = None if leaf.is_meta else leaf.detach().flatten().view(torch.uint8).numpy()
                 yield leaf.shape, leaf.dtype, None if data is None else data.tobytes()
-            elif type(leaf).__repr__ is object.__repr__ or callable(leaf):
+            elif callable(leaf) or repr(leaf) == object.__repr__(leaf):
                 yield getattr(leaf, "__qualname__", type(leaf))
             else:
                 yield repr(leaf)

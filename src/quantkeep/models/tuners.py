@@ -49,7 +49,8 @@ def without_adapters(model: Any) -> Iterator[nn.Module]:
 def _adapted(module: Any) -> Any:
     if module is None or "peft" not in class_libraries(type(module)):
         return module
-    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    held = (module._modules.get(name) for name in _WRAPPED)
+    inner = next((child for child in held if child is not None), None)
     return module if inner is None else _adapted(inner)
 
 
