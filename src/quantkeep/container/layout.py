@@ -20,6 +20,7 @@ SUFFIX = ".safetensors"
 BESIDE_ADAPTER = "_quantized_model"
 """No other loader takes this for a model, and the Trainer uploads no name that begins so."""
 STEMS = ("model", "diffusion_pytorch_model", BESIDE_ADAPTER)
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}

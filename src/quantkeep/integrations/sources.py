@@ -39,6 +39,7 @@ class Source:
 
     def open(self, **more: Any) -> Checkpoint:
         where = {"subfolder": self.subfolder, "variant": self.variant, **self.hub_options, **more}
+        where["pickled"] = False
         checkpoint = open_checkpoint(hub.locate(self.name, self.revision, **where), self.variant)
         check_references(checkpoint)
         return checkpoint
@@ -74,7 +75,7 @@ class Source:
             elif not hub.locate(self.name, subfolder=self.subfolder).is_dir():
                 return None
             where = {"subfolder": self.subfolder, "variant": self.variant, **self.hub_options}
-            folder = hub.locate(self.name, self.revision, download=False, **where)
+            folder = hub.locate(self.name, self.revision, download=False, pickled=False, **where)
             manifest = open_checkpoint(folder, self.variant).manifest
             return manifest if manifest.by_library or needs_quantkeep(manifest) else None
         return None

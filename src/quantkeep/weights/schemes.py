@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from quantkeep.errors import UsageError, listing
-from quantkeep.weights.description import E2M1, Affine, Codes, floats, integers
+from quantkeep.weights.description import E2M1, Affine, Codes, floats, integers, on_device
 from quantkeep.weights.kernels.decode import values_of
 
 E4M3 = torch.float8_e4m3fn
@@ -149,7 +149,7 @@ def encode(scheme: Scheme, groups: torch.Tensor, grids: Grids) -> torch.Tensor:
     if scheme.name == "fp8":
         return scaled.clamp_(-_E4M3_MAX, _E4M3_MAX).to(E4M3).view(torch.uint8)
     if scheme.name == "nf4":
-        midpoints = NF4_MIDPOINTS.to(scaled.device)
+        midpoints = on_device(NF4_MIDPOINTS, scaled.device)
         return torch.bucketize(scaled.contiguous(), midpoints, out_int32=True).to(torch.uint8)
     return e2m1_codes(scaled)
 
