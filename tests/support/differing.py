@@ -35,7 +35,8 @@ ORIGINS = [
     ),
     Allowed(
         "They serve transformers' own layout of files and its tensor parallelism",
-        "_weight_conversions|hf_quantizer/(metadata|device_map)|_hf_quantized_needs_local_tp",
+        "_weight_conversions|hf_quantizer/(metadata|device_map|pre_quantized)"
+        "|_hf_quantized_needs_local_tp",
         "pretrained|peft|auto_round-loaded",
     ),
     Allowed(

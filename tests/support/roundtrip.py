@@ -9,6 +9,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import quantkeep as qk
+from quantkeep.container.reader import open_checkpoint
 from quantkeep.integrations.call import is_quantized
 from tests.cases import all_cases
 from tests.support import digest, fingerprint
@@ -95,9 +96,13 @@ def _pretrained(case, folder):
     model = cls.from_pretrained(folder / "second", device_map="auto")
     # from_pretrained gives a model in eval mode, whatever was saved.
     saved = dict(_load(case, folder / "pretrained", "meta").named_modules())
+    by_library = open_checkpoint(folder / "second").manifest.by_library
     for path, module in model.named_modules():
         assert not module.training
         module.training = saved[path].training
+        if by_library:  # It also decides which weights train.
+            for name, parameter in module.named_parameters(recurse=False):
+                parameter.requires_grad = saved[path].get_parameter(name).requires_grad
     return model
 
 

@@ -73,10 +73,18 @@ def load(call: Call) -> Any:
         return call.proceed()
     if not source.is_ours:
         return _checked_in_cache(call, source, adapter)
-    if _library_loads(source, options):
-        verify_checksums(checkpoint := source.open())
-        return _completed(call, call.proceed(), checkpoint, adapter)
-    return _restore(source, call.receiver, options, call.trusted, adapter)
+    if not _library_loads(source, options):
+        return _restore(source, call.receiver, options, call.trusted, adapter)
+    verify_checksums(checkpoint := source.open())
+    try:
+        result = call.proceed()
+    except (ImportError, RuntimeError, TypeError, ValueError):
+        # Its quantizers refuse some devices and maps that an exact restore can serve.
+        with suppress(QuantkeepError):
+            if checkpoint.manifest.modules:
+                return _restore(source, call.receiver, options, call.trusted, adapter)
+        raise
+    return _completed(call, result, checkpoint, adapter)
 
 
 def load_by_config(call: Call) -> Any:
@@ -147,7 +155,7 @@ def _goes_by_its_copy(adapter: Source, options: dict[str, Any]) -> bool:
 
 
 def _library_loads(source: Source, options: dict[str, Any]) -> bool:
-    manifest, places = source.manifest, options.get("device_map")
+    manifest = source.manifest
     if manifest is None or not manifest.by_library:
         return False
     if not quantization_of(source.config) or declares_quantkeep(source.config):
@@ -156,8 +164,6 @@ def _library_loads(source: Source, options: dict[str, Any]) -> bool:
         return True
     if is_url(source.name) or is_remote(source.name):
         return False
-    if places == "disk" or (isinstance(places, Mapping) and "disk" in places.values()):
-        return False  # Its quantizers refuse that.
     had_quantizer = any(tag.startswith(_QUANTIZERS) for tag in manifest.modules[0].adapters)
     return had_quantizer or options.get("quantization_config") is not None
 
