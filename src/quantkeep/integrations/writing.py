@@ -78,6 +78,7 @@ def staging(folder: Path) -> Iterator[Path]:
         with reporting("save", folder):
             for made in reversed(make_folder(folder)):
                 stack.callback(_remove_if_empty, made)
+                system.sync_folder(made.parent)
             stack.enter_context(locked(folder / f"{_STAGE}-lock"))
             shutil.rmtree(stage, ignore_errors=True)  # A killed save leaves one.
             stage.mkdir()
