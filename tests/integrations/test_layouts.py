@@ -67,6 +67,17 @@ def test_plain_transformers_opens_it(name, size):
     assert qk.diff("off", "on").equal
 
 
+def test_a_model_that_the_library_loaded_saves_again():
+    quantized(CONFIGS["torchao"]()).save_pretrained("first")
+    model = load("first")
+    with switched(True):
+        model.save_pretrained("on")
+    assert_alike(model, qk.load("on"))
+    with suppress(NotImplementedError):  # Some releases cannot undo their own loading steps.
+        model.save_pretrained("off")
+    assert open_checkpoint("on").manifest.by_library == os.path.exists("off/model.safetensors")
+
+
 def test_each_shard_has_the_librarys_metadata():
     model = quantized(CONFIGS["torchao"]())
     save_off_and_on(model, max_shard_size="200KB")

@@ -18,7 +18,7 @@ import quantkeep as qk
 from quantkeep.container.manifest import encode_manifest
 from quantkeep.container.reader import open_checkpoint
 from tests.support import edit_manifest, files_of, fingerprint, run_python
-from tests.support.architectures import LLAMA, llama, tokens
+from tests.support.architectures import LLAMA, llama
 from tests.support.hub import COMMITS, serving
 
 SMALL = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -293,9 +293,11 @@ def test_peft_reads_the_folders_of_save_pretrained(tmp_path):
     assert str(tmp_path).encode() not in manifest_text("first")
     transformers.AutoModelForCausalLM.from_pretrained("first").save_pretrained("second")
     qk.load("first").save_pretrained("third")
-    for folder in ("second", "third"):
-        again = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
-        assert torch.equal(again(tokens()).logits, model(tokens()).logits)
+    first, second, third = map(
+        peft.AutoPeftModelForCausalLM.from_pretrained, ("first", "second", "third")
+    )
+    assert torch.equal(LLAMA.run(second), LLAMA.run(first))  # Both name the float base.
+    assert torch.equal(LLAMA.run(third), LLAMA.run(model))
     qk.disable_huggingface_checkpointing()
     expected = peft.PeftModel.from_pretrained(LLAMA.build(), "third")
     assert torch.equal(

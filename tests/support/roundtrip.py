@@ -96,7 +96,7 @@ def _pretrained(case, folder):
     model = cls.from_pretrained(folder / "second", device_map="auto")
     # from_pretrained gives a model in eval mode, whatever was saved.
     saved = dict(_load(case, folder / "pretrained", "meta").named_modules())
-    by_library = open_checkpoint(folder / "second").manifest.by_library
+    by_library = open_checkpoint(folder / "pretrained").manifest.by_library
     for path, module in model.named_modules():
         assert not module.training
         module.training = saved[path].training

@@ -56,7 +56,7 @@ class Call:
         return self.function(*bound.args, **bound.kwargs)
 
     def default(self, name: str) -> Any:
-        return inspect.signature(self.function).parameters[name].default
+        return getattr(inspect.signature(self.function).parameters.get(name), "default", None)
 
     def is_from_a_tool(self) -> bool:
         """Whether this is a step in a quantization library's own save, which has its own loader."""

@@ -93,8 +93,8 @@ def _save_own(model: Any, folder: Path, options: dict[str, Any]) -> list[str]:
     return []
 
 
-def _shard_size(options: dict[str, Any], default: int | str = _SHARD_SIZE) -> int:
-    return parse_size(options.get("max_shard_size") or default)
+def _shard_size(options: dict[str, Any], default: int | str | None = None) -> int:
+    return parse_size(options.get("max_shard_size") or default or _SHARD_SIZE)
 
 
 def _save_sealed(call: Call, folder: Path) -> list[str] | None:

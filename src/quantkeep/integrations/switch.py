@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from quantkeep.adapters.libraries import libraries_in
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
 from quantkeep.integrations import loading, saving, skeletons, training, writing
@@ -119,7 +120,9 @@ def _owner(site: _Site) -> type:
         missing = (
             set(site.parameters) - inspect.signature(getattr(cls, site.method)).parameters.keys()
         )
-        cause = f"it takes no {listing(sorted(missing))}" if missing else None
+        # A quantization library's own wrapper passes on whatever it does not name.
+        is_wrapped = libraries_in(getattr(cls, site.method)) - {site.library}
+        cause = f"it takes no {listing(sorted(missing))}" if missing and not is_wrapped else None
     except StopIteration:
         cause = "it is gone"
     except (ImportError, AttributeError, RuntimeError) as error:
