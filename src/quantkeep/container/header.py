@@ -1,7 +1,9 @@
 """Safetensors headers, and the seal that quantkeep keeps in their metadata."""
 
+import io
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, BinaryIO
@@ -20,6 +22,8 @@ ALIGNMENT = 64
 """Torch aligns its own memory so, and matmul kernels may round differently on less."""
 
 _LENGTH_BYTES = 8
+_ENTRIES_AT_ONCE = 1024
+"""As objects, entries take twice the memory of their text."""
 # The header's own checksum comes first, at a fixed place, and covers every byte after it.
 _OPENING = b'{"__metadata__":{"quantkeep.checksum":"'
 _SEALED_FROM = len(_OPENING) + DIGEST_CHARS
@@ -104,7 +108,7 @@ def is_torchaos(metadata: Mapping[str, str] | None) -> bool:
 
 
 def encode_header(
-    entries: Mapping[str, Entry], seal: Seal, carried: Mapping[str, str] | None = None
+    entries: Iterable[tuple[str, Entry]], seal: Seal, carried: Mapping[str, str] | None = None
 ) -> bytes:
     """Return the bytes that open a file. Their length does not depend on any digest's value."""
     metadata = {
@@ -119,16 +123,20 @@ def encode_header(
     if is_torchaos(carried):
         metadata |= {key: f"{metadata[key]}." for key in _LIKE_NUMBERS if key in metadata}
     metadata |= carried or {}
-    text = msgspec.json.encode({METADATA_KEY: metadata, **entries})
-    text += b" " * (-(len(text) + _LENGTH_BYTES) % ALIGNMENT)
-    if len(text) > MAX_HEADER_BYTES:
+    out, pending = io.BytesIO(), iter(entries)
+    out.write(bytes(_LENGTH_BYTES) + msgspec.json.encode({METADATA_KEY: metadata})[:-1])
+    while some := dict(itertools.islice(pending, _ENTRIES_AT_ONCE)):
+        out.write(b"," + msgspec.json.encode(some)[1:-1])
+    out.write(b"}" + b" " * (-(out.tell() + 1) % ALIGNMENT))
+    if (length := out.tell() - _LENGTH_BYTES) > MAX_HEADER_BYTES:
         raise UnsupportedError(
-            f"The header of shard {seal.number} would take {len(text):,} bytes, past the limit of "
+            f"The header of shard {seal.number} would take {length:,} bytes, past the limit of "
             f"{MAX_HEADER_BYTES:,}. Save to a folder, and keep large values in tensors."
         )
-    sealed = text[_SEALED_FROM:]
-    length = len(text).to_bytes(_LENGTH_BYTES, "little")
-    return length + _OPENING + xxh3_64_hexdigest(sealed).encode() + sealed
+    checksum = xxh3_64_hexdigest(out.getbuffer()[_LENGTH_BYTES + _SEALED_FROM :])
+    out.seek(0)
+    out.write(length.to_bytes(_LENGTH_BYTES, "little") + _OPENING + checksum.encode())
+    return out.getvalue()
 
 
 def read_header(file: BinaryIO, file_size: int, where: str) -> Header:
