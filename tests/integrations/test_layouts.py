@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import diffusers
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 from torchao.quantization import Int8WeightOnlyConfig
 
 import quantkeep as qk
+from quantkeep.container.reader import open_checkpoint
 from tests.cases import compressed_tensors, pretrained
 from tests.integrations.flows import (
     assert_alike,
