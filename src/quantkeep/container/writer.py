@@ -190,7 +190,7 @@ def _write_data(fd: int, plan: ShardPlan, durable: bool, advance: Advance) -> li
     writing: Future[None] | None = None
     previous = (offset, 0)
     with Pool(1, "write") as pool:
-        for batch in _batches(plan.blobs, digests):
+        for batch in _batches(plan.blobs, digests, offset):
             if writing:
                 writing.result()
             writing = pool.submit(system.write_at, fd, [batch], offset)
@@ -204,15 +204,19 @@ def _write_data(fd: int, plan: ShardPlan, durable: bool, advance: Advance) -> li
     return digests
 
 
-def _batches(blobs: Sequence[Blob], digests: list[str]) -> Iterator[memoryview]:
+def _batches(blobs: Sequence[Blob], digests: list[str], offset: int = 0) -> Iterator[memoryview]:
     """Copy the tensors into two buffers in turn, adding each one's digest to ``digests``.
 
     The copy is what gets hashed and written, so the two agree whatever other threads do to the
     tensors. A batch is valid until the one after the next is asked for.
+
+    In a file that has them from ``offset`` on, batches end at multiples of their size. The system
+    can then cache them in huge pages, and sends no page to the disk twice.
     """
-    size = min(_WRITE_BYTES, sum(blob.nbytes for blob in blobs))
+    start = offset % _WRITE_BYTES
+    size = min(_WRITE_BYTES, start + sum(blob.nbytes for blob in blobs))
     batch, spare = memoryview(bytearray(size)), memoryview(bytearray(size))
-    filled, hasher = 0, xxh3_64()
+    filled, hasher = start, xxh3_64()
     for blob in blobs:
         hasher.reset()
         for piece in bytes_in(blob):
@@ -222,11 +226,11 @@ def _batches(blobs: Sequence[Blob], digests: list[str]) -> Iterator[memoryview]:
                 piece = piece[count:]
                 hasher.update(copy)
                 if (filled := filled + count) == size:
-                    yield batch
-                    batch, spare, filled = spare, batch, 0
+                    yield batch[start:]
+                    batch, spare, start, filled = spare, batch, 0, 0
         digests.append(hasher.hexdigest())
-    if filled:
-        yield batch[:filled]
+    if filled > start:
+        yield batch[start:filled]
 
 
 def bytes_in(blob: Blob) -> Iterator[memoryview]:
