@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SCALED = ("background", "sharing", "owning", "stores")
+SCALED = ("durable", "background", "sharing", "owning", "stores")
 
 for section in sys.argv[1:] or [
     "files",

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import quantkeep as qk
 from benchmarks.files import large
-from benchmarks.measure import in_new_process, report
+from benchmarks.measure import fitting, in_new_process, report
 
 SAVERS = {
     "quantkeep": qk.save_async,
@@ -22,7 +22,7 @@ def stalls(name, folder, gigabytes):
     """Each write ends before the next call, as where checkpoints are minutes apart."""
     warnings.simplefilter("ignore")
     state, times = large(gigabytes), []
-    for _ in range(6):
+    for _ in range(6 if gigabytes == 1 else 3):
         start = time.perf_counter()
         pending = SAVERS[name](state, Path(folder))
         times.append(time.perf_counter() - start)
@@ -33,6 +33,7 @@ def stalls(name, folder, gigabytes):
 
 def main(root, scale=1):
     """Each has a process of its own, which needs memory for the state and one copy."""
+    scale = fitting(scale, copies=2)
     times = {name: in_new_process(stalls, name, str(root / name), scale) for name in SAVERS}
     report(f"{scale} GB, first stall", {name: found[0] for name, found in times.items()})
     later = {name: statistics.median(found[1:]) for name, found in times.items()}

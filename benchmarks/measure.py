@@ -51,6 +51,12 @@ def make_room(folder):
         memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
 
 
+def fitting(gigabytes, copies):
+    """Return the size, or less if memory cannot hold so many copies. Titles show the result."""
+    free = int(re.search(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())[1]) << 10
+    return min(gigabytes, max(1, int((free / 1e9 - 2) / copies)))
+
+
 def evict(folder):
     """Drop a folder's files from the page cache."""
     for path in Path(folder).rglob("*"):

@@ -1,32 +1,49 @@
-"""Verified loads that own their memory, beside ``load_file`` and a copy, and mapped ones."""
+"""Verified loads that own their memory, beside ``load_file`` and a copy, and mapped ones.
 
-import os
+The contenders read one file from the page cache, each in a process of its own. In one process, the
+peer's copies land in heap that we have asked huge pages for, and that is reported too.
+"""
 
 import safetensors.torch
 
 import quantkeep as qk
 from benchmarks.files import FILE, large, small, touch
-from benchmarks.measure import medians, report
+from benchmarks.measure import fitting, in_new_process, medians, report
+
+OWNING = {
+    "quantkeep": lambda path: qk.load_state_dict(path),
+    "safetensors": lambda path: {
+        key: tensor.clone() for key, tensor in safetensors.torch.load_file(path).items()
+    },
+}
+MAPPED = {
+    "quantkeep": lambda path: qk.load_state_dict(path, mmap=True),
+    "safetensors": safetensors.torch.load_file,
+}
 
 
-def compare(label, path, rounds, use):
-    """Both read one file, from the page cache."""
-    os.sync()
-    owning = {
-        "quantkeep": lambda: qk.load_state_dict(path),
-        "safetensors": lambda: {k: v.clone() for k, v in safetensors.torch.load_file(path).items()},
-    }
-    report(f"{label}, owning load", medians(owning, rounds))
-    mapping = {
-        "quantkeep": lambda: use(qk.load_state_dict(path, mmap=True)),
-        "safetensors": lambda: use(safetensors.torch.load_file(path)),
-    }
-    report(f"{label}, mapped load", medians(mapping, rounds))
+def write(folder, gigabytes, count):
+    qk.save(large(gigabytes), f"{folder}/large-{FILE}")
+    qk.save(small(count), f"{folder}/small-{FILE}")
+
+
+def timed(names, folder, rounds):
+    found = {}
+    for kind, use in (("small", list), ("large", touch)):
+        path = f"{folder}/{kind}-{FILE}"
+        owning = {name: lambda name=name, path=path: OWNING[name](path) for name in names}
+        mapped = {n: lambda n=n, path=path, use=use: use(MAPPED[n](path)) for n in names}
+        found[kind] = {"owning": medians(owning, rounds), "mapped": medians(mapped, rounds)}
+    return found
 
 
 def main(root, scale=1):
-    rounds = 7 if scale == 1 else 3
-    qk.save(large(scale), root / FILE)
-    compare(f"{scale} GB", root / FILE, rounds, touch)
-    qk.save(small(20_000 * scale), root / FILE)
-    compare(f"{20_000 * scale:,} tensors", root / FILE, rounds, lambda state: state)
+    gigabytes, count, rounds = fitting(scale, copies=2), 20_000 * scale, 5 if scale == 1 else 2
+    in_new_process(write, str(root), gigabytes, count)
+    apart = [in_new_process(timed, [name], str(root), rounds) for name in OWNING]
+    labels = {"large": f"{gigabytes} GB", "small": f"{count:,} tensors"}
+    for kind, label in labels.items():
+        for way in ("owning", "mapped"):
+            report(f"{label}, {way} load", apart[0][kind][way] | apart[1][kind][way])
+    for kind, times in timed([*OWNING], root, rounds).items() if scale == 1 else ():
+        report(f"{labels[kind]}, owning load in one process", times["owning"])

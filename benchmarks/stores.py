@@ -1,6 +1,7 @@
 """Saves and loads through a loopback S3 that delays each request by 30 ms. Needs Linux.
 
-The peer is safetensors with s3fs, whose own transfers of a whole file are concurrent too.
+The peers are an earlier release, taken from the git history, and safetensors with s3fs, whose own
+transfers of a whole file are concurrent too. Bare requests drop what they get, and so show the link.
 """
 
 import fcntl
@@ -12,16 +13,21 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from unittest import mock
 
 import fsspec
 import safetensors.torch
 
 import quantkeep as qk
 from benchmarks.files import FILE, large
-from benchmarks.measure import MIB, medians, report
+from benchmarks.measure import MIB, fitting, in_new_process, report
 from tests.support.s3 import Server
 
 DELAY = 0.03
+CONTENDERS = ("quantkeep", "safetensors")
+SERIAL = "7293e64"
+"""The release that sent one part at a time, and read four ranges."""
 METHODS = (b"GET /", b"PUT /", b"HEAD ", b"POST ", b"DELET")
 
 
@@ -49,35 +55,53 @@ def relay(listener, port):
             threading.Thread(target=pump, args=ends, daemon=True).start()
 
 
-def compare(root, scale):
-    store, state, local = fsspec.filesystem("s3"), large(scale), root / FILE
+def timed(name, folder, gigabytes):
+    """Return the seconds of a save and of a load, after a small one of each has made connections."""
+    store = fsspec.filesystem("s3", config_kwargs={"max_pool_connections": 32})
+    local, path = f"{folder}/{FILE}", f"s3://bucket/{name}/{FILE}"
 
-    def put():
+    def put(state):
         safetensors.torch.save_file(state, local)
-        store.put_file(str(local), f"bucket/peer/{FILE}")
+        store.put_file(local, path)
 
     def get():
-        store.get_file(f"bucket/peer/{FILE}", str(local))
+        store.get_file(path, local)
         return {key: tensor.clone() for key, tensor in safetensors.torch.load_file(local).items()}
 
-    def ours():
-        qk.save(state, "s3://bucket/ours")
-
-    # The link is what a client gets that only drops the bytes, with as many requests in flight.
-    def link():
-        path = f"bucket/peer/{FILE}"
+    def bare_requests():
         starts = range(0, store.size(path), 8 * MIB)
         with ThreadPoolExecutor(32) as pool:
-            list(pool.map(lambda at: len(wide.cat_file(path, start=at, end=at + 8 * MIB)), starts))
+            list(pool.map(lambda at: len(store.cat_file(path, start=at, end=at + 8 * MIB)), starts))
 
-    wide = fsspec.filesystem("s3", config_kwargs={"max_pool_connections": 32})
-    rounds = 3 if scale == 1 else 1
-    savers = {"quantkeep": ours, "safetensors and s3fs": put}
-    report(f"{scale} GB, save to S3", medians(savers, 1, lambda name: os.sync()))
-    state.clear()
-    loaders = {"quantkeep": lambda: qk.load_state_dict("s3://bucket/ours")}
-    loaders |= {"safetensors and s3fs": get, "bare requests": link}
-    report(f"{scale} GB, load from S3", medians(loaders, rounds, lambda name: os.sync()))
+    def seconds(work, *arguments):
+        os.sync()
+        start = time.perf_counter()
+        work(*arguments)
+        return time.perf_counter() - start
+
+    save, load = partial(qk.save, path=path), partial(qk.load_state_dict, path)
+    if name == "safetensors":
+        save, load = put, get
+    for size in (0.02, gigabytes):
+        times = {"save": seconds(save, large(size)), "load": seconds(load)}
+    if name == "quantkeep":
+        times["bare"] = seconds(bare_requests)
+    store.rm_file(path)
+    return times
+
+
+def compare(root, scale):
+    found = {name: in_new_process(timed, name, str(root), scale) for name in CONTENDERS}
+    if scale <= 1:  # It takes minutes at ten times that.
+        files = subprocess.run(
+            ["git", "archive", SERIAL, "src"], check=True, stdout=subprocess.PIPE
+        )
+        subprocess.run(["tar", "-x", "-C", root], check=True, input=files.stdout)
+        with mock.patch.dict(os.environ, PYTHONPATH=str(root / "src")):
+            found[f"quantkeep at {SERIAL}"] = in_new_process(timed, SERIAL, str(root), scale)
+    report(f"{scale} GB, save to S3", {name: times["save"] for name, times in found.items()})
+    loads = {name: times["load"] for name, times in found.items()}
+    report(f"{scale} GB, load from S3", loads | {"bare requests": found["quantkeep"]["bare"]})
 
 
 def main(root, scale=1):
@@ -85,12 +109,11 @@ def main(root, scale=1):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-m", __name__, str(listener.fileno()), str(server.ports[0])]
         delayer = subprocess.Popen(command, pass_fds=[listener.fileno()])
-        os.environ.update(server.environment)
-        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
     try:
-        compare(root, scale)
+        with mock.patch.dict(os.environ, server.environment, AWS_ENDPOINT_URL=endpoint):
+            compare(root, fitting(scale, copies=1.5))
     finally:
-        fsspec.get_filesystem_class("s3").clear_instance_cache()
         delayer.kill()
         server.kill()
 

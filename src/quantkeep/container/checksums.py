@@ -51,15 +51,24 @@ def verify_checksums(
 
 
 def read_tensors(
-    checkpoint: Checkpoint, keys: Collection[str], into: Buffers, verify: bool, progress: Progress
+    checkpoint: Checkpoint,
+    keys: Collection[str],
+    into: Buffers,
+    verify: bool,
+    progress: Progress,
+    in_place: bool = False,
 ) -> None:
-    """Fetch these tensors and fill the buffers of some, in one pass with ``verify``'s hashing."""
+    """Fetch these tensors and fill the buffers of some, in one pass with ``verify``'s hashing.
+
+    ``in_place`` hashes the mapped files instead, which spares a copy and leaves them resident.
+    """
     checkpoint.fetch(keys, into)
     runs = [
         run
         for shard in checkpoint.shards
         for run in _runs(shard, keys if verify and shard.header.seal else into)
     ]
+    views = {run.shard: checkpoint.whole_view(run.shard) for run in runs if in_place}
     label = "Reading" if into else "Verifying"
     with track(
         progress if verify or into else False, label, sum(r.nbytes for r in runs)
@@ -67,7 +76,9 @@ def read_tensors(
 
         def damaged(run: _Run) -> list[str]:
             shard, hashes = run.shard, verify and run.shard.header.seal is not None
-            found = list(_damaged(run, into, hashes))
+            found = list(
+                _damaged_in_view(run, views[shard]) if views else _damaged(run, into, hashes)
+            )
             advance(run.nbytes)
             if found and shard.file.was_written():
                 raise changed_error(shard.path)
@@ -131,6 +142,16 @@ def _runs(shard: Shard, keys: Collection[str] | None) -> Iterator[_Run]:
             found, nbytes = [], 0
     if found:
         yield _Run(shard, found, nbytes)
+
+
+def _damaged_in_view(run: _Run, file: memoryview) -> Iterator[str]:
+    digests, hasher = run.shard.header.digests, xxh3_64()
+    for key in run.keys:
+        start, end = run.shard.span(key)
+        hasher.reset()
+        hasher.update(file[start:end])  # Unlike the functions, this lets go of the GIL.
+        if hasher.hexdigest() != digests[key]:
+            yield key
 
 
 def _damaged(run: _Run, into: Buffers = NO_BUFFERS, hashes: bool = True) -> Iterator[str]:

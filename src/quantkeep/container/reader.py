@@ -142,10 +142,14 @@ class Checkpoint:
         """Return a tensor's bytes where they lie in the file. They change if the file does."""
         shard = self.homes[key]
         shard.file.fetch([span := shard.span(key)])
+        return self.whole_view(shard)[span[0] : span[1]]
+
+    def whole_view(self, shard: Shard) -> memoryview:
+        """Of an object on a store, it shows only what was fetched."""
         if shard not in self._mappings:
             self._mappings[shard] = shard.file.map()
         self._viewed[shard] = self._viewed.pop(shard, None)
-        return self._mappings[shard].memory[span[0] : span[1]]
+        return self._mappings[shard].memory
 
     def release(self) -> None:
         """Give back the viewed pages, and with them any changes made to the tensors over them."""

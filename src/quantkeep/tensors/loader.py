@@ -51,7 +51,8 @@ def read_ahead(
         entry = homes[key].header.entries[key]
         if key not in mapped and entry.nbytes and (form := _form_of(entry)):
             ready[key] = huge_empty(*form, CPU)
-    read_tensors(checkpoint, keys, {key: borrow(t) for key, t in ready.items()}, verify, progress)
+    into = {key: borrow(tensor) for key, tensor in ready.items()}
+    read_tensors(checkpoint, keys, into, verify, progress, in_place=keep and mapped is homes)
     return ready
 
 
