@@ -1,7 +1,7 @@
 """Saves and loads through a loopback S3 that delays each request by 30 ms. Needs Linux.
 
 The peers are an earlier release, taken from the git history, and safetensors with s3fs, whose own
-transfers of a whole file are concurrent too. Bare requests drop what they get, and so show the link.
+transfers of a whole file are concurrent too. Bare requests drop what they get, to show the link.
 """
 
 import fcntl
@@ -56,7 +56,7 @@ def relay(listener, port):
 
 
 def timed(name, folder, gigabytes):
-    """Return the seconds of a save and of a load, after a small one of each has made connections."""
+    """Time a save and a load, after a small one of each has made the connections."""
     store = fsspec.filesystem("s3", config_kwargs={"max_pool_connections": 32})
     local, path = f"{folder}/{FILE}", f"s3://bucket/{name}/{FILE}"
 

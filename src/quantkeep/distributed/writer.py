@@ -39,6 +39,7 @@ from quantkeep.distributed.merging import Witness, check_replicas, merge_manifes
 from quantkeep.distributed.outcomes import finished
 from quantkeep.errors import QuantkeepWarning, StorageError, UnsupportedError, UsageError, listing
 from quantkeep.progress import Progress, track
+from quantkeep.tensors.memory import host_copy
 from quantkeep.tensors.pieces import Piece
 from quantkeep.tensors.saver import PLAIN
 from quantkeep.writers.plan import Plan, destination, guard
@@ -258,7 +259,7 @@ def _read_order(path: Path) -> _Order:
 
 def _snapshot(value: Any) -> Any:
     if type(value) in PLAIN:
-        return value.detach().to("cpu", copy=True)
+        return host_copy(value)
     if hasattr(value, "__tensor_flatten__"):
         # A DTensor lists its mesh among its tensors.
         return transform_subclass(

@@ -79,9 +79,20 @@ class Pieces:
         return pieces(self.tensor)
 
 
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy from CUDA that does not block lands in pinned memory, which torch uses again."""
+    copy = tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return copy
+
+
 def _copied(tensor: torch.Tensor) -> memoryview:
+    source = as_integers(tensor.resolve_conj().resolve_neg())
+    if source.is_cuda:
+        return borrow(host_copy(source.contiguous()))
     # glibc cannot reuse torch's aligned blocks for others of their size, so the heap would grow.
-    memory, source = bytearray(tensor.nbytes), as_integers(tensor.resolve_conj().resolve_neg())
+    memory = bytearray(tensor.nbytes)
     torch.frombuffer(memory, dtype=source.dtype).view(source.shape).copy_(source)
     return memoryview(memory)
 
