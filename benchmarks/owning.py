@@ -1,7 +1,7 @@
 """Verified loads that own their memory, beside ``load_file`` and a copy, and mapped ones.
 
-The contenders read one file from the page cache, each in a process of its own. In one process, the
-peer's copies land in heap that we have asked huge pages for, and that is reported too.
+The contenders read one file from the page cache, each in a process of its own. In one process they
+can reuse the heap that the other freed, and so take no page faults. That is reported too.
 """
 
 import safetensors.torch

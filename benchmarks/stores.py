@@ -4,16 +4,14 @@ The peers are an earlier release, taken from the git history, and safetensors wi
 transfers of a whole file are concurrent too. Bare requests drop what they get, to show the link.
 """
 
-import fcntl
 import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import fsspec
@@ -21,38 +19,12 @@ import safetensors.torch
 
 import quantkeep as qk
 from benchmarks.files import FILE, large
-from benchmarks.measure import MIB, fitting, in_new_process, report
-from tests.support.s3 import Server
+from benchmarks.measure import MIB, fitting, in_new_process, make_room, report
+from tests.support.s3 import environment_for
 
-DELAY = 0.03
 CONTENDERS = ("quantkeep", "safetensors")
 SERIAL = "7293e64"
 """The release that sent one part at a time, and read four ranges."""
-METHODS = (b"GET /", b"PUT /", b"HEAD ", b"POST ", b"DELET")
-
-
-def pump(source, target, delays):
-    """Bytes pass through the kernel alone, so that the relay takes little from the two ends."""
-    out, into = os.pipe()
-    fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, MIB)
-    with suppress(OSError):
-        while opening := source.recv(5, socket.MSG_PEEK):
-            if delays and opening in METHODS:
-                time.sleep(DELAY)
-            count = os.splice(source.fileno(), into, MIB)
-            while count:
-                count -= os.splice(out, target.fileno(), count)
-        target.shutdown(socket.SHUT_WR)
-    os.close(out)
-    os.close(into)
-
-
-def relay(listener, port):
-    while True:
-        client, store = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-        for ends in ((client, store, True), (store, client, False)):
-            ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=pump, args=ends, daemon=True).start()
 
 
 def timed(name, folder, gigabytes):
@@ -74,7 +46,7 @@ def timed(name, folder, gigabytes):
             list(pool.map(lambda at: len(store.cat_file(path, start=at, end=at + 8 * MIB)), starts))
 
     def seconds(work, *arguments):
-        os.sync()
+        make_room(Path(folder, "room"))
         start = time.perf_counter()
         work(*arguments)
         return time.perf_counter() - start
@@ -86,7 +58,6 @@ def timed(name, folder, gigabytes):
         times = {"save": seconds(save, large(size)), "load": seconds(load)}
     if name == "quantkeep":
         times["bare"] = seconds(bare_requests)
-    store.rm_file(path)
     return times
 
 
@@ -105,18 +76,13 @@ def compare(root, scale):
 
 
 def main(root, scale=1):
-    (server := Server(root)).start()
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [sys.executable, "-m", __name__, str(listener.fileno()), str(server.ports[0])]
-        delayer = subprocess.Popen(command, pass_fds=[listener.fileno()])
-        endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        command = [sys.executable, "-m", "benchmarks.slow_s3", str(listener.fileno()), root]
+        server = subprocess.Popen(command, pass_fds=[listener.fileno()])
+        environment = environment_for(listener.getsockname()[1])
     try:
-        with mock.patch.dict(os.environ, server.environment, AWS_ENDPOINT_URL=endpoint):
-            compare(root, fitting(scale, copies=1.5))
+        with mock.patch.dict(os.environ, environment):
+            compare(root, fitting(scale, copies=2))
     finally:
-        delayer.kill()
         server.kill()
-
-
-if __name__ == "__main__":
-    relay(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
+        server.wait()

@@ -24,20 +24,25 @@ def free_ports(count):
         return [probe.getsockname()[1] for probe in probes]
 
 
+def environment_for(port):
+    """Point clients at a server on loopback, and at nothing else."""
+    return KEYS | {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_MAX_ATTEMPTS": "1",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
+
+
 class Server:
     def __init__(self, folder):
         self.folder, self.ports = Path(folder), free_ports(8)
         self.weed = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin")
-        self.environment = KEYS | {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports[0]}",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "AWS_MAX_ATTEMPTS": "1",
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
+        self.environment = environment_for(self.ports[0])
 
     def _command(self):
         if not self.weed:
