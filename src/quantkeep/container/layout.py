@@ -1,5 +1,6 @@
 """The Hugging Face folder layout: file names, the index, and dividing tensors among shards."""
 
+import io
 import os
 import re
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from quantkeep.errors import CorruptCheckpointError, UsageError
 
 SUFFIX = ".safetensors"
 STEMS = ("model", "diffusion_pytorch_model")
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
@@ -80,8 +82,14 @@ class Index(msgspec.Struct, kw_only=True):
 
 def encode_index(weight_map: dict[str, str], total_size: int, stamp: str) -> bytes:
     metadata = {"total_size": total_size, "quantkeep_stamp": stamp}
-    index = Index(metadata=metadata, weight_map=weight_map)
-    return msgspec.json.format(msgspec.json.encode(index), indent=2) + b"\n"
+    encode, out = msgspec.json.encode, io.BytesIO()
+    empty = msgspec.json.format(encode(Index(metadata=metadata, weight_map={})), indent=2)
+    out.write(empty.removesuffix(b"}\n}"))
+    # Formatting all of it would hold its text twice, at the peak of a large plan's memory.
+    for at, key in enumerate(sorted(weight_map)):
+        out.write(b"%s\n    %s: %s" % (b"," * (at > 0), encode(key), encode(weight_map[key])))
+    out.write(b"\n  }\n}\n")
+    return out.getvalue()
 
 
 def read_index(path: Path) -> Index:

@@ -1,8 +1,10 @@
-"""Opening whatever a user names as a source: safetensors, GGUF or a legacy state dict."""
+"""Opening whatever a user names as a source: safetensors, GGUF or a pickled state dict."""
 
+import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
+from types import MethodType
 
 import torch
 
@@ -19,9 +21,8 @@ from quantkeep.container.manifest import (
     places,
 )
 from quantkeep.container.reader import Checkpoint, StrPath
-from quantkeep.container.remote import reporting
-from quantkeep.formats.detect import described, open_any
-from quantkeep.loaders.torch_files import read_torch_files, torch_files
+from quantkeep.formats.detect import described
+from quantkeep.loaders.opening import open_stored
 from quantkeep.models import code
 from quantkeep.models.config import weight_shapes
 from quantkeep.tensors.loader import TensorLoader
@@ -39,11 +40,7 @@ _NO_TYPES = Registry()
 
 
 def open_source(src: StrPath, revision: str | None = None, everything: bool = False) -> Source:
-    path = locate(src, revision, everything=everything)
-    with reporting("read", path):
-        if files := torch_files(path):
-            return replace(read_torch_files(files), path=path)
-    checkpoint = open_any(path)
+    checkpoint = open_stored(locate(src, revision, everything=everything))
     return from_checkpoint(described(checkpoint, partial(weight_shapes, checkpoint)))
 
 
@@ -59,7 +56,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
         checkpoint.release,
         code.patched_records(manifest.modules),
         checkpoint.path,
-        [shard.path for shard in checkpoint.shards],
+        checkpoint.files,
         checkpoint,
         stored_layers=lambda: (_layer_weight(checkpoint, k, x) for k, x in layers if x.encoding),
     )
@@ -76,7 +73,7 @@ def _encoded(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Encoded:
         remedy = "Load the model, and pass it to quantkeep.save with dequantize=True"
         raise no_float_meaning(key, f"{layer.scheme} without its library", remedy)
     names = leaf_parts(checkpoint.manifest, layer)
-    parts = FetchedParts(names, partial(_fetch, checkpoint))
+    parts = FetchedParts(names, MethodType(_fetch, checkpoint))  # A fourth of a partial's size
     if layer.dtype not in DTYPE_BY_NAME:
         raise checkpoint.corrupt(f"{key!r} has the unknown dtype {layer.dtype!r}")
     dtype = DTYPE_BY_NAME[layer.dtype]
@@ -105,7 +102,7 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             if (layer := manifest.layers.get(key)) is None:
                 raise checkpoint.corrupt(f"the manifest does not describe {key!r}")
             parts = [_stored_identity(manifest, part) for part in layer.parts.values()]
-            identity = (layer.scheme, repr(layer.attributes), *parts)
+            identity = (layer.scheme, sys.intern(repr(layer.attributes)), *parts)
             weight = _layer_weight(checkpoint, key, layer)
         elif isinstance(record := manifest.tensors.get(name), Wrapper):
             raise no_float_meaning(key, f"a {record.type.removeprefix('class:')}")
@@ -135,7 +132,8 @@ def float_names(checkpoint: Checkpoint) -> Mapping[str, str | None]:
             case {"tensor": str(name)}:
                 names[key] = None if key in manifest.layers else name
             case _:
-                raise no_float_meaning(key, "a value that is no tensor", "Save the model itself")
+                remedy = "Save the model itself, or its tensors alone"
+                raise no_float_meaning(key, "a value that is no tensor", remedy)
     return names
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from quantkeep.tensors.saver import to_blob
 from quantkeep.weights.activations import activation_of, input_of
 from quantkeep.weights.batches import Batch, batched
 from quantkeep.weights.compare import difference
+from quantkeep.weights.description import Affine
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.scales import bad_scale
 from quantkeep.weights.source import Source
@@ -143,7 +144,7 @@ def plan(source: Source, options: Options) -> Plan:
         scheme = scheme_of(layout, inputs[0], in_words) if inputs else plain_scheme(layout)
         schemes[module], packed = scheme, scheme["format"] == "pack-quantized"
         for name, part in (parts_of(layout, packed) | (inputs[1] if inputs else {})).items():
-            data = part.data or partial(_bytes, packer, choices[key], packed, name)
+            data = part.data or _Bytes(packer, choices[key], packed, name)
             code, nbytes = CODE_BY_DTYPE[part.dtype], math.prod(part.shape) * part.dtype.itemsize
             blobs.append(Blob(f"{module}.{name}", code, part.shape, nbytes, data))
         if not layout.identical:
@@ -214,9 +215,18 @@ def _batched_choices(source: Source) -> dict[str, _Choice]:
     return choices
 
 
+@dataclass(frozen=True, slots=True)
+class _OwnRuns:
+    weight: Weight
+    release: Callable[[], None]
+
+    def __call__(self, with_codes: bool) -> Iterator[Affine]:
+        return own_runs(self.weight, self.release, with_codes)
+
+
 def _own_choice(source: Source, layout: Layout, batch: Batch, place: int = 0) -> _Choice:
     loss = "its zero points are not whole numbers, so they are rounded"
-    matrix = partial(own_runs, batch.members[place], source.release)
+    matrix = _OwnRuns(batch.members[place], source.release)
     held = batch if math.prod(layout.shape) <= _HELD_VALUES else None
     return _Choice(matrix, layout, loss if layout.rounds_zeros else None, True, held, place)
 
@@ -285,17 +295,26 @@ def _inputs(weight: Weight) -> tuple[dict[str, Any], dict[str, Part]] | None:
     }
 
 
-def _bytes(packer: _Packer, choice: _Choice, packed: bool, name: str) -> Iterator[memoryview]:
-    matrix, layout, _, _, batch, place = choice
-    assert matrix
-    assert layout
-    if batch and (len(batch.members) == 1 or by_row(layout)):
-        data = packer(batch, layout, packed)[name]
-        size = len(data) // len(batch.members)
-        yield data[place * size : (place + 1) * size]
-    else:
-        for run in parts_of(layout, packed)[name].runs(matrix):
-            yield from bytes_of(run)
+@dataclass(frozen=True, slots=True)
+class _Bytes:
+    """Makes one part of a layer. A plan holds one for each tensor, and a partial is far larger."""
+
+    packer: _Packer
+    choice: _Choice
+    packed: bool
+    name: str
+
+    def __call__(self) -> Iterator[memoryview]:
+        matrix, layout, _, _, batch, place = self.choice
+        assert matrix
+        assert layout
+        if batch and (len(batch.members) == 1 or by_row(layout)):
+            data = self.packer(batch, layout, self.packed)[self.name]
+            size = len(data) // len(batch.members)
+            yield data[place * size : (place + 1) * size]
+        else:
+            for run in parts_of(layout, self.packed)[self.name].runs(matrix):
+                yield from bytes_of(run)
 
 
 def _packed(
