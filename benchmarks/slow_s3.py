@@ -9,6 +9,7 @@ import secrets
 import socket
 import sys
 import time
+from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -52,6 +53,10 @@ OBJECTS, UPLOADS = {}, {}
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def handle(self):
+        with suppress(ConnectionError):  # s3fs asks for a whole object, and then hangs up.
+            super().handle()
 
     def parse_request(self):
         time.sleep(DELAY)
