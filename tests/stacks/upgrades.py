@@ -6,6 +6,7 @@ restores them, and ``freeze NAME`` adds what ``tests/frozen/NAME`` still lacks.
 
 import json
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -69,6 +70,11 @@ TO_FREEZE = {
         *("peft-nf4_by_hand.llama", "modelopt-int8_convnet.convnet", "fx-converted.convnet"),
         *("compressed_tensors-w8a8_compressed.llama", "torchao_tensors-int8_dynamic.convnet"),
         *("torchao_tensors-affine_uint3.convnet", "torchao_tensors-affine_float8.convnet"),
+        *(
+            "modelopt-int8.llama",
+            "torchao_tensors-nvfp4.llama",
+            "torchao_tensors-int8_second.convnet",
+        ),
         "torchao_tensors-affine_int4_cpu.llama",
         "compressed_tensors-ordered_compressed.llama",
     ],
@@ -102,6 +108,7 @@ def can_make(case):
         frames = traceback.extract_tb(error.__traceback__)
         if any(frame.filename.startswith(qk.__path__[0]) for frame in frames):
             raise
+        print(f"Cannot make {case.name}: {type(error).__name__}: {error}".splitlines()[0][:160])
         return None
 
 
@@ -113,31 +120,54 @@ def write(case, output, path):
 
 def read(case, path):
     """Return how it loads: ``restored`` with its own classes, or only as ``portable``."""
-    saved, skeleton = qk.load_extra(path), case.architecture.build(seed=1, device="meta")
+    saved = qk.load_extra(path, trusted=case.trusted)
+    skeleton = case.architecture.build(seed=1, device="meta")
     try:
         model, way = qk.load(path, skeleton, trusted=case.trusted), "restored"
-    except qk.LibraryError as error:
-        if "portable=True" not in str(error):
+    except (qk.LibraryError, qk.ModelMismatchError) as error:
+        is_dropped = isinstance(error, qk.LibraryError) or "dropped it" in str(error)
+        if not (is_dropped and "portable=True" in str(error)):
             raise
-        model, way = qk.load(path, skeleton, portable=True), "portable"
-    # A portable load may have joined weights, and reproduces no quantized activations.
-    if way == "restored" and saved["weights"] is not None:
+        print(f"Only portable: {error}"[:330])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model, way = qk.load(path, skeleton, portable=True, trusted=case.trusted), "portable"
+        if any("quantizes the activations" in str(x.message) for x in caught):
+            case = replace(case, weight_only=False)
+    # A portable load may have joined weights. The bits of a merge or a fold go by torch's build,
+    # and torchao has changed how it rounds NVFP4's scales.
+    is_computed = re.search("dora|torchao_tensors-nvfp4", path.stem)
+    is_stored = way == "restored" and case.float_keys and not is_computed
+    if is_stored and saved["weights"] is not None:
         assert _weights(model) == saved["weights"]
-    error = (_output(case, model) - saved["output"]).norm() / saved["output"].norm()
     rounding = 1e-5 if case.architecture.dtype == torch.float32 else 1e-2
-    assert error < (rounding if way == "restored" or case.weight_only else 0.05), error
+    if not case.weight_only:  # Another BLAS's last bit can move an activation to the next code.
+        rounding = max(rounding, 1e-3 if way == "restored" else 0.05)
+    output = _output(case, model)
+    assert output.isfinite().all()
+    error = (output - saved["output"]).norm() / saved["output"].norm()
+    # An old ModelOpt computes NaN for one state. Where a kernel has changed, the state must give
+    # just what the same recipe gives here.
+    if saved["output"].isfinite().all() and not error < rounding:
+        assert way == "restored", error
+        assert torch.equal(output, _output(case, case.build())), error
     return way
 
 
 def _write_all(folder):
     made = []
-    for module in os.environ.get("CASES", ",".join(MODULES)).split(","):
+    # An old ModelOpt patches the attention classes of every later model too.
+    modules = sorted(MODULES, key=lambda name: name in ("mixtures", "modelopt"))
+    for module in os.environ.get("CASES", ",".join(modules)).split(","):
         try:
             cases = cases_of(module.partition("-")[0], older=True)
         except (ImportError, AttributeError):
             continue
         for name, case in cases.items():
-            if name.startswith(module) and (output := _attempted(case)) is not None:
+            if (
+                module in (name, name.partition("-")[0])
+                and (output := _attempted(case)) is not None
+            ):
                 made.append(name)
                 with suppress(qk.QuantkeepError):  # test_exact judges that.
                     write(case, output, folder / f"{name}.safetensors")

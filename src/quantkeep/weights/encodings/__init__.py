@@ -7,7 +7,6 @@ Whatever its encoding, a layer can also say how its input is quantized: see ``fo
 """
 
 import importlib
-import operator
 import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -72,7 +71,7 @@ class FetchedParts(Mapping[str, torch.Tensor]):
     __slots__ = ("_fetch", "_parts")
 
     def __init__(
-        self, parts: Mapping[str, Any], fetch: Callable[[Any], torch.Tensor] = operator.call
+        self, parts: Mapping[str, Any], fetch: Callable[[Any], torch.Tensor] = lambda get: get()
     ) -> None:
         """``parts`` has what ``fetch`` takes for each role, or else a function."""
         self._parts, self._fetch = parts, fetch
