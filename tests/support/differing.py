@@ -48,6 +48,16 @@ ORIGINS = [
         "config/base_model_tp_plan|_tp_plan/(model.)?embed_tokens",
         "builtin-int8$",
     ),
+    Allowed(
+        "Transformers 4 leaves the default attention unset in the configs of T5's stacks",
+        "config/_attn_implementation_internal",
+        "peft-t5",
+    ),
+    Allowed(
+        "An older PEFT registers the same hook twice",
+        "_forward_hooks/1|_require_grads_hooks?",
+        "peft-nf4$",
+    ),
     Allowed("quanto never reads it", "source_cls", "pretrained-diffusers_quanto"),
     Allowed("A local path, which is private", r"peft_config/\w+/base_model_name_or_path", "peft"),
     Allowed("What the constructor had no use for", "kwargs", "peft"),
@@ -78,7 +88,7 @@ ORIGINS = [
     Allowed("Only tracing and exporting read them", "_tracer_cls|meta/inline_constraints", "fx"),
     Allowed(
         "Export makes bare modules, and the skeleton's stand in for them without running",
-        "config|rope_type|_kernel_funcs",
+        "config|rope_type|_kernel_funcs|rotary_fn",
         "fx-pt2e_llama",
     ),
 ]
