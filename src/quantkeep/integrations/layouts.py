@@ -26,10 +26,6 @@ def library_can_write(model: Any) -> bool:
     if has_adapters(model) or any(k.capture(m) for m in model.modules() for k in registered):
         return False
     if (quantizer := vars(model).get("hf_quantizer")) is None:
-        if libraries == {"auto_round"}:  # Its tuning leaves floats, with their scales as notes.
-            return all(
-                s.kind == "attribute" for m in model.modules() for s in find_library_state(m)
-            )
         return libraries == {"compressed_tensors"} and _is_compressed(model)
     # A quantizer without an adapter may draw on several libraries for its kernels.
     known = {name for name in libraries if LIBRARIES[name].adapter}
