@@ -91,22 +91,23 @@ def case(name, quantize, architecture=LLAMA_BF16, **options):
     return Case(name, quantize, architecture.to(torch.bfloat16), **options)
 
 
+OWN = {"quantized": False}
 INPUTS = {"weight_only": False}
 STACKS = {"float_keys": False, "float_limit": "place"}
 
 CASES = [
-    case("tuned", tuned("W4A16", iters=2)),
-    case("tuned_asymmetric", tuned("W3A16", sym=False, group_size=32)),
-    case("tuned_gpt2", tuned("W8A16", group_size=-1), GPT2),
+    case("tuned", tuned("W4A16", iters=2), **OWN),
+    case("tuned_asymmetric", tuned("W3A16", sym=False, group_size=32), **OWN),
+    case("tuned_gpt2", tuned("W8A16", group_size=-1), GPT2, **OWN),
     case("tuned_mxfp4", tuned("MXFP4"), **INPUTS),
     case("tuned_nvfp4", tuned("NVFP4"), **INPUTS),
     case("tuned_fp8", tuned("FP8_STATIC"), **INPUTS),
     case("tuned_fp8_block", tuned("FP8_BLOCK"), **INPUTS),
     case("tuned_int8", tuned("INT8"), **INPUTS),
     case("tuned_experts", tuned("W4A16"), MIXTRAL, **STACKS),
-    case("packed", exported("W4A16")),
-    case("packed_asymmetric", exported("W2A16", sym=False)),
-    case("packed_awq", exported("W4A16", "auto_awq", sym=False)),
+    case("packed", exported("W4A16"), **OWN),
+    case("packed_asymmetric", exported("W2A16", sym=False), **OWN),
+    case("packed_awq", exported("W4A16", "auto_awq", sym=False), **OWN),
     case("loaded", loaded("W3A16")),
     case("loaded_5_bits", loaded("W4A16", bits=5, sym=False), float_limit="file"),
     case("loaded_mxfp4", loaded("MXFP4"), **INPUTS),

@@ -11,6 +11,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 import quantkeep as qk
 from quantkeep.container.reader import open_checkpoint
 from quantkeep.integrations.call import is_quantized
+from quantkeep.integrations.layouts import is_auto_rounds_own
 from tests.cases import all_cases
 from tests.support import digest, fingerprint
 from tests.support.attributes import differences, plain_attributes
@@ -39,7 +40,9 @@ def save_case(case, folder):
     assert ("from_config" in case.routes) == (folder / "plain" / "config.json").exists()
     # llm-compressor gives a model a save_pretrained of its own.
     intercepted = hasattr(model, "save_pretrained") and is_quantized(model)
-    intercepted &= "save_pretrained" not in vars(model)
+    intercepted = intercepted and not (
+        "save_pretrained" in vars(model) or is_auto_rounds_own(model)
+    )
     assert ("pretrained" in case.routes) == intercepted
     if intercepted:
         qk.enable_huggingface_checkpointing()

@@ -35,6 +35,16 @@ def library_can_write(model: Any) -> bool:
     return bool(serializable() if callable(serializable) else serializable)
 
 
+def is_auto_rounds_own(model: Any) -> bool:
+    """Whether auto-round has left it ready for the plain save: as tuned floats, or exported."""
+    if "hf_quantizer" in vars(model) or has_adapters(model):
+        return False
+    classes = (class_libraries(type(module)) for module in model.modules())
+    is_exported = isinstance(getattr(model.config, "quantization_config", None), dict)
+    is_ready = is_exported or not any("auto_round" in found for found in classes)
+    return is_ready and _quantizing_libraries(model) == {"auto_round"}
+
+
 def library_can_read(model: Any) -> bool:
     """Whether the quantizer's settings still lead to these layers. A forward may unpack them."""
     if (quantizer := vars(model).get("hf_quantizer")) is None:

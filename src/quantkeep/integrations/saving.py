@@ -41,6 +41,8 @@ def save(call: Call) -> Any:
     model, options = call.receiver, call.options()
     if not is_quantized(model) or call.is_from_a_tool():
         return _leave_to_library(call)
+    if layouts.is_auto_rounds_own(model) and not saves_floats(model):
+        return _leave_to_library(call)
     if _has_transformers_adapter(model) and not saves_floats(model):
         return save_with_adapter(call)
     held = not saves_floats(model) and layouts.library_can_write(model)

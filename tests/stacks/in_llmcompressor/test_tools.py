@@ -1,5 +1,6 @@
 """What llm-compressor and auto-round do beyond the routes that every model state takes."""
 
+import contextlib
 import json
 
 import pytest
@@ -20,6 +21,16 @@ CASES = {
 }
 
 
+@contextlib.contextmanager
+def switched(on):
+    if on:
+        qk.enable_huggingface_checkpointing()
+    try:
+        yield
+    finally:
+        qk.disable_huggingface_checkpointing()
+
+
 def digests(state):
     return {key: digest(value.contiguous()) for key, value in state.items()}
 
@@ -31,6 +42,24 @@ def logits(model):
 
 def plain(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
+
+
+@pytest.mark.parametrize("compressed", [True, False])
+@pytest.mark.parametrize("name", ["gptq", "fp8_kv_cache", "rotations_online", "experts"])
+def test_llmcompressors_save_is_the_same_with_the_switch_on(name, compressed):
+    for on in (False, True):
+        with switched(on):
+            model = CASES[f"llmcompressor-{name}"].build()
+            model.save_pretrained(str(on), save_compressed=compressed)
+    assert files_of("True") == files_of("False")
+
+
+def test_llmcompressors_folder_loads_alike_with_the_switch_on():
+    (model := CASES["llmcompressor-gptq"].build()).save_pretrained("saved")
+    with switched(True):
+        found = logits(plain("saved"))
+    assert torch.equal(found, logits(plain("saved")))
+    assert torch.equal(found, logits(model))
 
 
 @pytest.mark.parametrize("name", ["gptq", "rotations_online", "experts"])
@@ -46,6 +75,43 @@ def test_a_restored_model_has_llmcompressors_save(name):
     assert json.loads(files_of("first")["config.json"]) == json.loads(
         files_of("second")["config.json"]
     )
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+@pytest.mark.parametrize(
+    ("scheme", "form", "architecture"),
+    [
+        ("W4A16", "auto_round", LLAMA_BF16),
+        ("W4A16", "auto_round", MIXTRAL),
+        ("W4A16", "auto_gptq", LLAMA_BF16),
+        ("W4A16", "auto_awq", LLAMA_BF16),
+        ("W4A16", "llm_compressor", LLAMA_BF16),
+        ("W4A16", "fake", LLAMA_BF16),
+        ("MXFP4", "fake", LLAMA_BF16),
+        ("MXFP4", "auto_round", LLAMA_BF16),
+        ("FP8_STATIC", "llm_compressor", LLAMA_BF16),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_auto_rounds_save_is_the_same_with_the_switch_on(scheme, form, architecture, at_once):
+    for on in (False, True):
+        with switched(on):
+            job = auto_round.tuner(architecture.build(), scheme)
+            if at_once:
+                job.quantize_and_save(str(on), format=form)
+            else:
+                job.quantize()
+                job.save_quantized(str(on), format=form)
+    assert files_of("True") == files_of("False") != {}
+
+
+@pytest.mark.parametrize("name", ["auto_round-tuned", "auto_round-packed"])
+def test_a_plain_save_of_auto_rounds_model_is_the_same_with_the_switch_on(name):
+    model = CASES[name].build()
+    for on in (False, True):
+        with switched(on):
+            model.save_pretrained(str(on))
+    assert files_of("True") == files_of("False") != {}
 
 
 def test_a_restored_export_of_auto_round_saves_as_the_first_did():
