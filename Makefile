@@ -39,7 +39,7 @@ test-tools: $(READY) $(TOOLS)/.ready
 	CASES=auto_round,llmcompressor $(TOOL_TESTS)
 
 test-tools-quick: $(READY) $(TOOLS)/.ready
-	CASES=auto_round-tuned,auto_round-loaded_experts,llmcompressor-gptq $(TOOL_TESTS) \
+	CASES=auto_round-tuned,auto_round-loaded_experts,llmcompressor-auto_round $(TOOL_TESTS) \
 		-k "not test_tools or gptq or tested_versions"
 
 lint: $(READY)

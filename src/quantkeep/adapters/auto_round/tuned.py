@@ -62,7 +62,13 @@ def _layers(module: Any) -> dict[str, Layer]:
 
 
 def _held(module: nn.Module) -> dict[str, Any]:
-    return vars(module) | module._parameters | module._buffers
+    return vars(module) | _registered(module)
+
+
+def _registered(module: nn.Module) -> dict[str, Any]:
+    """Under llm-compressor these tables are offloaded, and reading one by key would copy."""
+    tables = (getattr(t, "offloaded_values", t) for t in (module._parameters, module._buffers))
+    return {name: tensor for table in tables for name, tensor in table.items()}
 
 
 def _grouping(size: Any) -> str:
@@ -107,9 +113,7 @@ def _capture_layer(module: Any) -> Claim | None:
         {"attributes": present(module, _ATTRIBUTES), "function": function},
         [*_ATTRIBUTES, _FUNCTION],
         layers=_layers(module),
-        internal=[name for name in _GRIDS if name in module._parameters | module._buffers]
-        if function
-        else (),
+        internal=[name for name in _GRIDS if name in _registered(module)] if function else (),
         activations=bool(function) and calibrated,
     )
 
