@@ -1,5 +1,6 @@
 """A small hub on loopback, which serves ``hub/COMMIT`` as ``owner/model`` and counts requests."""
 
+import base64
 import hashlib
 import json
 import re
@@ -23,6 +24,8 @@ class _Handler(BaseHTTPRequestHandler):
         for part, (status, code) in self.server.failures.items():
             if part in path:
                 return self.answer(status, b"", {"X-Error-Code": code} if code else {})
+        if path.startswith("/me/"):
+            return self.send_file(self.server.folder / "nothing", COMMITS["main"])
         route = re.fullmatch(r"(?:/api/models)?/owner/model(?:/(\w+)/([^/]+)/?(.*))?", path)
         if route is None:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -49,6 +52,29 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """Take uploads to ``me/NAME`` into ``uploads/NAME``, and note what came with them."""
+        path = urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        first, *rest = map(json.loads, body.splitlines())
+        address, content = f"http://127.0.0.1:{self.server.server_port}", {}
+        if path == "/api/repos/create":
+            self.server.posts.append(first | {"token": self.headers["Authorization"]})
+            content = {"url": f"{address}/me/{first['name']}"}
+        elif "/preupload/" in path:
+            fixed = {"uploadMode": "regular", "shouldIgnore": False}
+            content = {"files": [{"path": file["path"], **fixed} for file in first["files"]]}
+        elif found := re.fullmatch(r"/api/models/me/([\w-]+)/commit/main", path):
+            self.server.posts.append(first["value"] | {"query": urlsplit(self.path).query})
+            for file in (line["value"] for line in rest):
+                place = self.server.folder / "uploads" / found[1] / file["path"]
+                place.parent.mkdir(parents=True, exist_ok=True)
+                place.write_bytes(base64.b64decode(file["content"]))
+            commit = COMMITS["main"]
+            content = {"commitUrl": f"{address}/me/{found[1]}/commit/{commit}", "commitOid": commit}
+            content["pullRequestUrl"] = f"{address}/me/{found[1]}/discussions/1"
+        return self.answer(200, json.dumps(content).encode(), {})
+
     def send_file(self, file, commit):
         headers = {"X-Repo-Commit": commit}
         if not file.is_file():
@@ -64,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.server.sent += len(body)
             self.wfile.write(body)
 
@@ -76,6 +102,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.requests, self.sent = folder, [], 0
+        self.posts = []
         self.failures = {}
         """The status and error code for each address that holds a key."""
 
@@ -88,6 +115,7 @@ class Hub(ThreadingHTTPServer):
             "HF_TOKEN": "hf_dummy",
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
         }
         return run_python("-c", _IMPATIENT + program, **settings | environment)
 

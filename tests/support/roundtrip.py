@@ -9,7 +9,9 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import quantkeep as qk
+from quantkeep.container.reader import open_checkpoint
 from quantkeep.integrations.call import is_quantized
+from quantkeep.integrations.layouts import is_auto_rounds_own
 from tests.cases import all_cases
 from tests.support import digest, fingerprint
 from tests.support.attributes import differences, plain_attributes
@@ -38,7 +40,9 @@ def save_case(case, folder):
     assert ("from_config" in case.routes) == (folder / "plain" / "config.json").exists()
     # llm-compressor gives a model a save_pretrained of its own.
     intercepted = hasattr(model, "save_pretrained") and is_quantized(model)
-    intercepted &= "save_pretrained" not in vars(model)
+    intercepted = intercepted and not (
+        "save_pretrained" in vars(model) or is_auto_rounds_own(model)
+    )
     assert ("pretrained" in case.routes) == intercepted
     if intercepted:
         qk.enable_huggingface_checkpointing()
@@ -95,9 +99,13 @@ def _pretrained(case, folder):
     model = cls.from_pretrained(folder / "second", device_map="auto")
     # from_pretrained gives a model in eval mode, whatever was saved.
     saved = dict(_load(case, folder / "pretrained", "meta").named_modules())
+    by_library = open_checkpoint(folder / "pretrained").manifest.by_library
     for path, module in model.named_modules():
         assert not module.training
         module.training = saved[path].training
+        if by_library:  # It also decides which weights train.
+            for name, parameter in module.named_parameters(recurse=False):
+                parameter.requires_grad = saved[path].get_parameter(name).requires_grad
     return model
 
 

@@ -13,7 +13,7 @@ from quantkeep.errors import (
     UnsupportedError,
     UsageError,
 )
-from quantkeep.loaders.model import restore_model
+from quantkeep.loaders.folder import restore_folder
 from quantkeep.loaders.opening import open_pickled, open_stored
 from quantkeep.loaders.state import (
     decode_extra,
@@ -135,7 +135,7 @@ def load(
     checkpoint = open_stored(locate(path, revision))
     with collector_paused():  # First, so that its failure leaves the model as it was.
         extra = decode_extra(for_this_rank(checkpoint), trusted, progress) if with_extra else {}
-    restored = restore_model(
+    restored = restore_folder(
         _mapped(checkpoint, mmap),
         model,
         device=device,

@@ -43,7 +43,7 @@ def find_chunks(
     wanted = {name: _CODES.get(record.dtype) for name, record in records.items()}
     if not records:
         return found, [key for key, _ in entries]
-    others = []
+    others: dict[str, Entry] = {}
     for key, stored in entries:
         name, _, text = key.rpartition("@")
         if name in found and (offsets := _offsets(text)):
@@ -51,7 +51,8 @@ def find_chunks(
                 raise ValueError(f"the chunk {key!r} is not of {records[name].dtype}")
             found[name].append(Chunk(key, offsets, stored.shape))
         else:
-            others.append(key)
+            others[key] = stored
+    found |= {name: _in_sequence(r, others) for name, r in records.items() if r.keys}
     # Many tensors are cut alike, and one check serves them all.
     checked = set()
     for name, chunks in found.items():
@@ -60,7 +61,7 @@ def find_chunks(
             if not _fills(records[name].shape, chunks):
                 raise ValueError(f"the chunks of {name!r} leave a gap or overlap")
             checked.add(pattern)
-    return found, others
+    return found, list(others)
 
 
 def whole_bytes(record: Chunked) -> int:
@@ -72,6 +73,23 @@ def whole_bytes(record: Chunked) -> int:
 @lru_cache(maxsize=1 << 14)
 def _offsets(text: str) -> tuple[int, ...] | None:
     return tuple(map(int, text.split(","))) if _OFFSETS.fullmatch(text) else None
+
+
+def _in_sequence(record: Chunked, free: dict[str, Entry]) -> list[Chunk]:
+    """Lay the record's keys end to end, and take them out of ``free``."""
+    chunks, position = [], 0
+    for key in record.keys:
+        stored = free.pop(key, None)
+        if stored is None or stored.dtype != _CODES.get(record.dtype) or 0 in record.shape:
+            raise ValueError(f"the chunk {key!r} is missing, or is not of {record.dtype}")
+        offsets, rest = [], position
+        for size in reversed(record.shape[1:]):
+            rest, offset = divmod(rest, size)
+            offsets.append(offset)
+        shape = (1,) * (len(record.shape) - len(stored.shape)) + tuple(stored.shape)
+        chunks.append(Chunk(key, (rest, *reversed(offsets)), shape))
+        position += math.prod(shape)
+    return chunks
 
 
 def _fills(shape: tuple[int, ...], chunks: list[Chunk]) -> bool:

@@ -7,9 +7,10 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from quantkeep.adapters.libraries import libraries_in
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
-from quantkeep.integrations import pretrained, skeletons, training
+from quantkeep.integrations import loading, saving, skeletons, training, writing
 from quantkeep.integrations.call import Call, Checkpointing
 from quantkeep.versions import installed_version, is_too_old, supported
 
@@ -25,14 +26,18 @@ class _Site(NamedTuple):
 
 _SAVE = ("save_directory", "is_main_process")
 _LOAD = ("pretrained_model_name_or_path",)
+_AUTO = "AutoModel"
+"""It stands for all the Auto classes, each of which has a copy of the method."""
 _SITES = (
-    _Site("transformers", "PreTrainedModel", "save_pretrained", _SAVE, pretrained.save),
-    _Site("transformers", "PreTrainedModel", "from_pretrained", _LOAD, pretrained.load),
+    _Site("transformers", "PreTrainedModel", "save_pretrained", _SAVE, saving.save),
+    _Site("transformers", "PreTrainedModel", "from_pretrained", _LOAD, loading.load),
+    _Site("transformers", _AUTO, "from_pretrained", (), loading.load_by_config),
     _Site("transformers", "PreTrainedConfig", "from_dict", ("config_dict",), skeletons.read_config),
-    _Site("diffusers", "ModelMixin", "save_pretrained", _SAVE, pretrained.save),
-    _Site("diffusers", "ModelMixin", "from_pretrained", _LOAD, pretrained.load),
-    _Site("peft", "PeftModel", "save_pretrained", _SAVE, pretrained.save_with_adapter),
-    _Site("peft", "AutoPeftModel", "from_pretrained", _LOAD, pretrained.load_with_adapter),
+    _Site("diffusers", "ModelMixin", "save_pretrained", _SAVE, saving.save),
+    _Site("diffusers", "ModelMixin", "from_pretrained", _LOAD, loading.load),
+    _Site("peft", "PeftModel", "save_pretrained", _SAVE, saving.save_with_adapter),
+    _Site("peft", "PeftModel", "push_to_hub", (), writing.push),
+    _Site("peft", "AutoPeftModel", "from_pretrained", _LOAD, loading.load_with_adapter),
     _Site("transformers", "Trainer", "_save", ("output_dir", "state_dict"), training.save),
     _Site(
         "transformers",
@@ -60,13 +65,15 @@ def enable_huggingface_checkpointing(
     """Make ``save_pretrained`` and ``from_pretrained`` exact for quantized models.
 
     It covers transformers, diffusers, PEFT, the ``Trainer`` and ``Accelerator.save_state``, as far
-    as they are installed. Float models and other tools' checkpoints take their usual path. Calling
-    it again only replaces the arguments.
+    as they are installed. Float models and other tools' checkpoints take their usual path, and
+    a model that its library's own layout holds is saved in that layout. Calling it again only
+    replaces the arguments.
 
     Args:
         trusted: As in ``load``.
         background: Write the weights of the ``Trainer``'s checkpoints as ``save_async`` does.
         reuse: Let each of those checkpoints share its unchanged weights with the one before.
+            The base of a PEFT adapter is shared in any case.
 
     Raises:
         LibraryError: None of them is installed, or one has moved a method. Nothing is changed.
@@ -79,7 +86,7 @@ def enable_huggingface_checkpointing(
         sites = [site for site in _SITES if importlib.util.find_spec(site.library)]
         if not sites:
             raise LibraryError("There is nothing to enable. Run `pip install transformers`.")
-        for site, owner in [(site, _owner(site)) for site in sites]:
+        for site, owner in [(each, cls) for each in sites for cls in _owners(each)]:
             original = vars(owner)[site.method]
             wrapper = _wrap(original, site.handler)
             setattr(owner, site.method, wrapper)
@@ -98,6 +105,14 @@ def disable_huggingface_checkpointing() -> None:
     _trusted.clear()
 
 
+def _owners(site: _Site) -> list[type]:
+    owner = _owner(site)
+    family = owner.__mro__[1].__subclasses__() if site.cls == _AUTO else [owner]
+    return [
+        cls for cls in family if isinstance(vars(cls).get(site.method), classmethod) or cls is owner
+    ]
+
+
 def _owner(site: _Site) -> type:
     try:
         cls = getattr(importlib.import_module(site.library), site.cls)
@@ -105,7 +120,9 @@ def _owner(site: _Site) -> type:
         missing = (
             set(site.parameters) - inspect.signature(getattr(cls, site.method)).parameters.keys()
         )
-        cause = f"it takes no {listing(sorted(missing))}" if missing else None
+        # A quantization library's own wrapper passes on whatever it does not name.
+        is_wrapped = libraries_in(getattr(cls, site.method)) - {site.library}
+        cause = f"it takes no {listing(sorted(missing))}" if missing and not is_wrapped else None
     except StopIteration:
         cause = "it is gone"
     except (ImportError, AttributeError, RuntimeError) as error:
