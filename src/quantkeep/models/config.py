@@ -276,6 +276,14 @@ def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def declared_ties(model: nn.Module) -> Iterator[tuple[str, str]]:
+def declared_ties(model: Any) -> Iterator[tuple[str, str]]:
     """Yield the pairs of keys that transformers will tie by itself."""
-    yield from (getattr(model, "all_tied_weights_keys", None) or {}).items()
+    has_table = hasattr(model, "get_expanded_tied_weights_keys")
+    if has_table or library_of_model(model) != "transformers":
+        yield from (getattr(model, "all_tied_weights_keys", None) or {}).items()
+    elif getattr(model.config, "tie_word_embeddings", False):
+        if (head := model.get_output_embeddings()) is None:
+            return
+        # Transformers 4 has no such table, and ties just these two.
+        paths = {module: path for path, module in model.named_modules()}
+        yield f"{paths[head]}.weight", f"{paths[model.get_input_embeddings()]}.weight"
