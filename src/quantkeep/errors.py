@@ -1,12 +1,15 @@
 """The one exception family. Each member also derives from the built-in that fits it."""
 
 import re
+import sys
+import warnings
 from collections.abc import Iterable
 
 # A password may hold any character, so it runs to the last @. Digits before a slash are a port.
 _PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d+/)\S*@")
 _TOKEN = re.compile(r"(https?://)[^\s/:@]+@")
 _QUERY = re.compile(r"(://[^\s?]*\?)\S*[^\s.,:'\")]")
+_PASSED_OVER = ("quantkeep", "contextlib", "functools")
 
 
 def masked(text: object) -> str:
@@ -62,6 +65,14 @@ class UsageError(QuantkeepError, ValueError):
 
 class QuantkeepWarning(_Masking, UserWarning):
     """Something that the caller allowed was left out."""
+
+
+def warn(message: str) -> None:
+    """Point the warning at the caller's own line, however deep in this package it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _PASSED_OVER:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, QuantkeepWarning, stacklevel=level)
 
 
 def unforeseen(failure: str, error: Exception) -> QuantkeepError:

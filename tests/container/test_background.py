@@ -13,10 +13,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import quantkeep as qk
-from quantkeep.tensors import snapshot
+from quantkeep.writers import snapshot
 from tests.container.test_saving import gpt2
 from tests.support import files_of, run_python
 from tests.support.crashes import in_child
@@ -207,3 +208,10 @@ def test_the_memory_is_pinned_once_and_unpinned_before_it_is_freed(monkeypatch):
     address, size = snapshot._kept[0].memory.data_ptr(), snapshot._kept[0].memory.nbytes
     snapshot._kept.clear()
     assert calls == [(address, size), address]
+
+
+@pytest.mark.parametrize("size", [(256 << 10) + 7, (32 << 20) + 21])
+def test_a_long_tensor_at_an_odd_address_is_copied_whole(size):
+    codes = torch.randint(256, (size + 3,), dtype=torch.uint8)[3:]
+    qk.save_async({"codes": codes}, "long.safetensors", durable=False).result()
+    assert torch.equal(load_file("long.safetensors")["codes"], codes)

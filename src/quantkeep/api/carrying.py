@@ -1,7 +1,6 @@
 """Adding to a conversion's plan all that belongs to the model, and that it does not replace."""
 
 import json
-import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from quantkeep.container.remote import is_remote
 from quantkeep.container.side_files import ADAPTER_CONFIG, QUANTIZATION_FILES
 from quantkeep.container.swap import CONFIG, read_json
 from quantkeep.container.system import Access
-from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, listing
+from quantkeep.errors import CorruptCheckpointError, listing, warn
 from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.loaders.tokenizer import gguf_tokenizer_files
@@ -77,10 +76,8 @@ def _warn_of_codes(source: Source, files: dict[str, Path]) -> None:
         return bool(tensors) and any(find_loose(tensors, all_readers(), quantized=False))
 
     if names := [name for name, path in files.items() if "/" not in name and holds_codes(path)]:
-        warnings.warn(
+        warn(
             f"{listing(names)} in {source.path} stay quantized as they are, since no index lists "
             "them, and the result's config does not describe them. To convert their tensors too, "
-            "list them in the source's index.",
-            QuantkeepWarning,
-            stacklevel=6,
+            "list them in the source's index."
         )

@@ -1,7 +1,6 @@
 """``inspect`` and ``verify``: what a checkpoint holds, and whether it is whole."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 
 from quantkeep.container.checksums import verify_checksums
@@ -12,7 +11,12 @@ from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.remote import file_name, reporting
 from quantkeep.container.side_files import verify_side_files
 from quantkeep.container.system import collector_paused
-from quantkeep.errors import CorruptCheckpointError, QuantkeepWarning, UnsupportedError, masked
+from quantkeep.errors import (
+    CorruptCheckpointError,
+    UnsupportedError,
+    masked,
+    warn,
+)
 from quantkeep.formats.detect import described
 from quantkeep.loaders.opening import open_stored
 from quantkeep.progress import Progress
@@ -86,7 +90,7 @@ def inspect(path: StrPath, *, revision: str | None = None) -> InspectReport:
         checkpoint = described(checkpoint)
     except (CorruptCheckpointError, UnsupportedError) as error:
         message = f"{error} Tensors are listed as they are stored."
-        warnings.warn(message, QuantkeepWarning, stacklevel=2)
+        warn(message)
     layers = tuple(layer_reports(checkpoint))
     if not (layers or checkpoint.sealed):  # A trainer's file has its tensors in inner dicts.
         flat = Manifest(state=StateRecord(list(checkpoint.homes)))

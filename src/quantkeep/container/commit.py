@@ -9,7 +9,6 @@ store it uploads under random names, and holds the lock only to commit.
 """
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -35,9 +34,9 @@ from quantkeep.container.system import Access
 from quantkeep.container.writer import Slot, Written, write_file
 from quantkeep.errors import (
     CorruptCheckpointError,
-    QuantkeepWarning,
     StorageError,
     listing,
+    warn,
 )
 
 
@@ -88,7 +87,7 @@ def replacing(
         _finish(target, swap, [name for name in doomed if name not in used])
     if changes.spared:
         message = f"{folder} keeps its own {listing(changes.spared)}, and not the source's."
-        warnings.warn(message, QuantkeepWarning, stacklevel=6)
+        warn(message)
 
 
 def rehearse(target: Target, side: SideFiles) -> None:
@@ -200,11 +199,9 @@ def _finish(target: Target, swap: Swap, doomed: list[str]) -> None:
         if not isinstance(first, Exception):
             raise
         if failure:
-            warnings.warn(
+            warn(
                 f"The checkpoint in {target.folder} was saved, but what the old one left could "
-                f"not be cleared up ({type(failure).__name__}: {failure}).",
-                QuantkeepWarning,
-                stacklevel=7,
+                f"not be cleared up ({type(failure).__name__}: {failure})."
             )
 
 

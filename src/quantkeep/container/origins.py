@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,10 +15,10 @@ from quantkeep.container.side_files import is_model_config, matches, recorded_fi
 from quantkeep.container.swap import CONFIG, STAGED, pending_swap, read_json
 from quantkeep.errors import (
     CorruptCheckpointError,
-    QuantkeepWarning,
     UntrustedError,
     UsageError,
     listing,
+    warn,
 )
 
 _MOST_LINKS = 40
@@ -105,18 +104,14 @@ def travelling(
     walk = _Walk(source, weights, belongings.modules_of(keys), dst, stale)
     walk.visit(source, "", True, ())
     if walk.outside:
-        warnings.warn(
+        warn(
             f"{listing(walk.outside)} in {source} lead outside it, and are left out. To take such "
-            "a file along, put a copy in the place of its link.",
-            QuantkeepWarning,
-            stacklevel=6,
+            "a file along, put a copy in the place of its link."
         )
     if walk.unknown:
-        warnings.warn(
+        warn(
             f"{listing(walk.unknown)} in {source} hold no config, weights or tokenizer, and are "
-            "left out in case they are private. Copy what the result needs.",
-            QuantkeepWarning,
-            stacklevel=6,
+            "left out in case they are private. Copy what the result needs."
         )
     return Luggage(walk.files, sorted([*walk.replaced, *walk.outside, *walk.unknown]))
 

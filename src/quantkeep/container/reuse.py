@@ -6,7 +6,6 @@ never shared, so a shared one holds nothing but tensors that both checkpoints ha
 """
 
 import os
-import warnings
 from collections.abc import Container, Sequence
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from quantkeep.container.writer import Blob, ShardPlan, Slot, Twin, Written, dig
 from quantkeep.errors import (
     CheckpointNotFoundError,
     QuantkeepError,
-    QuantkeepWarning,
+    warn,
 )
 from quantkeep.progress import Advance
 
@@ -49,7 +48,7 @@ def read_earlier(path: Path, destination: Path, variant: str | None = None) -> E
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, QuantkeepWarning, stacklevel=2)
+    warn(message)
 
 
 def part_ways(

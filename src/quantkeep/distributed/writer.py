@@ -5,7 +5,6 @@ import io
 import itertools
 import os
 import secrets
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -37,7 +36,13 @@ from quantkeep.container.system import Access, collector_paused
 from quantkeep.container.writer import Blob, Slot, Written, digest_of, write_file
 from quantkeep.distributed.merging import Witness, check_replicas, merge_manifests
 from quantkeep.distributed.outcomes import finished
-from quantkeep.errors import QuantkeepWarning, StorageError, UnsupportedError, UsageError, listing
+from quantkeep.errors import (
+    StorageError,
+    UnsupportedError,
+    UsageError,
+    listing,
+    warn,
+)
 from quantkeep.progress import Progress, track
 from quantkeep.tensors.memory import host_copy
 from quantkeep.tensors.pieces import Piece
@@ -300,11 +305,9 @@ def _manifest_of(receipts: list[_Receipt], count: int) -> tuple[Manifest, list[B
     except ValueError as error:
         raise UnsupportedError(f"Cannot save: {error}. Every rank of the mesh must save.") from None
     if differing:
-        warnings.warn(
+        warn(
             f"The ranks differ in {listing(differing)}. The first rank's were saved, which the "
-            "next training step would give to all of them.",
-            QuantkeepWarning,
-            stacklevel=1,
+            "next training step would give to all of them."
         )
     # One guard is enough to keep other loaders from running without the chunked weights.
     chunked = [name for name, record in manifest.tensors.items() if isinstance(record, Chunked)]

@@ -7,7 +7,6 @@ type added, as in ``lm_head.weight.q6_k``, so that no loader can take it for the
 import math
 import re
 import struct
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -21,7 +20,7 @@ from quantkeep.container.header import Entry, Header
 from quantkeep.container.limits import MAX_TENSORS
 from quantkeep.container.manifest import LayerRecord, Manifest, ModelConfig, StateRecord
 from quantkeep.container.reader import Checkpoint, Shard
-from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.errors import UnsupportedError, listing, warn
 from quantkeep.formats.checks import is_count
 from quantkeep.formats.gguf_header import Array, Contents, Tensor, damaged, read_contents, shortest
 from quantkeep.formats.gguf_models import (
@@ -100,7 +99,7 @@ def _warn_of_names(contents: Contents, model: Model | None) -> None:
         )
     else:
         return
-    warnings.warn(message, QuantkeepWarning, stacklevel=3)
+    warn(message)
 
 
 def _original_shape(contents: Contents, name: str) -> tuple[int, ...] | None:

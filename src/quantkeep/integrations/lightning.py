@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -20,7 +19,7 @@ from quantkeep.container.layout import as_path, is_single_file
 from quantkeep.container.reader import StrPath, open_checkpoint
 from quantkeep.container.remote import is_remote
 from quantkeep.container.system import reporting, sync_folder
-from quantkeep.errors import QuantkeepWarning, UnsupportedError, UsageError, listing
+from quantkeep.errors import UnsupportedError, UsageError, listing, warn
 from quantkeep.models.attachments import own_attributes, unwrap
 from quantkeep.models.attributes import is_plain
 from quantkeep.tensors.storage import leaves, storage_id
@@ -183,11 +182,9 @@ def _storable(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         else:
             del extra[key]
     if lost:
-        warnings.warn(
+        warn(
             f"The checkpoint leaves out the hyperparameters {listing(lost)}, which would need "
-            "pickle. Resuming does not read them.",
-            QuantkeepWarning,
-            stacklevel=3,
+            "pickle. Resuming does not read them."
         )
     return extra
 

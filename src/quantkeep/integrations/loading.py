@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,10 +19,10 @@ from quantkeep.container.swap import stamp_of
 from quantkeep.errors import (
     ModelMismatchError,
     QuantkeepError,
-    QuantkeepWarning,
     UnsupportedError,
     UsageError,
     listing,
+    warn,
 )
 from quantkeep.formats.protocol import quantization_of
 from quantkeep.integrations.call import Call, refuse_options
@@ -142,7 +141,7 @@ def _goes_by_its_copy(adapter: Source, options: dict[str, Any]) -> bool:
     fact = f"{listing(changed)} in {checkpoint.path} changed after the save"
     if is_named:
         message = f"{fact}, so the adapter goes on the base model that it names."
-        warnings.warn(message, QuantkeepWarning, stacklevel=5)
+        warn(message)
     elif not adapter.manifest.under_adapter:
         raise ModelMismatchError(
             f"{fact}, and its base model is not to be found. Name that in {ADAPTER_CONFIG}, or use "
@@ -302,11 +301,9 @@ def _accept_quantization(config: Any, checkpoint: Checkpoint) -> None:
             f"from_pretrained cannot honour a quantization_config of {name} for {checkpoint.path}, "
             "which is quantized in another way already. Leave that out."
         )
-    warnings.warn(
+    warn(
         f"{checkpoint.path} is quantized already, and its own settings are used in the place of "
-        "the quantization_config.",
-        QuantkeepWarning,
-        stacklevel=5,
+        "the quantization_config."
     )
 
 

@@ -1,7 +1,6 @@
 """``save_pretrained``, for transformers, diffusers and PEFT."""
 
 import itertools
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ from quantkeep.container.layout import BESIDE_ADAPTER, Names, as_path, parse_siz
 from quantkeep.container.reader import find_head, open_checkpoint
 from quantkeep.container.side_files import GENERATION_CONFIG
 from quantkeep.container.swap import CONFIG
-from quantkeep.errors import QuantkeepError, QuantkeepWarning, UnsupportedError
+from quantkeep.errors import QuantkeepError, UnsupportedError, warn
 from quantkeep.integrations import layouts, variants, writing
 from quantkeep.integrations.call import Call, holds_model, is_quantized, refuse_options
 from quantkeep.integrations.uploads import files_of_save, uploading
@@ -196,7 +195,7 @@ def _plan_beside(model: Any, options: dict[str, Any]) -> Plan | None:
     except UnsupportedError as error:
         if "hf_quantizer" not in vars(model_inside(model)):
             message = f"Only the adapter is saved, and not its quantized base. {error}"
-            warnings.warn(message, QuantkeepWarning, stacklevel=4)
+            warn(message)
         return None
     plan.manifest.under_adapter = True
     return plan

@@ -1,6 +1,5 @@
 """Restoring a model together with what the files beside its weights say."""
 
-import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,10 +11,10 @@ from quantkeep.container.remote import is_remote
 from quantkeep.container.side_files import ADAPTER_CONFIG
 from quantkeep.errors import (
     LibraryError,
-    QuantkeepWarning,
     UnsupportedError,
     UntrustedError,
     listing,
+    warn,
 )
 from quantkeep.loaders.edits import changed_adapter_files, edited_config, with_edits
 from quantkeep.loaders.model import restore_model
@@ -29,11 +28,9 @@ def restore_folder(checkpoint: Checkpoint, model: nn.Module | None, **options: A
     """Do the work of ``load``. A skeleton that has the saved config overrules any edits."""
     manifest, path = checkpoint.manifest, checkpoint.path
     if not manifest.under_adapter and (changed := changed_adapter_files(checkpoint)):
-        warnings.warn(
+        warn(
             f"{listing(changed)} in {path} changed after the save. This is the model as it was "
-            "saved, without that change.",
-            QuantkeepWarning,
-            stacklevel=3,
+            "saved, without that change."
         )
     edited = None
     if model is None or differences(unwrap(model), manifest.model_config, path, checkpoint):

@@ -1,6 +1,5 @@
 """Restoring a model from an open checkpoint."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,11 +16,11 @@ from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
     LibraryError,
     ModelMismatchError,
-    QuantkeepWarning,
     UnsupportedError,
     UntrustedError,
     UsageError,
     listing,
+    warn,
 )
 from quantkeep.formats.detect import described
 from quantkeep.formats.protocol import StoredFiles
@@ -205,4 +204,4 @@ def _report_leftovers(checkpoint: Checkpoint, keys: list[str], strict: bool) -> 
     if keys and strict:
         raise ModelMismatchError(f"{message} Pass strict=False to load the rest.")
     if keys:
-        warnings.warn(message, QuantkeepWarning, stacklevel=5)
+        warn(message)

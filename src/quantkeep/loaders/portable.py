@@ -1,6 +1,5 @@
 """Presenting any readable checkpoint as a state dict of ``QuantizedTensor``."""
 
-import warnings
 from dataclasses import replace
 
 import msgspec
@@ -18,7 +17,7 @@ from quantkeep.container.manifest import (
     places,
 )
 from quantkeep.container.reader import Checkpoint
-from quantkeep.errors import QuantkeepWarning, listing
+from quantkeep.errors import listing, warn
 from quantkeep.loaders.source import float_names, from_checkpoint
 from quantkeep.quant.recipe import Recipe
 from quantkeep.tensors.memory import dtype_name
@@ -72,9 +71,7 @@ def _report_activations(checkpoint: Checkpoint) -> None:
     layers = checkpoint.manifest.layers.items()
     dynamic = [key.removesuffix(".weight") for key, x in layers if "activation" in x.attributes]
     if paths := dict.fromkeys([*checkpoint.manifest.calibrated, *dynamic]):
-        warnings.warn(
+        warn(
             f"{checkpoint.path} quantizes the activations of {listing(paths, 1000)}. A portable "
-            "load reproduces only the weights.",
-            QuantkeepWarning,
-            stacklevel=5,
+            "load reproduces only the weights."
         )

@@ -1,13 +1,12 @@
 """A checkpoint's tokenizer, from its folder or from a GGUF's header. No remote code is run."""
 
-import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from quantkeep.container.remote import is_remote, reporting
 from quantkeep.container.side_files import FOUND_BY_LOADERS, GENERATION_CONFIG, matches
-from quantkeep.errors import QuantkeepError, QuantkeepWarning, UnsupportedError
+from quantkeep.errors import QuantkeepError, QuantkeepWarning, UnsupportedError, warn
 from quantkeep.formats.detect import is_gguf
 from quantkeep.models.confine import confined
 from quantkeep.weights.source import Source
@@ -43,12 +42,10 @@ def gguf_tokenizer_files(source: Source) -> dict[str, bytes]:
         except (QuantkeepError, QuantkeepWarning, OSError):
             raise
         except Exception as error:
-            warnings.warn(
+            warn(
                 f"The tokenizer in {source.path} is left out: building it takes transformers, and "
                 f"that failed ({_summary(error)}). Install or upgrade transformers, or copy the "
-                "original model's tokenizer files.",
-                QuantkeepWarning,
-                stacklevel=6,
+                "original model's tokenizer files."
             )
             return {}
         return {file.name: file.read_bytes() for file in sorted(folder.iterdir()) if file.is_file()}
@@ -92,12 +89,10 @@ def _from_gguf(source: Source, scratch: Path) -> Any:
     backend, more = theirs.convert_gguf_tokenizer(architecture, vocabulary)
     split, known = vocabulary.get("pre_tokenizer_type"), theirs.GGUF_PRE_TOKENIZER_SPLITS
     if vocabulary.get("tokenizer_type") == "gpt2" and split not in (*_GPT2_SPLITS, *known):
-        warnings.warn(
+        warn(
             f"{source.path} splits text by the rule {split!r}, which transformers does not know. "
             "GPT-2's rule stands in, so some texts get other tokens. Prefer the original model's "
-            "tokenizer files.",
-            QuantkeepWarning,
-            stacklevel=7,
+            "tokenizer files."
         )
     return PreTrainedTokenizerFast(tokenizer_object=backend, **settings | more)
 

@@ -3,7 +3,6 @@
 import inspect
 import sys
 import types
-import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from quantkeep.adapters.libraries import SCALARS, class_libraries, libraries_in
 from quantkeep.adapters.mentions import mentioned_by, mentioned_by_framework
 from quantkeep.container.limits import MAX_NESTING
 from quantkeep.container.manifest import ModuleRecord, places
-from quantkeep.errors import QuantkeepWarning, listing
+from quantkeep.errors import listing, warn
 from quantkeep.models.attachments import own_attributes
 from quantkeep.models.functions import is_function, name_of, only_watches, package_of
 from quantkeep.models.library_state import describe
@@ -219,9 +218,7 @@ def _is_patched(code: Code) -> bool:
 
 def warn_of_patches(paths: Collection[str]) -> None:
     if paths:
-        warnings.warn(
+        warn(
             f"The forward of {listing(map(describe, paths))} is patched. An export gives the "
-            "base's floats, without what the patch adds. Merge that into the weights first.",
-            QuantkeepWarning,
-            stacklevel=4,
+            "base's floats, without what the patch adds. Merge that into the weights first."
         )

@@ -1,6 +1,5 @@
 """The last step of a restore: plain attributes come back, and the skeleton's code is checked."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from torch import nn
 from quantkeep.adapters import diffusers_switches as switches, transformers_switches
 from quantkeep.adapters.libraries import own_class
 from quantkeep.container.manifest import ModuleRecord, Place, Value, named_values, places
-from quantkeep.errors import ModelMismatchError, QuantkeepWarning, listing
+from quantkeep.errors import ModelMismatchError, listing, warn
 from quantkeep.models import attributes, code
 from quantkeep.models.attachments import unwrap
 from quantkeep.models.choices import Choices, is_size
@@ -81,7 +80,7 @@ class Reinstatement:
             raise ModelMismatchError(
                 f"{message} Pass a model that has the same code, or strict=False to load without."
             )
-        warnings.warn(f"{message} Its outputs may differ.", QuantkeepWarning, stacklevel=6)
+        warn(f"{message} Its outputs may differ.")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ the saved tensors. Whatever does not fit is noted, and the walk goes on, so that
 it all and ``strict=False`` can load the rest.
 """
 
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
@@ -21,10 +20,10 @@ from quantkeep.container.manifest import LayerRecord, ModuleRecord, Place, join,
 from quantkeep.errors import (
     LibraryError,
     ModelMismatchError,
-    QuantkeepWarning,
     UnsupportedError,
     UntrustedError,
     listing,
+    warn,
 )
 from quantkeep.models import attachments
 from quantkeep.models.attachments import unwrap
@@ -81,7 +80,7 @@ def restore(
                     f"{message} Pass the float architecture that was saved, or strict=False to "
                     "load what fits."
                 )
-            warnings.warn(message, QuantkeepWarning, stacklevel=3)
+            warn(message)
         if model is not None:
             _redirect_references(model, job.successors)
             steps.finish(model, fits=not job.problems)

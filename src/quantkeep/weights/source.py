@@ -1,7 +1,6 @@
 """The float weights of a live model, a state dict or a checkpoint, in one lazy form."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +11,7 @@ import torch
 
 from quantkeep.container.manifest import LayerRecord, ModelConfig
 from quantkeep.container.reader import Checkpoint
-from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.errors import UnsupportedError, listing, warn
 from quantkeep.formats.architecture import Architecture
 from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
@@ -87,7 +86,7 @@ class Source:
         check_scales(weight, self.release)
         self.release()
 
-    def check_floats(self, strict: bool, stacklevel: int = 3) -> "Source":
+    def check_floats(self, strict: bool) -> "Source":
         """Check every weight, and report what floats cannot hold."""
         for weight in self.weights.values():
             self.check(weight)
@@ -96,7 +95,7 @@ class Source:
             message = f"Floats cannot hold the calibrated activation scales of {layers}."
             if strict:
                 raise UnsupportedError(f"{message} Without strict, they are left out.")
-            warnings.warn(f"{message} They are left out.", QuantkeepWarning, stacklevel=stacklevel)
+            warn(f"{message} They are left out.")
         return self
 
 

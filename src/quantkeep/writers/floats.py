@@ -34,7 +34,7 @@ def require_float_dtype(dtype: object) -> None:
 
 def plan(source: Source, options: Options) -> Plan:
     source, dtype = published(source), options.dtype
-    source.check_floats(strict=not options.allow_lossy, stacklevel=5)
+    source.check_floats(strict=not options.allow_lossy)
     warn_of_patches(source.patched)
     recorded, omitted = true_ties(source.model_config, source.weights)
     kept = [weight for key, weight in source.weights.items() if key not in omitted]

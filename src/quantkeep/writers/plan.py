@@ -35,7 +35,7 @@ from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError
 from quantkeep.models.config import file_names
 from quantkeep.progress import Progress, track
-from quantkeep.tensors.snapshot import snapshot
+from quantkeep.writers.snapshot import snapshot
 
 
 @dataclass(frozen=True)

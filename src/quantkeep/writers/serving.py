@@ -1,13 +1,12 @@
 """Asking the serving runtimes about a plan, before anything is written."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 from quantkeep.container.swap import CONFIG
-from quantkeep.errors import QuantkeepWarning, UnsupportedError, listing
+from quantkeep.errors import UnsupportedError, listing, warn
 from quantkeep.formats.architecture import Architecture
 from quantkeep.formats.loose import Stored
 from quantkeep.runtimes import objections, takers
@@ -32,7 +31,7 @@ def servable(plan: Plan, architecture: Architecture, runtime: str | None) -> Pla
         )
     if every and not runtime:
         message = f"Not every runtime will load the result. {_said(every)}"
-        warnings.warn(message, QuantkeepWarning, stacklevel=6)
+        warn(message)
     return replace(plan, served=True)
 
 

@@ -4,7 +4,6 @@ Their layout belongs to an engine and a processor, so they are stored unpacked, 
 and packed again by the engine that they were saved with. No value is rounded on the way.
 """
 
-import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from quantkeep.errors import QuantkeepWarning, UnsupportedError
+from quantkeep.errors import UnsupportedError, warn
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.native import native_layer
 from quantkeep.tensors.types import ValueType, require_known, require_tensor
@@ -175,11 +174,9 @@ def _engine(saved: str) -> Iterator[str]:
         if available
         else "This build of torch lacks that engine. The weights are exact, but operators"
     )
-    warnings.warn(
+    warn(
         f"The model was saved with the quantized engine {saved!r}, and {current!r} is selected. "
-        f"{remedy} may round differently.",
-        QuantkeepWarning,
-        stacklevel=1,
+        f"{remedy} may round differently."
     )
     if not available:
         yield current

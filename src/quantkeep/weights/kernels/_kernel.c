@@ -191,7 +191,26 @@ static PyObject *py_encode(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_copy(PyObject *self, PyObject *args) {
+    unsigned long long target, source;
+    Py_ssize_t size, at = 0;
+    if (!PyArg_ParseTuple(args, "KKn", &target, &source, &size)) return NULL;
+    char *to = (char *)(uintptr_t)target;
+    const char *from = (const char *)(uintptr_t)source;
+    Py_BEGIN_ALLOW_THREADS
+#ifdef HAS_VECTORS
+    /* A streaming store needs an aligned address, and a fence before another thread reads. */
+    for (; target % 16 == 0 && at + 16 <= size; at += 16)
+        _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    _mm_sfence();
+#endif
+    memcpy(to + at, from + at, size - at);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"copy", py_copy, METH_VARARGS, NULL},
     {"ranges", py_ranges, METH_VARARGS, NULL},
     {"encode", py_encode, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},

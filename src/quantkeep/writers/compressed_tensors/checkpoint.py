@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,7 +14,7 @@ import torch
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import Manifest, StateRecord
 from quantkeep.container.writer import Blob
-from quantkeep.errors import QuantkeepWarning, UnsupportedError, UsageError, listing
+from quantkeep.errors import UnsupportedError, UsageError, listing, warn
 from quantkeep.formats.architecture import is_embedding, path_of
 from quantkeep.models.config import config_files
 from quantkeep.models.experts import unstacked
@@ -111,11 +110,9 @@ def plan(source: Source, options: Options) -> Plan:
         for key in architecture.stacks & source.weights.keys()
         if not source.weights[key].is_plain
     ):
-        warnings.warn(
+        warn(
             f"Transformers loads this model's experts only as whole stacks, which the format "
-            f"cannot pack. So {listing(stacks, 3)} keep their values, and take the room of floats.",
-            QuantkeepWarning,
-            stacklevel=5,
+            f"cannot pack. So {listing(stacks, 3)} keep their values, and take the room of floats."
         )
 
     # A loader can tie only weights that are not packed.

@@ -11,6 +11,7 @@ from quantkeep.container.header import ALIGNMENT
 from quantkeep.container.threads import Pool, copy_bytes
 from quantkeep.container.writer import Blob, bytes_in
 from quantkeep.tensors.memory import Pieces, as_integers, borrow, huge_empty
+from quantkeep.weights.kernels.copy import copy_past_cache
 
 _PINNED_FOR = "cuda"
 _TASK_BYTES = 32 << 20
@@ -73,7 +74,7 @@ def snapshot(blobs: Sequence[Blob]) -> list[Blob]:
                 copy_bytes(own[: len(piece)], piece)
                 own = own[len(piece) :]
     with Pool(system.worker_count(), "copy") as pool:
-        list(pool.map(lambda task: copy_bytes(*task), tasks))
+        list(pool.map(lambda task: copy_past_cache(*task), tasks))
     for device in gpus:
         torch.cuda.current_stream(device).synchronize()
     return copies
