@@ -30,7 +30,8 @@ def pretrained(quantization_config):
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             options = {"quantization_config": quantization_config(), "device_map": "cpu"}
-            return type(model).from_pretrained(folder, **options)
+            # Transformers 4 would load an int8 model as float16.
+            return type(model).from_pretrained(folder, torch_dtype=model.dtype, **options)
 
     return quantize
 
