@@ -11,8 +11,6 @@ from pathlib import Path
 
 import torch
 
-from quantkeep.container.header import encode_header, read_header
-
 ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -70,6 +68,9 @@ def header_size(path):
 
 def edit_manifest(path, change):
     """Rewrite a single-file checkpoint's manifest with valid checksums, as any writer could."""
+    # Not at the top: some processes import this package and must stay free of quantkeep.
+    from quantkeep.container.header import encode_header, read_header
+
     path = Path(path)
     with path.open("rb") as file:
         header = read_header(file, path.stat().st_size, str(path))
