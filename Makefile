@@ -5,17 +5,20 @@ VLLM ?= .venv/vllm
 GPU_PYTHON ?= $(PYTHON)
 DEVICE ?= cuda
 TOOLS := .venv/tools
+GPTQMODEL := .venv/gptqmodel
+CONDA := $(shell command -v micromamba)
 
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-vllm stacks test-overlay test-tools test-tools-quick lint sweep bench
+.PHONY: demo test test-gpu test-vllm test-gptqmodel stacks test-overlay test-tools test-tools-quick lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: $(READY) $(if $(shell command -v micromamba),.venv/seaweedfs)
-	$(BIN)/pytest -n 2 --dist loadfile
+test: $(READY) $(if $(CONDA),.venv/seaweedfs .venv/llama.cpp)
+	$(BIN)/pytest -n 2 --dist loadfile $(if $(CONDA),tests/writers/in_llama_cpp/test_llama_cpp.py tests src)
+	$(if $(CONDA),,@echo "Left out for lack of micromamba: the GGUF exports in llama.cpp itself.")
 
 # In your own environment, with its own torch and libraries. It needs pytest and quantkeep.
 test-gpu:
@@ -23,6 +26,9 @@ test-gpu:
 
 test-vllm: $(READY) $(VLLM)/.ready
 	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/pytest tests/runtimes/in_vllm/test_vllm.py
+
+test-gptqmodel: $(READY) $(GPTQMODEL)/.ready
+	PYTHONPATH=$(abspath $(GPTQMODEL)) $(BIN)/pytest tests/writers/in_gptqmodel/test_gptqmodel.py
 
 # Older versions of the libraries. STACKS="middle old" picks some.
 stacks: $(READY) .venv/seaweedfs
@@ -58,6 +64,14 @@ bench: $(READY)
 # The tests' S3 server. Without it they use moto's.
 .venv/seaweedfs: | $(READY)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
+
+.venv/llama.cpp: | $(READY)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=9222=cpu*'
+
+# It asks for a newer torch than it needs.
+$(GPTQMODEL)/.ready: tests/writers/in_gptqmodel/requirements.txt | $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(GPTQMODEL) --requirement $<
+	touch $@
 
 $(TOOLS)/.ready: tests/stacks/in_llmcompressor/requirements.txt | $(READY)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(TOOLS) --requirement $<

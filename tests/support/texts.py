@@ -12,12 +12,12 @@ SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>"}
 
 
 @cache
-def tokenizer(template="<s> $A", text=TEXT):
+def tokenizer(template="<s> $A", text=TEXT, size=56):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=56, special_tokens=[*SPECIAL.values()], show_progress=False
+        vocab_size=size, special_tokens=[*SPECIAL.values()], show_progress=False
     )
     backend.train_from_iterator([text], trainer)
     backend.post_processor = processors.TemplateProcessing(

@@ -114,7 +114,7 @@ def _with_input(layer: Layer, quantizer: TensorQuantizer) -> Layer:
     found = Activation(kind, scheme.bits, scheme.symmetric, quantizer.dynamic, strategy)
     if size := scheme.group_size:
         found = replace(found, strategy="group", group_size=size, exponents=scheme.name == "mxfp4")
-    unusual = quantizer.axis is not None or scheme.name in ("nf4", "nvfp4")
+    unusual = quantizer.axis is not None or scheme.name in ("nf4", "nvfp4") or scheme.ggml
     if quantizer.dynamic:
         unusual = unusual or quantizer.calibrator == "percentile"
     elif unusual or quantizer.group_size or quantizer.amax is None or quantizer.amax.is_meta:

@@ -9,27 +9,30 @@ from quantkeep.container.belongings import entries_of, header_metadata
 from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.origins import travelling
 from quantkeep.container.remote import is_remote
-from quantkeep.container.side_files import ADAPTER_CONFIG, QUANTIZATION_FILES
+from quantkeep.container.side_files import ADAPTER_CONFIG, GENERATION_CONFIG, QUANTIZATION_FILES, matches
 from quantkeep.container.swap import CONFIG, read_json
 from quantkeep.container.system import Access
 from quantkeep.errors import CorruptCheckpointError, listing, warn
 from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
-from quantkeep.loaders.tokenizer import gguf_tokenizer_files
+from quantkeep.loaders.tokenizer import TOKENIZER_FILES, gguf_tokenizer_files
 from quantkeep.weights.source import Source
-from quantkeep.writers.plan import Plan
+from quantkeep.writers.plan import Options, Plan
 
 
-def with_belongings(plan: Plan, source: Source, dst: Path, single_file: bool) -> Plan:
+def with_belongings(plan: Plan, source: Source, dst: Path, options: Options, merges: bool) -> Plan:
+    """``merges`` says that an adapter is now part of the weights."""
     checkpoint = source.checkpoint
     assert checkpoint is not None
-    found = travelling(source.path, source.files, checkpoint.homes, dst, _stale(plan, source))
+    stale = [*_stale(plan, source, merges), *(TOKENIZER_FILES if options.new_tokenizer else ())]
+    found = travelling(source.path, source.files, checkpoint.homes, dst, stale)
     files: dict[str, bytes | Path] = {}
     left_out, rewritten = found.left_out, []
-    if single_file:
-        left_out = sorted([*left_out, *found.files])
+    if options.single_file:
+        inside = (*TOKENIZER_FILES, CONFIG, GENERATION_CONFIG) if plan.verbatim else ()
+        left_out = sorted(name for name in (*left_out, *found.files) if not matches(name, inside))
     else:
-        files |= gguf_tokenizer_files(source)
+        files |= options.tokenizer() if options.new_tokenizer else gguf_tokenizer_files(source)
         for name, path in found.files.items():
             files[name] = _without_base_path(path) if path.name == ADAPTER_CONFIG else path
             rewritten += [path] * (files[name] is not path)
@@ -49,13 +52,12 @@ def with_belongings(plan: Plan, source: Source, dst: Path, single_file: bool) ->
     )
 
 
-def _stale(plan: Plan, source: Source) -> list[str]:
+def _stale(plan: Plan, source: Source, merges: bool) -> list[str]:
     """Patterns for the files that are true of the source alone."""
     if plan.keeps_layout:
         return []
     stale = [*QUANTIZATION_FILES, "recipe.yaml"]
-    modules = source.checkpoint.manifest.modules if source.checkpoint else []
-    if any(tag.startswith("peft.") for record in modules for tag in record.adapters):
+    if merges:
         # The LoRA is merged, and a loader that found its files would add it a second time.
         return [*stale, "adapter_*", "*/adapter_*"]
     return stale + [ADAPTER_CONFIG] * source.files[0].name.startswith("adapter_")

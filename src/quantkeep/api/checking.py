@@ -1,14 +1,15 @@
 """``check``: whether the serving runtimes will load a checkpoint, and compute what it says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantkeep.container.hub import locate
 from quantkeep.container.layers import layer_reports
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.errors import CorruptCheckpointError, QuantkeepError, masked, unforeseen
-from quantkeep.formats.architecture import PLAIN_TYPES, Architecture, from_names
+from quantkeep.formats.architecture import PLAIN_TYPES, from_names
 from quantkeep.formats.compressed_tensors_config import Groups
 from quantkeep.formats.detect import described, foreign_config, is_gguf
+from quantkeep.formats.gguf_header import read_contents
 from quantkeep.formats.loose import Stored
 from quantkeep.formats.protocol import StoredFiles
 from quantkeep.loaders.opening import open_stored
@@ -47,8 +48,8 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
     and need neither a GPU nor the runtime. The checkpoint may be any tool's.
 
     Args:
-        runtime: ``"transformers"``, ``"vllm"`` or ``"sglang"``. By default, all that have a loader
-            for the format. That none has is an objection too.
+        runtime: ``"transformers"``, ``"vllm"``, ``"sglang"``, ``"llama.cpp"`` or ``"mlx"``. By
+            default, all that have a loader for the format. That none has is an objection too.
 
     Example:
         >>> import torch, quantkeep as qk
@@ -57,13 +58,13 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
         'Save the model itself, or open the folder that has its config.'
     """
     asked = [] if runtime is None else [runtime_named(runtime).name]
-    checkpoint, damage = open_stored(located := locate(path, revision, download=False)), None
+    checkpoint, damage = open_stored(locate(path, revision, download=False)), None
     try:
         weights = described(checkpoint)
     except CorruptCheckpointError as error:  # The rules may say more of why than a reader can.
         weights, damage = checkpoint, error
     try:
-        served = _as_served(checkpoint, weights, "gguf" if is_gguf(located) else "safetensors")
+        served = _as_gguf(checkpoint) if is_gguf(checkpoint.files[0]) else _as_served(checkpoint, weights)
         asked = asked or takers(served)
         found = [objection for name in asked for objection in objections(name, served)]
     except QuantkeepError:
@@ -95,12 +96,18 @@ def _names_layers_otherwise(served: Served) -> bool:
     return any(is_quantized(x) and not groups.candidates(k) for k, x in served.layers.items())
 
 
-def _as_served(checkpoint: Checkpoint, weights: Checkpoint, container: str) -> Served:
+def _as_gguf(checkpoint: Checkpoint) -> Served:
+    """Only the first part of a split file has the settings."""
+    shards = {shard.path: shard for shard in checkpoint.shards}.values()
+    parts = [read_contents(checkpoint.whole_view(shard), shard.path) for shard in shards]
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    return Served.of_gguf(replace(parts[0], tensors=tensors))
+
+
+def _as_served(checkpoint: Checkpoint, weights: Checkpoint) -> Served:
     files = StoredFiles(checkpoint)
     entries = {key: checkpoint.entry(key) for key in checkpoint.homes}
     tensors = {key: Stored(entry.dtype, entry.shape) for key, entry in entries.items()}
-    if container == "gguf":
-        return Served({}, tensors, files.data, Architecture(), container)
     checkpoint.fetch(key for key in tensors if key.endswith(("global_scale", "weight_scale_2")))
     # Where no reader has put a layer's tensors together, its packed ones give its name.
     shapes = {x.name.replace(".weight_packed", ".weight"): x.shape for x in layer_reports(weights)}

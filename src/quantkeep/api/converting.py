@@ -3,18 +3,31 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from quantkeep.api.carrying import with_belongings
 from quantkeep.container.checksums import Watch, verify_checksums
-from quantkeep.container.layout import as_path, is_single_file, parse_size, require_writable_format
+from quantkeep.container.hub import locate
+from quantkeep.container.layout import (
+    SUFFIX,
+    as_path,
+    is_single_file,
+    names_gguf,
+    parse_size,
+    require_writable_format,
+)
 from quantkeep.container.origins import require_apart
 from quantkeep.container.reader import StrPath
 from quantkeep.container.remote import reporting
+from quantkeep.container.side_files import ADAPTER_CONFIG
+from quantkeep.container.swap import read_json
 from quantkeep.container.system import collector_paused
-from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError
+from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError, listing, masked
+from quantkeep.loaders import lora, tokenizer as tokenizers
 from quantkeep.loaders.source import open_source
 from quantkeep.progress import Progress
 from quantkeep.quant.inputs import dynamic_inputs
@@ -23,16 +36,31 @@ from quantkeep.runtimes import runtime_named
 from quantkeep.versions import blaming_old_libraries
 from quantkeep.weights.schemes import find_scheme
 from quantkeep.weights.source import Source
-from quantkeep.writers import planner_for, quantized
+from quantkeep.writers import TARGETS, planner_for, quantized
 from quantkeep.writers.floats import require_float_dtype
 from quantkeep.writers.plan import ConvertReport, Options, Plan, write_plan
+
+_WITHOUT_ADAPTERS = ("gguf", "mlx")
+"""The targets whose runtimes would pass over PEFT's files, and run the base alone."""
+
+
+class _Job(NamedTuple):
+    src: StrPath
+    dst: Path
+    to: str
+    revision: str | None
+    tokenizer: Any
+    base: StrPath | None = None
+    shard_limit: int = 5 * 10**9
 
 
 def convert(
     src: StrPath,
     dst: StrPath,
     *,
-    to: str,
+    to: str | None = None,
+    base: StrPath | None = None,
+    tokenizer: Any = None,
     dtype: torch.dtype | None = None,
     allow_lossy: bool = False,
     runtime: str | None = None,
@@ -46,12 +74,15 @@ def convert(
 
     Args:
         src: A checkpoint of quantkeep or of another tool: a folder, a file or a hub id.
-        dst: A folder, or for ``float`` and ``quantkeep`` also a ``.safetensors`` file.
-        to: ``"float"``, ``"compressed-tensors"`` or ``"quantkeep"``.
+        dst: A folder, a ``.gguf`` file, or for ``float`` and ``quantkeep`` a ``.safetensors`` file.
+        to: ``"float"``, ``"quantkeep"``, ``"compressed-tensors"``, ``"gguf"``, ``"mlx"``,
+            ``"awq"``, ``"gptq"`` or ``"bitsandbytes"``. A ``.gguf`` destination needs none.
+        base: The model to merge into, where ``src`` is a LoRA that PEFT saved.
+        tokenizer: One to take in the place of the source's: itself, its folder or its hub id.
         dtype: The dtype of float tensors. Codes and scales are never cast.
         allow_lossy: Go on where the target cannot hold a layer exactly, and report the error.
-        runtime: ``"transformers"``, ``"vllm"`` or ``"sglang"``: the only one that must load the
-            result and get it right. Without it, none may get it silently wrong.
+        runtime: The only one that must load the result and get it right, as ``check`` names
+            it. Without it, none may get it silently wrong.
         max_shard_size: The most tensor bytes in each file.
         revision: The branch, tag or commit of a hub id.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
@@ -63,9 +94,12 @@ def convert(
     >>> convert("legacy.pt", "checkpoint", to="quantkeep").kept
     ('bias',)
     """
-    planner, options = planner_for(to), Options(dtype, allow_lossy, runtime)
+    to, target = _destination(to, as_path(dst), None)
     require_float_dtype(dtype)
-    return _run(src, dst, planner, options, max_shard_size, revision, progress)
+    job = _Job(src, target, to, revision, tokenizer, base, parse_size(max_shard_size))
+    # No layer is stored as it was, once an adapter is merged into it.
+    planner = planner_for("float" if base is not None and to == "quantkeep" else to)
+    return _run(job, planner, Options(dtype, allow_lossy, runtime), progress)
 
 
 def quantize_checkpoint(
@@ -78,7 +112,8 @@ def quantize_checkpoint(
     include_head: bool = False,
     include: Patterns = None,
     activations: str | None = None,
-    to: str = "quantkeep",
+    to: str | None = None,
+    tokenizer: Any = None,
     allow_lossy: bool = False,
     runtime: str | None = None,
     revision: str | None = None,
@@ -87,6 +122,7 @@ def quantize_checkpoint(
     """Do what ``quantize`` does from file to file, a few rows at a time."""
     found, selection = find_scheme(scheme, group_size), Selection(exclude, include, include_head)
     job = quantized.Job(found, selection, dynamic_inputs(found) if activations else None)
+    to, path = _destination(to, as_path(dst), "quantkeep")
     target = planner_for(to)
 
     def planner(source: Source, options: Options) -> Plan:
@@ -94,43 +130,106 @@ def quantize_checkpoint(
             return quantized.plan(source, job)
         return target(quantized.rounded(source, job), options)
 
-    return _run(src, dst, planner, Options(None, allow_lossy, runtime), "5GB", revision, progress)
+    options = Options(None, allow_lossy, runtime)
+    return _run(_Job(src, path, to, revision, tokenizer), planner, options, progress)
+
+
+def _destination(to: str | None, dst: Path, usual: str | None) -> tuple[str, Path]:
+    """Return the target, and the file or the folder that it makes."""
+    with reporting("save", dst):
+        if (to := to or ("gguf" if names_gguf(dst) else usual)) is None:
+            raise UsageError(f"Say what to convert to (--to). The targets are {listing(TARGETS)}.")
+        if to != "gguf":
+            require_writable_format(dst)
+        elif not names_gguf(dst):
+            if is_single_file(dst) or dst.is_file():
+                raise UsageError(f"{dst} is no name for a GGUF. End it in .gguf, or give a folder.")
+            return to, dst / "model.gguf"
+    return to, dst
 
 
 @collector_paused()
 @blaming_old_libraries()
 def _run(
-    src: StrPath,
-    dst: StrPath,
-    planner: Callable[[Source, Options], Plan],
-    options: Options,
-    max_shard_size: int | str,
-    revision: str | None,
-    progress: Progress,
+    job: _Job, planner: Callable[[Source, Options], Plan], options: Options, progress: Progress
 ) -> ConvertReport:
     """Open, plan, check, and only then write."""
-    limit, dst = parse_size(max_shard_size), as_path(dst)
-    with reporting("save", dst):
-        require_writable_format(dst)
     if options.runtime is not None:
         runtime_named(options.runtime)
-    source = open_source(src, revision, everything=True)
+    dst, (source, adapter) = job.dst, _sources(job)
+    read = [each for each in (source, adapter) if each and each.checkpoint]
     with reporting("save", dst):
-        require_apart(source.path, source.files, dst)
-        options = replace(options, single_file=is_single_file(dst))
-    plan = planner(source, options)
+        for each in read:
+            require_apart(each.path, each.files, dst)
+        options = _with_tokenizer(replace(options, single_file=is_single_file(dst)), job, read)
+    plan = planner(lora.merged(adapter, source) if adapter else source, options)
     if options.runtime and not plan.served:
         raise UsageError(f"{options.runtime} cannot load quantkeep's layout. Choose a target.")
     if not (plan.report.converted or source.is_quantized):
         _refuse_swapped(source.path, dst)
-    if source.checkpoint:
-        plan = replace(plan, require_unchanged=Watch(source.checkpoint).require_unchanged)
-        verify_checksums(source.checkpoint, progress=progress)
+    checkpoints = [each.checkpoint for each in read if each.checkpoint]
+    watches = list(map(Watch, checkpoints))
+
+    def require_unchanged() -> None:
+        for watch in watches:
+            watch.require_unchanged()
+
+    for checkpoint in checkpoints:
+        verify_checksums(checkpoint, progress=progress)
     with reporting("read", source.path):
-        plan = with_belongings(plan, source, dst, options.single_file)
-        size = sum(file.stat().st_size for file in source.files)
-    written = write_plan(plan, dst, limit, progress=progress)
-    return replace(plan.report, size_before=size, size_after=written)
+        plan = with_belongings(plan, source, dst, options, bool(adapter) or _holds_lora(source))
+        size = sum(file.stat().st_size for each in read for file in each.files)
+    plan = replace(plan, require_unchanged=require_unchanged)
+    written = write_plan(plan, dst, job.shard_limit, progress=progress)
+    base = masked(job.base or job.src) if adapter else None
+    return replace(plan.report, size_before=size, size_after=written, base=base)
+
+
+def _sources(job: _Job) -> tuple[Source, Source | None]:
+    """Return the model, and the adapter to merge into it."""
+    path = locate(job.src, job.revision, everything=True)
+    with reporting("read", path):
+        file = lora.adapter_file(path)
+    if job.base is not None:
+        if file is None:
+            raise UsageError(
+                f"{path} has no {ADAPTER_CONFIG} with its weights, so it is no adapter that PEFT "
+                "saved. A model that holds its own LoRA needs no base."
+            )
+        adapter, source = open_source(file), open_source(job.base, everything=True)
+        if source.model_config is None and lora.adapter_file(source.path) in source.files:
+            raise UsageError(f"The base {source.path} is an adapter too. Give the whole model.")
+        return source, adapter
+    source = open_source(path)
+    if file in source.files and job.to not in ("float", "quantkeep"):
+        named = read_json(file.parent / ADAPTER_CONFIG).get("base_model_name_or_path")
+        hint = f", which its config calls {named!r}" if named else ""
+        raise UsageError(f"{path} holds only an adapter. Give its base (--base){hint}.")
+    merges = file and job.to in _WITHOUT_ADAPTERS and not _holds_lora(source)
+    return source, open_source(file) if file and merges else None
+
+
+def _holds_lora(source: Source) -> bool:
+    modules = source.checkpoint.manifest.modules if source.checkpoint else []
+    return any(tag.startswith("peft.") for record in modules for tag in record.adapters)
+
+
+def _with_tokenizer(options: Options, job: _Job, read: list[Source]) -> Options:
+    """The caller's comes first, and then an adapter's, whose training may have added tokens."""
+    source, given = read[0], {}
+    if job.tokenizer is not None:
+        if job.dst.suffix.lower() == SUFFIX and options.single_file:
+            raise UsageError(f"{job.dst} is one file, with no place for a tokenizer. Give a folder.")
+        given = tokenizers.given_files(job.tokenizer)
+    elif read[1:] and tokenizers.has_vocabulary(own := tokenizers.files_beside(read[1])):
+        given = own
+
+    @cache
+    def files() -> Any:
+        found = given or tokenizers.files_beside(source)
+        return tokenizers.with_description(found, source) if job.to == "gguf" else found
+
+    return replace(options, tokenizer=files, new_tokenizer=bool(given))
 
 
 def _refuse_swapped(src: Path, dst: Path) -> None:

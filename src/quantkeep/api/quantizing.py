@@ -59,7 +59,7 @@ def quantize(
     Args:
         model: A float model.
         scheme: ``int8`` or ``fp8``, with a scale for each output, or ``int4``, ``nf4``, ``mxfp4``
-            or ``nvfp4``, with one for each group.
+            or ``nvfp4``, with one for each group. ``q4_0`` and ``q8_0`` are llama.cpp's own.
         group_size: The inputs that share a scale, or -1 for all. Left out, int4 and nf4 take 64.
         activations: A scheme for each layer's input, or a quantizer to copy for it.
         calibrate: A function that receives the model and runs data through it.
@@ -259,9 +259,10 @@ def _weight_quantizer(
         momentum=1.0,
     )
     quantizer.name = join(path, "weight_quantizer")
-    quantizer.enable_calib()
-    quantizer(weight)
-    quantizer.load_calib_amax()
+    if not quantizer.dynamic:
+        quantizer.enable_calib()
+        quantizer(weight)
+        quantizer.load_calib_amax()
     return quantizer.train(layer.training)
 
 

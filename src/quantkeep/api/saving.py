@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.container.layout import as_path, parse_size
+from quantkeep.container.layout import as_path, is_single_file, parse_size
 from quantkeep.container.reader import StrPath
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import UsageError
+from quantkeep.loaders.tokenizer import given_files
 from quantkeep.models.parallel import spans_ranks
 from quantkeep.progress import Progress
 from quantkeep.writers.floats import plan_floats, require_float_dtype
@@ -32,6 +33,7 @@ def save(
     strict: bool = False,
     collective: bool | None = None,
     reuse: StrPath | None = None,
+    tokenizer: Any = None,
     progress: Progress = False,
 ) -> None:
     """Save a model or a state dict exactly, without pickle, replacing any checkpoint at ``path``.
@@ -54,6 +56,7 @@ def save(
         reuse: An earlier checkpoint, which may be ``path`` itself. Files whose tensors have not
             changed are shared with it, by hard link or by a store's own copy. The first such save
             sorts frozen tensors into files of their own, and later ones share those.
+        tokenizer: One to commit with the weights: itself, a processor, its folder or its hub id.
         progress: ``True`` for a bar, or a function of the bytes done and the bytes in all.
 
     Raises:
@@ -65,15 +68,17 @@ def save(
     """
     limit, earlier = parse_size(max_shard_size), None if reuse is None else as_path(reuse)
     _check_export(dequantize, dtype, extra, collective)
+    files = _tokenizer_files(tokenizer, path)
     if _is_collective(collective, dequantize, model_or_state_dict, extra):
         from quantkeep.distributed.saving import save_together
 
-        return save_together(model_or_state_dict, extra, path, durable, progress, earlier)
+        return save_together(model_or_state_dict, extra, path, durable, progress, earlier, files)
     with collector_paused():
         if not dequantize:
             plan = plan_save(model_or_state_dict, extra)
         else:
             plan = plan_floats(model_or_state_dict, dtype, strict)
+        plan.side_files.update(files)
         write_plan(plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier)
     return None
 
@@ -90,6 +95,7 @@ def save_async(
     strict: bool = False,
     collective: bool | None = None,
     reuse: StrPath | None = None,
+    tokenizer: Any = None,
     progress: Progress = False,
 ) -> Future[None]:
     """Like ``save``, but return as soon as the state is copied, and write it in the background.
@@ -105,18 +111,28 @@ def save_async(
     """
     limit, earlier = parse_size(max_shard_size), None if reuse is None else as_path(reuse)
     _check_export(dequantize, dtype, extra, collective)
+    files = _tokenizer_files(tokenizer, path)
     if _is_collective(collective, dequantize, model_or_state_dict, extra):
         from quantkeep.distributed.saving import start_together
 
-        return start_together(model_or_state_dict, extra, path, durable, progress, earlier)
+        return start_together(model_or_state_dict, extra, path, durable, progress, earlier, files)
     with collector_paused():
         if not dequantize:
             plan = plan_save(model_or_state_dict, extra)
         else:
             plan = plan_floats(model_or_state_dict, dtype, strict)
+        plan.side_files.update(files)
         return write_in_background(
             plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier
         )
+
+
+def _tokenizer_files(tokenizer: Any, path: StrPath) -> dict[str, bytes]:
+    if tokenizer is None:
+        return {}
+    if is_single_file(as_path(path)):
+        raise UsageError(f"{path} is one file, with no place for a tokenizer. Give a folder.")
+    return given_files(tokenizer)
 
 
 def _check_export(dequantize: bool, dtype: object, extra: object, collective: bool | None) -> None:

@@ -19,7 +19,11 @@ _EXAMPLES = {
         "float/ served/ --scheme fp8 --activations dynamic --to compressed-tensors",
     ],
     "dequantize": ["checkpoint/ float/ --dtype bfloat16"],
-    "convert": ["gptq/ served/ --to compressed-tensors"],
+    "convert": [
+        "gptq/ served/ --to compressed-tensors",
+        "trained/ model.gguf",
+        "adapter/ merged/ --base owner/model --to mlx",
+    ],
     "env": [""],
 }
 _STATUSES = "exit status: 0 for success, 1 for a bad checkpoint or a difference, 2 for a wrong call"
@@ -50,7 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, *paths: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, **_help(summary, name))
         for path in paths:
-            text = "a folder, a .safetensors file or a URL" if path == "DST" else _SOURCE
+            text = "a folder, a .safetensors or .gguf file, or a URL" if path == "DST" else _SOURCE
             added.add_argument(path.lower(), metavar=path, help=text)
         if name not in ("diff", "env"):
             added.add_argument("--revision", help="the branch, tag or commit of a hub id")
@@ -78,7 +82,9 @@ def build_parser() -> argparse.ArgumentParser:
     diff.add_argument(
         "--window", type=int, metavar="N", help="the tokens of the text run at once; default: 512"
     )
-    quantize.add_argument("--scheme", required=True, help="int8, int4, fp8, nf4, mxfp4 or nvfp4")
+    quantize.add_argument(
+        "--scheme", required=True, help="int8, int4, fp8, nf4, mxfp4, nvfp4, q4_0 or q8_0"
+    )
     quantize.add_argument(
         "--group-size", type=int, metavar="N", help="the inputs that share a scale, or -1 for all"
     )
@@ -92,9 +98,14 @@ def build_parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "--activations", choices=["dynamic"], help="round each token's inputs too, for fp8 and int8"
     )
-    quantize.add_argument("--to", default="quantkeep", choices=list(TARGETS))
-    convert.add_argument("--to", required=True, choices=list(TARGETS))
-    for writer in (quantize, convert):
+    convert.add_argument("--base", metavar="MODEL", help="merge SRC, a LoRA, into this model")
+    for writer, usual in ((quantize, ", and else quantkeep"), (convert, "")):
+        writer.add_argument(
+            "--to", choices=list(TARGETS), help=f"default: gguf for a DST that ends in .gguf{usual}"
+        )
+        writer.add_argument(
+            "--tokenizer", metavar="PATH", help="a folder or hub id to take the tokenizer from"
+        )
         writer.add_argument(
             "--allow-lossy", action="store_true", help="go on where a layer cannot be kept exactly"
         )

@@ -64,7 +64,8 @@ def _show_warning(message: object, *where: object, **more: object) -> None:
 def _options(arguments: Namespace) -> dict[str, Any]:
     options = {"revision": arguments.revision, "progress": not arguments.quiet}
     if "to" in arguments:
-        options |= {name: getattr(arguments, name) for name in ("to", "allow_lossy", "runtime")}
+        names = ("to", "allow_lossy", "runtime", "tokenizer", "base")
+        options |= {name: getattr(arguments, name) for name in names if name in arguments}
     if "dtype" in arguments:
         from quantkeep.tensors.memory import DTYPE_BY_NAME
 

@@ -107,6 +107,7 @@ def conversion(destination: str, verb: str, report: "ConvertReport") -> str:
     )
     sizes = f"{naturalsize(report.size_before)} -> {naturalsize(report.size_after)}"
     lines = [f"{masked(destination)}: {verb} {converted} and kept {kept}, {sizes}"]
+    lines += [f"merged the adapter into {report.base}"] * bool(report.base)
     # A tokenizer and the like go without saying.
     notable = [n for n in report.carried if "/" in n or matches(n, WEIGHTS)]
     if tops := dict.fromkeys("".join(name.partition("/")[:2]) for name in notable):
@@ -123,7 +124,7 @@ def conversion(destination: str, verb: str, report: "ConvertReport") -> str:
     if worst := sorted(report.errors.items(), key=lambda item: -item[1]):
         lines.append(f"{_counted(len(worst), 'weight')} changed, the worst by at most:")
         lines += _table([(f"  {key}", f"{error:.3g}") for key, error in worst[:_WORST]], right=(1,))
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, [*lines, *report.notes]))
 
 
 def comparison(report: "DiffReport", every: bool) -> str:

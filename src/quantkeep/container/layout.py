@@ -19,6 +19,7 @@ from quantkeep.container.small_files import read_small
 from quantkeep.errors import CorruptCheckpointError, UsageError
 
 SUFFIX = ".safetensors"
+GGUF_SUFFIX = ".gguf"
 BESIDE_ADAPTER = "_quantized_model"
 """No other loader takes this for a model, and the Trainer uploads no name that begins so."""
 STEMS = ("model", "diffusion_pytorch_model", BESIDE_ADAPTER)
@@ -145,14 +146,18 @@ def anchored(path: Path) -> Path:
 
 
 def is_single_file(path: Path) -> bool:
-    return path.suffix.lower() == SUFFIX and not path.is_dir()
+    return path.suffix.lower() in (SUFFIX, GGUF_SUFFIX) and not path.is_dir()
+
+
+def names_gguf(path: Path) -> bool:
+    return path.suffix.lower() == GGUF_SUFFIX and not path.is_dir()
 
 
 def require_writable_format(path: Path) -> None:
-    if path.suffix.lower() == ".gguf" and not path.is_dir():
+    if names_gguf(path):
         raise UsageError(
-            f"{path} names a GGUF file, which quantkeep does not write. Give a folder or a "
-            f"{SUFFIX} file. llama.cpp's convert_hf_to_gguf.py makes a GGUF of a float export."
+            f"{path} names a GGUF file, which only a conversion to gguf writes. Give a folder or a "
+            f"{SUFFIX} file. `quantkeep convert` then makes a GGUF of that."
         )
 
 

@@ -177,6 +177,18 @@ class _Walk:
             self.visit(path, prefix, belongs, above)
 
 
+def own_files(folder: Path, anchors: Sequence[Path], patterns: Sequence[str]) -> dict[str, Path]:
+    """Find files by their relative names, one folder deep, but for links that lead elsewhere."""
+    inner = (path for path in folder.iterdir() if matches(f"{path.name}/*", patterns) and path.is_dir())
+    paths = [*folder.iterdir(), *(x for path in inner if not path.is_symlink() for x in path.iterdir())]
+    named = {f"{x.parent.name}/" * (x.parent != folder) + x.name: x for x in sorted(paths)}
+    return {
+        name: path
+        for name, path in named.items()
+        if matches(name, patterns) and path.is_file() and _is_own(path, folder, anchors)
+    }
+
+
 def _real(path: Path) -> Path:
     return path if remote.is_remote(path) else path.resolve()
 

@@ -17,7 +17,7 @@ from quantkeep.container import remote
 from quantkeep.container.header import ALIGNMENT, checksum_of
 from quantkeep.container.layout import index_stamp, is_inside
 from quantkeep.container.small_files import parse_json, read_small
-from quantkeep.container.writer import pieces_of
+from quantkeep.container.writer import UNSTAMPED, pieces_of
 from quantkeep.errors import CorruptCheckpointError
 
 CONFIG = "config.json"
@@ -42,7 +42,8 @@ class Swap(msgspec.Struct, frozen=True):
 
     def is_committed(self, folder: Path) -> bool:
         heads = (folder / name for name in (self.single, self.index) if name)
-        return next(filter(None, map(stamp_of, heads)), None) == self.stamp
+        # Files without a stamp cannot be told apart.
+        return next(filter(None, map(stamp_of, heads)), None) == self.stamp != UNSTAMPED
 
     def config_in_force(self, folder: Path) -> str | None:
         return self.staged.get(CONFIG) if self.is_committed(folder) else self.old_config
@@ -52,13 +53,13 @@ def stamp_of(head: Path) -> object:
     """Tell one save's head from another's. This is ``None`` only where there is no such file."""
     try:
         if head.suffix.lower() == ".json":
-            return index_stamp(head) or "foreign"
+            return index_stamp(head) or UNSTAMPED
         if remote.is_remote(head):
             opening = head.fs.cat_file(head.path, start=0, end=ALIGNMENT)  # type: ignore[attr-defined]
         else:
             with head.open("rb") as file:
                 opening = file.read(ALIGNMENT)
-        return checksum_of(opening) or "foreign"
+        return checksum_of(opening) or UNSTAMPED
     except FileNotFoundError:
         return None
     except CorruptCheckpointError:

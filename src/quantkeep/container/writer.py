@@ -29,6 +29,8 @@ from quantkeep.progress import Advance
 BATCH_BYTES = 8 << 20
 """How much of a tensor is copied or computed at a time."""
 _WRITE_BYTES = 4 << 20
+UNSTAMPED = "foreign"
+"""Stands for the checksum of a file that has none."""
 
 
 class Blob(NamedTuple):
@@ -126,11 +128,33 @@ def write_shard(
     else:
         with system.create(slot.path, slot.access) as file:
             system.reserve(file.fileno(), plan.size)
-            header = header_for(_write_data(file.fileno(), plan, slot.durable, advance))
+            header = header_for(
+                _write_data(file.fileno(), plan.blobs, plan.header_size, slot.durable, advance)
+            )
             system.write_at(file.fileno(), [memoryview(header)], 0)
             if slot.durable:
                 system.sync_file(file.fileno())
     return Written(checksum_of(header), plan.size)
+
+
+def write_verbatim(blobs: Sequence[Blob], slot: Slot, advance: Advance) -> Written:
+    """Make a file of just these bytes, for a container that has no place for checksums."""
+
+    def batches() -> Iterator[memoryview]:
+        for batch in _batches(blobs, []):
+            yield batch
+            advance(len(batch))
+
+    size = sum(blob.nbytes for blob in blobs)
+    if remote.is_remote(slot.path):
+        slot.publish(remote.upload(slot.path, batches(), size))
+    else:
+        with system.create(slot.path, slot.access) as file:
+            system.reserve(file.fileno(), size)
+            _write_data(file.fileno(), blobs, 0, slot.durable, advance)
+            if slot.durable:
+                system.sync_file(file.fileno())
+    return Written(UNSTAMPED, size)
 
 
 def write_file(content: bytes | Path, slot: Slot) -> None:
@@ -184,14 +208,13 @@ def _matching(blobs: list[Blob], expected: list[str], advance: Advance) -> Itera
             raise changed_while_saving(f"Tensor {blob.key!r}")
 
 
-def _write_data(fd: int, plan: ShardPlan, durable: bool, advance: Advance) -> list[str]:
+def _write_data(fd: int, blobs: Sequence[Blob], offset: int, durable: bool, advance: Advance) -> list[str]:
     """One thread writes a batch while this one makes and hashes the next."""
     digests: list[str] = []
-    offset = plan.header_size
     writing: Future[None] | None = None
     previous = (offset, 0)
     with Pool(1, "write") as pool:
-        for batch in _batches(plan.blobs, digests, offset):
+        for batch in _batches(blobs, digests, offset):
             if writing:
                 writing.result()
             writing = pool.submit(system.write_at, fd, [batch], offset)

@@ -42,9 +42,10 @@ def save_together(
     durable: bool,
     progress: Progress,
     reuse: Path | None,
+    files: Mapping[str, bytes],
 ) -> None:
     background.wait()
-    planner = _Planner(partial(_plan, source, extra), source, path, reuse)
+    planner = _Planner(partial(_plan, source, extra, files), source, path, reuse)
     group = dist.group.WORLD if parallel.in_process_group() else None
     _Writer(path, durable=durable, progress=progress).run(planner, group)
 
@@ -57,13 +58,14 @@ def start_together(
     durable: bool,
     progress: Progress,
     reuse: Path | None,
+    files: Mapping[str, bytes],
 ) -> Future[None]:
     """No rank starts unless all of them can."""
     with background.turn():
         group = _own_group()
         with on_all_ranks(f"save {path}", group):
             background.raise_unasked()
-            folder, plan = anchored(as_path(path)), _plan(source, extra)
+            folder, plan = anchored(as_path(path)), _plan(source, extra, files)
             writer = _Writer(folder, durable=durable, progress=progress)
             writer.set_up_storage_writer(False)
             manifest = decode_manifest(encode_manifest(plan.manifest), "A rank's plan")
@@ -87,10 +89,11 @@ def _own_group() -> Any:
     return _own_groups[world]
 
 
-def _plan(source: object, extra: Mapping[str, Any] | None) -> Plan:
+def _plan(source: object, extra: Mapping[str, Any] | None, files: Mapping[str, bytes]) -> Plan:
     if isinstance(source, nn.Module):
         parallel.reshard(source)
-    return plan_save(source, extra)
+    plan = plan_save(source, extra)
+    return replace(plan, side_files={**plan.side_files, **files})
 
 
 class _Planner(dcp.DefaultSavePlanner):

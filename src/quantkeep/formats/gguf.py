@@ -120,7 +120,7 @@ def _weights(contents: Contents, model: Model | None) -> Iterator[tuple[Target, 
     for name, tensor in contents.tensors.items():
         target = (model and model.target(name)) or Target(name)
         if not target.stacked:
-            yield replace(target, shape=_original_shape(contents, name)), tensor
+            yield replace(target, shape=target.shape or _original_shape(contents, name)), tensor
             continue
         size = tensor.nbytes // tensor.shape[0]
         for number in range(tensor.shape[0]):

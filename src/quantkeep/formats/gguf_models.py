@@ -1,8 +1,8 @@
-"""The architectures whose GGUF names and settings are turned back into those of transformers."""
+"""The architectures whose GGUF names and settings are known in transformers' terms, both ways."""
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,9 @@ _PHI = {
 # GGUF stacks a layer's experts, and Hugging Face's files hold each under its number.
 _QWEN_EXPERTS = {"ffn_gate_inp": "mlp.gate"} | {
     f"ffn_{name}_exps": f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down")
+}
+_SHARED_EXPERT = {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"} | {
+    f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")
 }
 _MIXTRAL_EXPERTS = {"ffn_gate_inp": "block_sparse_moe.gate"} | {
     f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.w{number}"
@@ -87,24 +90,51 @@ def _mixtral(settings: Settings, config: Config) -> Config:
     }
 
 
-def _qwen3_moe(settings: Settings, config: Config) -> Config:
-    return _biases(settings, config) | {
+def _qwen_experts(settings: Settings) -> Config:
+    return {
         "num_experts": settings.count("expert_count"),
         "num_experts_per_tok": settings.count("expert_used_count"),
         "moe_intermediate_size": settings.count("expert_feed_forward_length"),
-        "norm_topk_prob": True,
     }
 
 
-def _query_scalar(config: Config, layers_in_27b: int) -> Config:
-    """GGUF does not store this. As llama.cpp does, tell the one exception by its depth."""
-    largest = config["num_hidden_layers"] == layers_in_27b
-    width = config["hidden_size"] // config["num_attention_heads"]
-    return {"query_pre_attn_scalar": width if largest else config["head_dim"]}
+def _qwen2_moe(settings: Settings, config: Config) -> Config:
+    shared = settings.count("expert_shared_feed_forward_length", config["intermediate_size"])
+    return _qwen_experts(settings) | {
+        "shared_expert_intermediate_size": shared,
+        "qkv_bias": "blk.0.attn_q.bias" in settings.contents.tensors,
+        "norm_topk_prob": False,
+    }
+
+
+def _qwen3_moe(settings: Settings, config: Config) -> Config:
+    return _biases(settings, config) | _qwen_experts(settings) | {"norm_topk_prob": True}
+
+
+def query_scalar(name: str, config: Config) -> int:
+    """GGUF does not store this for Gemma. As llama.cpp does, tell the 27B model by its depth."""
+    largest = config["num_hidden_layers"] == {"gemma2": 46, "gemma3": 62}[name]
+    return config["hidden_size"] // config["num_attention_heads"] if largest else config["head_dim"]
+
+
+def layer_kinds(layers: int, period: int) -> list[str]:
+    numbers = range(1, layers + 1)
+    return ["sliding_attention" if number % period else "full_attention" for number in numbers]
+
+
+def window_of(config: Mapping[str, Any]) -> int | None:
+    """The sliding window of a transformers config, if some layer has one and a text can pass it."""
+    slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    is_short = window and window < (config.get("max_position_embeddings") or math.inf)
+    return window if slides and is_short and config.get("model_type") != "llama" else None
 
 
 def _gemma2(settings: Settings, config: Config) -> Config:
-    return _query_scalar(config, 46) | {
+    period = settings.count("attention.sliding_window_pattern", 2)
+    return {
+        "query_pre_attn_scalar": query_scalar("gemma2", config),
+        "layer_types": layer_kinds(config["num_hidden_layers"], period),
         "sliding_window": settings.count("attention.sliding_window", 4096),
         "attn_logit_softcapping": settings.real("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": settings.real("final_logit_softcapping", 30.0),
@@ -114,16 +144,14 @@ def _gemma2(settings: Settings, config: Config) -> Config:
 def _gemma3(settings: Settings, config: Config) -> Config:
     local = {"rope_type": "default", "rope_theta": settings.real("rope.freq_base_swa", 10000.0)}
     ropes = {"full_attention": config["rope_parameters"], "sliding_attention": local}
-    own = _query_scalar(config, 62) | {"rope_parameters": ropes}
+    own: Config = {"query_pre_attn_scalar": query_scalar("gemma3", config), "rope_parameters": ropes}
     period = 1
     if settings.get("attention.sliding_window"):
         own["sliding_window"] = settings.count("attention.sliding_window")
         period = settings.count("attention.sliding_window_pattern", 6)
     if settings.get("final_logit_softcapping"):
         own["final_logit_softcapping"] = settings.real("final_logit_softcapping")
-    numbers = range(1, config["num_hidden_layers"] + 1)
-    kinds = ["sliding_attention" if number % period else "full_attention" for number in numbers]
-    return own | {"layer_types": kinds}
+    return own | {"layer_types": layer_kinds(config["num_hidden_layers"], period)}
 
 
 def _phi3(settings: Settings, config: Config) -> Config:
@@ -134,6 +162,8 @@ def _phi3(settings: Settings, config: Config) -> Config:
         rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
         for name in ("long", "short"):
             rope[f"{name}_factor"] = settings.numbers(f"rope_factors_{name}.weight")
+        if settings.get("rope.scaling.attn_factor"):
+            rope["attention_factor"] = settings.real("rope.scaling.attn_factor")
     windowed = settings.get("attention.sliding_window")
     return {
         "rope_parameters": rope,
@@ -160,6 +190,12 @@ _GEMMA = _GEMMA_NORMS | _ATTENTION | _MLP
 ARCHITECTURES = {
     "llama": Architecture("llama", "LlamaForCausalLM", _DENSE, _llama, interleaved=True),
     "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _DENSE),
+    "qwen2moe": Architecture(
+        "qwen2_moe",
+        "Qwen2MoeForCausalLM",
+        _NORMS | _ATTENTION | _QWEN_EXPERTS | _SHARED_EXPERT,
+        _qwen2_moe,
+    ),
     "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _DENSE | _HEAD_NORMS, _biases),
     "qwen3moe": Architecture(
         "qwen3_moe",
@@ -180,6 +216,9 @@ _MIXTRAL = Architecture(
     _mixtral,
     interleaved=True,
 )
+BY_TYPE = {x.model_type: (name, x) for name, x in [*ARCHITECTURES.items(), ("llama", _MIXTRAL)]}
+"""By transformers' model type, with GGUF's name."""
+BY_TYPE["mistral"] = BY_TYPE["llama"]
 
 
 @dataclass(frozen=True)
@@ -194,6 +233,8 @@ class Target:
     raised: bool = False
     shape: tuple[int, ...] | None = None
     """The float model's, where the file has another."""
+    vector: bool = False
+    """The file holds a matrix of one row as a vector."""
 
 
 @dataclass(frozen=True)
@@ -213,7 +254,15 @@ class Model:
             return None
         interleaved = architecture.interleaved and module in ("attn_q", "attn_k")
         raised = architecture.raised_norms and name.endswith("norm.weight")
+        if module == "ffn_gate_inp_shexp":
+            return Target(key, shape=(1, self.config["hidden_size"]), vector=True)
         return Target(key, "{}" in key, self.config["head_dim"] if interleaved else None, raised)
+
+    def names(self) -> Iterator[str]:
+        """Yield the name of every tensor that the model may have."""
+        blocks = range(self.config["num_hidden_layers"])
+        inner = (f"blk.{block}.{name}" for block in blocks for name in self.architecture.modules)
+        return (f"{name}.{kind}" for name in (*_OUTER, *inner) for kind in ("weight", "bias"))
 
 
 def _known_name(contents: Contents) -> str | None:
@@ -258,7 +307,7 @@ def find_model(contents: Contents, numbers: Callable[[str], list[float]]) -> Mod
     config = _common_config(settings)
     config |= {"model_type": architecture.model_type, "architectures": [architecture.class_name]}
     model = Model(architecture, config | architecture.own_config(settings, config))
-    _check_shapes(contents, model)
+    check_shapes(contents, model)
     return model
 
 
@@ -312,6 +361,9 @@ def _rope(settings: Settings, head: int) -> Config:
         for ours, theirs in _YARN.items():
             if settings.get(f"rope.scaling.yarn_{theirs}"):
                 rope[ours] = settings.real(f"rope.scaling.yarn_{theirs}")
+        if settings.get("rope.scaling.attn_factor"):  # It multiplies YaRN's own.
+            usual = 1 + 0.1 * math.log(rope["factor"])
+            rope["attention_factor"] = usual * settings.real("rope.scaling.attn_factor")
     if "rope_freqs.weight" in settings.contents.tensors:
         divisors = settings.numbers("rope_freqs.weight")
         if len(divisors) * 2 != head:
@@ -321,16 +373,19 @@ def _rope(settings: Settings, head: int) -> Config:
     return rope
 
 
-def _divided_frequencies(divisors: list[float], theta: float, context: int) -> Config:
+def llama3_divisors(
+    count: int, theta: float, factor: float, low: float, high: float, original: int
+) -> list[float]:
     """GGUF keeps only what Llama 3's settings work out to: a divisor for each frequency."""
+    turns = (original / (2 * math.pi * theta ** (index / count)) for index in range(count))
+    shares = (min(max((x - low) / (high - low), 0), 1) if high != low else x > low for x in turns)
+    return [1 / ((1 - share) / factor + share) for share in shares]
+
+
+def _divided_frequencies(divisors: list[float], theta: float, context: int) -> Config:
     factor, low, high, original = max(divisors), 1.0, 4.0, 8192
-
-    def expected(index: int) -> float:
-        turns = original / (2 * math.pi * theta ** (index / len(divisors)))
-        share = min(max((turns - low) / (high - low), 0), 1)
-        return 1 / ((1 - share) / factor + share)
-
-    if all(math.isclose(value, expected(at), rel_tol=1e-4) for at, value in enumerate(divisors)):
+    expected = llama3_divisors(len(divisors), theta, factor, low, high, original)
+    if all(math.isclose(*pair, rel_tol=1e-4) for pair in zip(divisors, expected, strict=True)):
         return {
             "rope_type": "llama3",
             "factor": factor,
@@ -349,11 +404,12 @@ def _divided_frequencies(divisors: list[float], theta: float, context: int) -> C
     }
 
 
-def _check_shapes(contents: Contents, model: Model) -> None:
+def check_shapes(contents: Contents, model: Model) -> None:
     config, modules = model.config, model.architecture.modules
     hidden, head = config["hidden_size"], config["head_dim"]
     inner = config.get("moe_intermediate_size") or config["intermediate_size"]
-    experts = config.get("num_experts", config.get("num_local_experts"))
+    experts = config.get("num_experts") or config.get("num_local_experts")
+    shared = config.get("shared_expert_intermediate_size")
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     shapes = {
         "attn_q": (queries, hidden),
@@ -370,6 +426,9 @@ def _check_shapes(contents: Contents, model: Model) -> None:
         "ffn_gate_exps": (experts, inner, hidden),
         "ffn_up_exps": (experts, inner, hidden),
         "ffn_down_exps": (experts, hidden, inner),
+        "ffn_gate_shexp": (shared, hidden),
+        "ffn_up_shexp": (shared, hidden),
+        "ffn_down_shexp": (hidden, shared),
     }
 
     def require(module: str, shape: tuple[Any, ...], needed: bool = True) -> None:
@@ -377,7 +436,7 @@ def _check_shapes(contents: Contents, model: Model) -> None:
             tensor = contents.tensors.get(name)
             if tensor is None and needed and name.endswith("weight"):
                 raise damaged(contents.path, f"tensor {name!r} is missing")
-            if tensor is not None and tensor.shape != wanted:
+            if tensor is not None and tensor.shape not in (wanted, (1, *wanted)):
                 cause = f"has shape {list(tensor.shape)} where the settings imply {list(wanted)}"
                 raise damaged(contents.path, f"tensor {name!r} {cause}")
 

@@ -75,17 +75,17 @@ def packed_runs(
             groups = schemes.in_groups(rows.contiguous() if in_c else rows, scheme.group_size)
             low, high = (kernel.ranges if in_c else schemes.ranges)(groups, scheme.symmetric)
             require_finite((high if scheme.symmetric else high + low).abs().amax(), key)
-            grids = schemes.grids_for(scheme, low, high, rows.dtype, overall)
+            grids = schemes.grids_for(scheme, low, high, rows.dtype, overall, groups)
             yield _parts(scheme, groups, rows.shape[1], grids, with_codes)
 
 
 def _parts(
     scheme: Scheme, groups: torch.Tensor, columns: int, grids: Grids, with_codes: bool = True
 ) -> dict[str, torch.Tensor]:
-    parts = {role: grid for role, grid in grids._asdict().items() if grid is not None}
+    parts = grids.parts()
     if not with_codes:
         return parts
-    if kernel.takes(groups):
+    if kernel.takes(groups) and not scheme.ggml:
         scale = grids.multipliers()
         codes = kernel.codes(scheme.name, groups, scale, grids.zero, schemes.NF4_MIDPOINTS)
     else:

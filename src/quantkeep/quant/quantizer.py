@@ -36,10 +36,11 @@ class TensorQuantizer(nn.Module):
     buffers and plain attributes.
 
     Args:
-        scheme: ``int8``, ``int4``, ``fp8``, ``nf4``, ``mxfp4`` or ``nvfp4``.
+        scheme: ``int8``, ``int4``, ``fp8``, ``nf4``, ``mxfp4``, ``nvfp4``, ``q4_0`` or ``q8_0``.
+            The last two are llama.cpp's, and always dynamic.
         axis: The dimension with a range for each index. Without it, the tensor has one range.
         group_size: Give each run of this many values a range: within each index of ``axis``, or
-            else along the last dimension. -1 is all of them. MXFP4 and NVFP4 have their own.
+            else along the last dimension. -1 is all of them. The last four have their own.
         symmetric: ``False`` adds a zero point to an integer scheme, and ``amin`` to the range.
         dynamic: Take the range from each input, so that no calibration is needed.
         calibrator: ``"max"``, ``"percentile"`` of the magnitudes, or ``"moving_average"``. The last
@@ -82,8 +83,11 @@ class TensorQuantizer(nn.Module):
             raise UsageError(f"{scheme} has no zero point, so it is always symmetric.")
         if not (0 < percentile <= 100 and 0 < momentum <= 1):
             raise UsageError("percentile must be in (0, 100], and momentum in (0, 1].")
-        self.scheme, self.axis, self.symmetric, self.dynamic = scheme, axis, symmetric, dynamic
-        self.group_size = found.group_size if scheme.endswith("fp4") else group_size
+        if found.ggml and calibrator == "percentile":
+            raise UsageError(f"{scheme} takes each group's whole range, and no percentile of it.")
+        self.scheme, self.axis, self.symmetric = scheme, axis, symmetric
+        self.dynamic = dynamic or found.ggml
+        self.group_size = found.group_size if found.has_own_groups else group_size
         self.calibrator, self.percentile, self.momentum = calibrator, percentile, momentum
         self.enabled, self.calibrating, self.frozen = True, False, False
         self.name = ""
@@ -139,9 +143,9 @@ class TensorQuantizer(nn.Module):
             self._observe(groups.detach())
         if self.calibrating:
             return tensor
-        low, high = self._range_for(groups.detach())
-        grids = schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(self, high))
-        codes = schemes.encode(scheme, groups.detach(), grids).flatten(1)[:, : rows.shape[1]]
+        low, high = self._range_for(values := groups.detach())
+        grids = schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(self, high), values)
+        codes = schemes.encode(scheme, values, grids).flatten(1)[:, : rows.shape[1]]
         rounded = evaluate(schemes.affine_of(scheme, Codes(codes, scheme.table), grids))
         # This is zero, but it carries the gradient, and any NaN that rounding would hide.
         inside = groups.clamp(low.to(rows.dtype)[..., None], high.to(rows.dtype)[..., None])
@@ -258,7 +262,7 @@ def next_grids(quantizer: TensorQuantizer, tensor: torch.Tensor) -> Grids:
     groups = schemes.in_groups(quantizer._rows(tensor.detach()), scheme.group_size)
     with unmoved(quantizer):
         low, high = quantizer._range_for(groups)
-    return schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(quantizer, high))
+    return schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(quantizer, high), groups)
 
 
 def _ceiling(quantizer: TensorQuantizer, like: torch.Tensor) -> torch.Tensor | None:

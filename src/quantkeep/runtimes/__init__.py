@@ -8,7 +8,13 @@ from quantkeep.errors import UsageError, listing
 if TYPE_CHECKING:
     from quantkeep.runtimes.served import Objection, Runtime, Served
 
-RUNTIMES = {"transformers": "transformers", "vllm": "vllm", "sglang": "sglang"}
+RUNTIMES = {
+    "transformers": "transformers",
+    "vllm": "vllm",
+    "sglang": "sglang",
+    "llama.cpp": "llama_cpp",
+    "mlx": "mlx",
+}
 """The values of ``runtime``, each with the module that has its ``RUNTIME``."""
 
 
@@ -20,7 +26,8 @@ def runtime_named(name: str) -> "Runtime":
 
 def takers(served: "Served") -> list[str]:
     """Name the runtimes that have a loader for the checkpoint's format."""
-    return [name for name in RUNTIMES if runtime_named(name).takes(served)]
+    runtimes = map(runtime_named, RUNTIMES)
+    return [x.name for x in runtimes if x.takes(served) and served.format not in x.on_request]
 
 
 def objections(runtime: str, served: "Served") -> "list[Objection]":

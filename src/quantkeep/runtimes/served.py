@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from quantkeep.formats.architecture import Architecture, with_roles
 from quantkeep.formats.detect import all_readers
+from quantkeep.formats.gguf_header import Contents
 from quantkeep.formats.loose import Stored, find_loose
 from quantkeep.formats.protocol import quantization_of
 
@@ -23,7 +24,7 @@ class Served:
     """The files need not exist yet, so a writer can ask about its plan."""
 
     config: Mapping[str, Any]
-    """``config.json``, with its ``quantization_config``."""
+    """``config.json``, with its ``quantization_config``, or a GGUF's metadata."""
     tensors: Mapping[str, Stored]
     read: Callable[[str], bytes]
     """Gives a stored tensor's bytes. Rules ask only for those of one value, such as a scale."""
@@ -32,6 +33,11 @@ class Served:
     container: str = "safetensors"
     side_json: Callable[[str], Mapping[str, Any]] = lambda name: {}
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of_gguf(cls, contents: Contents) -> "Served":
+        tensors = {key: Stored(x.type, x.shape) for key, x in contents.tensors.items()}
+        return cls(contents.metadata, tensors, lambda key: b"", Architecture(), "gguf")
 
     def derived(self, make: Callable[["Served"], T]) -> T:
         """Work something out once, for all the rules that need it."""
@@ -58,6 +64,8 @@ class Served:
             return "bitsandbytes"
         if method := self.quantization.get("quant_method"):
             return str(method).lower()
+        if "bits" in (self.config.get("quantization") or ()):
+            return "mlx"
         return UNLABELLED if self.loose else "float"
 
     @property
@@ -128,6 +136,8 @@ class Runtime:
     """A pattern for the other formats that it loads all the same, as if they held floats."""
     needs_tokens: bool = False
     """Whether it runs only models that take text."""
+    on_request: Sequence[str] = ()
+    """The formats for which it is asked only by name, since few users take them there."""
 
     def takes(self, served: Served) -> bool:
         return served.format in self.formats and not self._is_other_kind(served)

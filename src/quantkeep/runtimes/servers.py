@@ -117,6 +117,14 @@ def modelopt_scales(served: Served) -> Iterator[Finding]:
     return unshared(served, fused_groups(served.layers), "weight_scale_2")
 
 
+def packed_alike(served: Served) -> Iterator[Finding]:
+    """For GPTQ and AWQ."""
+    paths = {key.rpartition(".")[0] for key in served.tensors if key.endswith("weight")}
+    for group in fused_groups(paths):
+        if len({f"{path}.qweight" in served.tensors for path in group}) > 1:
+            yield _MIXED, group
+
+
 def _is_scalar(tensor: Stored) -> bool:
     return all(size == 1 for size in tensor.shape)
 

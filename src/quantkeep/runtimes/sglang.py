@@ -12,6 +12,7 @@ from quantkeep.runtimes.servers import (
     NVFP4,
     Server,
     modelopt_scales,
+    packed_alike,
     published_names,
 )
 from quantkeep.runtimes.settings import Setting, fp8_scales
@@ -67,8 +68,9 @@ RUNTIME = Runtime(
             Setting("sym", (True,)),
             Setting("group_size", (-1, 32, 64, 128)),
             Setting("desc_act", (True, False)),
+            packed_alike,
         ],
-        "awq": [Setting("bits", (4, None)), Setting("version", ("gemm", None))],
+        "awq": [Setting("bits", (4, None)), Setting("version", ("gemm", None)), packed_alike],
         "fp8": [
             Setting("activation_scheme", ("dynamic", "static")),
             Setting("activation_scheme", ("dynamic", None), unless=("weight_block_size", None)),

@@ -207,5 +207,5 @@ RUNTIME = Runtime(
     },
     # It knows the names hqq and quanto, but takes neither library's tensors from a file.
     # The empty tensors that stand for quantkeep's packed weights make it raise.
-    overlooks=f"(?!quantkeep$|{BARE}$).*",
+    overlooks=f"(?!quantkeep$|mlx$|{BARE}$).*",
 )

@@ -10,6 +10,7 @@ from quantkeep.runtimes.servers import (
     UNPACKED,
     Server,
     modelopt_scales,
+    packed_alike,
     published_names,
 )
 from quantkeep.runtimes.settings import NoKey, Setting, fp8_scales
@@ -88,8 +89,9 @@ RUNTIME = Runtime(
             Setting("bits", (4, 8)),
             Setting("sym", (True,)),
             Setting("desc_act", (False,), unless=("group_size", -1)),
+            packed_alike,
         ],
-        "awq": [Setting("bits", (4, None)), Setting("version", ("gemm", None))],
+        "awq": [Setting("bits", (4, None)), Setting("version", ("gemm", None)), packed_alike],
         "fp8": [
             Setting("activation_scheme", ("dynamic", "static")),
             Setting("activation_scheme", ("dynamic", None), unless=("weight_block_size", None)),

@@ -36,6 +36,12 @@ def difference(first: Iterable[torch.Tensor], second: Iterable[torch.Tensor]) ->
     return Difference(largest, signal, noise)
 
 
+def gaps(first: Iterable[torch.Tensor], second: Iterable[torch.Tensor]) -> Iterator[float]:
+    """Yield the largest difference in each piece of finite floats, for a caller that may stop."""
+    for a, b in _aligned(first, second):
+        yield 0.0 if a.equal(b) else (a.double() - b).abs_().max().item()
+
+
 def _aligned(
     first: Iterable[torch.Tensor], second: Iterable[torch.Tensor]
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

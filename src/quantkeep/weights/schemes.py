@@ -11,7 +11,7 @@ from quantkeep.weights.description import E2M1, Affine, Codes, floats, integers,
 from quantkeep.weights.kernels.decode import values_of
 
 E4M3 = torch.float8_e4m3fn
-_E4M3_MAX, _E2M1_MAX = 448.0, 6.0
+_E4M3_MAX, _E2M1_MAX, _HALF_MAX = 448.0, 6.0, 65504.0
 _EXPONENT_BITS, _ONE_BITS = 0x7F800000, 0x3F800000
 # The quantiles of a normal distribution that QLoRA defines, scaled to end at one.
 _NF4 = torch.tensor(
@@ -37,6 +37,12 @@ class Scheme:
     group_size: int | None = None
     """How many values along a row share a scale. ``None`` is the whole row."""
     symmetric: bool = True
+    ggml: bool = False
+    """Whether it rounds as llama.cpp does: by each group's own values, with float16 scales."""
+
+    @property
+    def has_own_groups(self) -> bool:
+        return self.ggml or self.table is E2M1
 
     @property
     def is_integer(self) -> bool:
@@ -52,6 +58,8 @@ SCHEMES = {
         Scheme("nf4", 4, 1, _NF4, 64),
         Scheme("mxfp4", 4, _E2M1_MAX, E2M1, 32),
         Scheme("nvfp4", 4, _E2M1_MAX, E2M1, 16),
+        Scheme("q4_0", 4, 7, integers(4, bias=8), 32, ggml=True),
+        Scheme("q8_0", 8, 127, integers(8, signed=True), 32, ggml=True),
     )
 }
 
@@ -65,7 +73,7 @@ def find_scheme(name: object, group_size: int | None = None) -> Scheme:
         return scheme
     if type(group_size) is not int or (group_size < 1 and group_size != -1):
         raise UsageError(f"group_size must be positive, or -1 for whole rows, not {group_size!r}.")
-    if scheme.table is E2M1 and group_size != scheme.group_size:
+    if scheme.has_own_groups and group_size != scheme.group_size:
         raise UsageError(f"{name} always has groups of {scheme.group_size}. Leave group_size out.")
     return replace(scheme, group_size=None if group_size == -1 else group_size)
 
@@ -78,6 +86,12 @@ class Grids(NamedTuple):
     zero: torch.Tensor | None = None
     divisor: torch.Tensor | None = None
     """One float32 that divides NVFP4's scales."""
+    unrounded: torch.Tensor | None = None
+    """The scales that llama.cpp finds codes by, before it makes them float16. Never stored."""
+
+    def parts(self) -> dict[str, torch.Tensor]:
+        stored = zip(("scale", "zero", "divisor"), self, strict=False)
+        return {role: grid for role, grid in stored if grid is not None}
 
     def multipliers(self) -> torch.Tensor:
         if self.scale.dtype == torch.uint8:
@@ -115,8 +129,18 @@ def grids_for(
     high: torch.Tensor,
     dtype: torch.dtype,
     overall: torch.Tensor | None = None,
+    groups: torch.Tensor | None = None,
 ) -> Grids:
-    """``overall`` is the whole tensor's largest magnitude, where these are only some rows."""
+    """``overall`` is the whole tensor's largest magnitude, where these are only some rows.
+
+    llama.cpp's schemes need the ``groups`` themselves, and take no range from elsewhere.
+    """
+    if scheme.ggml:
+        assert groups is not None
+        # Q4_0 gives the first value of the largest magnitude, of either sign, the code -8.
+        peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0].float()
+        exact = (peak / -8 if scheme.bits == 4 else peak.abs() / 127).clamp(-_HALF_MAX, _HALF_MAX)
+        return Grids(exact.half(), unrounded=exact)
     if scheme.name == "mxfp4":
         # From 7/4 of a power of two upward, clipping to 6/4 costs more than the coarser step.
         exponent = (high.contiguous().view(torch.int32) + (1 << 21)) >> 23
@@ -139,6 +163,8 @@ def grids_for(
 
 def encode(scheme: Scheme, groups: torch.Tensor, grids: Grids) -> torch.Tensor:
     """Return the nearest code to each value, one in each byte. Values past the range saturate."""
+    if grids.unrounded is not None:
+        return _ggml_codes(scheme, groups, grids.unrounded)
     scaled = groups.to(torch.float32, copy=True).div_(grids.multipliers().float()[..., None])
     if scheme.is_integer:
         scaled.round_()
@@ -154,6 +180,15 @@ def encode(scheme: Scheme, groups: torch.Tensor, grids: Grids) -> torch.Tensor:
     return e2m1_codes(scaled)
 
 
+def _ggml_codes(scheme: Scheme, groups: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Ties go up at 4 bits, and away from zero at 8."""
+    scaled = groups.float() * scale.reciprocal().nan_to_num(0, 0, 0)[..., None]
+    if scheme.bits == 4:
+        return scaled.add_(8.5).clamp_(0, 15).to(torch.uint8)
+    nearest = scaled.trunc() + (2 * (scaled - scaled.trunc())).trunc()
+    return nearest.clamp_(-127, 127).to(torch.int8).view(torch.uint8)
+
+
 def e2m1_codes(values: torch.Tensor) -> torch.Tensor:
     """Round to E2M1, with ties to even."""
     size = values.float().abs().clamp_(max=_E2M1_MAX)
@@ -167,7 +202,7 @@ def e2m1_codes(values: torch.Tensor) -> torch.Tensor:
 
 def affine_of(scheme: Scheme, codes: Codes, grids: Grids) -> Affine:
     scale, columns = grids.multipliers(), codes.shape[1]
-    compute = torch.float32 if scheme.name == "nf4" else scale.dtype
+    compute = torch.float32 if scheme.name == "nf4" or scheme.ggml else scale.dtype
     return Affine(
         codes, (1, min(scheme.group_size or columns, columns)), scale, compute, grids.zero
     )

@@ -9,6 +9,11 @@ TARGETS = {
     "float": "floats",
     "compressed-tensors": "compressed_tensors.checkpoint",
     "quantkeep": "copy",
+    "gguf": "gguf.checkpoint",
+    "mlx": "mlx",
+    "awq": "awq",
+    "gptq": "gptq",
+    "bitsandbytes": "bitsandbytes",
 }
 """The values of ``to``, each with the module that has its ``plan(source, options) -> Plan``."""
 

@@ -1,17 +1,20 @@
 """A planned checkpoint, and writing it."""
 
 import itertools
+import json
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
+from quantkeep.adapters.registry import Registry
 from quantkeep.container import background
 from quantkeep.container.commit import make_folder, rehearse, replacing
 from quantkeep.container.draft import Target, require_few_enough, target_of
@@ -24,17 +27,18 @@ from quantkeep.container.layout import (
     known_heads,
     require_writable_format,
 )
-from quantkeep.container.manifest import Manifest, encode_manifest, model_state
+from quantkeep.container.manifest import Manifest, ModelConfig, StateRecord, encode_manifest, model_state
 from quantkeep.container.remote import reporting
 from quantkeep.container.reuse import part_ways, read_earlier
 from quantkeep.container.sharding import plan_shards
 from quantkeep.container.side_files import ADAPTER_CONFIG, SideFiles, recorded_files
-from quantkeep.container.swap import digest_file
+from quantkeep.container.swap import CONFIG, digest_file
 from quantkeep.container.system import Access
-from quantkeep.container.writer import Blob
+from quantkeep.container.writer import Blob, write_verbatim
 from quantkeep.errors import UnsupportedError, UsageError
-from quantkeep.models.config import file_names
+from quantkeep.models.config import config_files, file_names
 from quantkeep.progress import Progress, track
+from quantkeep.tensors.memory import CODE_BY_DTYPE, bytes_of
 from quantkeep.writers.snapshot import snapshot
 
 
@@ -46,6 +50,14 @@ class Options:
     allow_lossy: bool = False
     runtime: str | None = None
     single_file: bool = False
+    tokenizer: Callable[[], Mapping[str, bytes]] = dict
+    """Gives the result's tokenizer files, for a target that holds them inside."""
+    new_tokenizer: bool = False
+    """Whether those are not the source's own."""
+
+    def require_folder(self, target: str) -> None:
+        if self.single_file:
+            raise UsageError(f"{target} needs a config.json, so give a folder to write to.")
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,10 @@ class ConvertReport:
     """The files that came along from beside the source's weights."""
     left_out: tuple[str, ...] = ()
     """Those that did not, such as the same weights in another format."""
+    base: str | None = None
+    """The model that an adapter was merged into."""
+    notes: tuple[str, ...] = ()
+    """What to know before running the result."""
 
 
 def _nothing() -> None:
@@ -104,6 +120,8 @@ class Plan:
     """What the source's headers say of the model, such as its author."""
     beside_adapter: bool = False
     """Whether it goes next to PEFT's files, where a run saves one frozen base again and again."""
+    verbatim: bool = False
+    """Whether the blobs, end to end, are a whole file of another container."""
 
     def restless(self) -> set[str]:
         """The keys that training is likely to change."""
@@ -123,6 +141,30 @@ def as_it_is(manifest: Manifest) -> ConvertReport:
     """Report on a result that holds each of its layers packed, and loses nothing."""
     keys = manifest.floats or (manifest.state or model_state(manifest)).keys
     return ConvertReport((*manifest.layers,), (*(k for k in keys if k not in manifest.layers),), ())
+
+
+def made_blob(
+    key: str, dtype: torch.dtype, shape: tuple[int, ...], runs: Callable[[], Iterable[torch.Tensor]]
+) -> Blob:
+    """A tensor whose bytes are those of the runs, whatever their own dtype."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    return Blob(key, CODE_BY_DTYPE[dtype], shape, nbytes, partial(_bytes_of_runs, runs))
+
+
+def _bytes_of_runs(runs: Callable[[], Iterable[torch.Tensor]]) -> Iterator[memoryview]:
+    return (piece for run in runs() for piece in bytes_of(run))
+
+
+def folder_plan(
+    blobs: list[Blob], recorded: ModelConfig | None, settings: dict[str, Any], report: ConvertReport
+) -> Plan:
+    """Plan another tool's layout, whose config is the float model's with these settings."""
+    config = (recorded.config if recorded else {}) | settings
+    files: dict[str, bytes | Path] = dict(config_files(recorded, quantized=False))
+    files[CONFIG] = json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
+    state = StateRecord([blob.key for blob in blobs])
+    manifest = Manifest(Registry().versions(), state=state, model_config=recorded)
+    return Plan(manifest, blobs, files, report=report)
 
 
 def guard(key: str) -> Blob:
@@ -176,8 +218,18 @@ def write_plan(
 ) -> int:
     """Return the size of the weight files."""
     with reporting("save", path):
+        if plan.verbatim:
+            return _write_verbatim(plan, target_of(path, None, durable, plan.access), progress)
         job = _Job.of(plan, path, durable, variant)
     return job.write(plan, shard_limit, progress, reuse)
+
+
+def _write_verbatim(plan: Plan, target: Target, progress: Progress) -> int:
+    size = sum(blob.nbytes for blob in plan.blobs)
+    with replacing(target, 1, SideFiles()) as draft, track(progress, "Saving", size) as advance:
+        draft.written = [write_verbatim(plan.blobs, draft.slots[0], advance)]
+        plan.require_unchanged()
+    return size
 
 
 def write_in_background(

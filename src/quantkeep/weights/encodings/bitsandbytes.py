@@ -16,7 +16,7 @@ from quantkeep.weights.description import Affine, Codes, Description, byte_codes
 from quantkeep.weights.encodings import Encoded, Encoding, transposable
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_ONE_127TH = 0.007874015718698502
+ONE_127TH = 0.007874015718698502
 """The float32 nearest to 1/127."""
 
 
@@ -81,7 +81,7 @@ def _decode_4bit(encoded: Encoded) -> Description:
 
 
 def _linear_rows(codes: Codes, scales: torch.Tensor) -> Affine:
-    return Affine(codes, (1, codes.shape[1]), scales, scales.dtype, post=_ONE_127TH)
+    return Affine(codes, (1, codes.shape[1]), scales, scales.dtype, post=ONE_127TH)
 
 
 def _decode_int8(encoded: Encoded, embeds: bool = False) -> Description:

@@ -39,7 +39,9 @@ def _geometry(encoded: Encoded) -> tuple[Scheme, int, int, int]:
 
 
 def rows(encoded: Encoded) -> Description:
-    """``(table[codes] - zero) * scale``, in the dtype of the scales, or for NF4 in float32.
+    """``(table[codes] - zero) * scale``, in the dtype of the scales, or else in float32.
+
+    The second holds for NF4, and for llama.cpp's schemes, whose scales are float16.
 
     ``codes`` is ``uint8``. Two 4-bit codes share a byte, the earlier in the low half, and each row
     starts a new byte. ``scale`` and the optional ``zero`` have a value for each group, or one for
@@ -81,6 +83,8 @@ def fake(encoded: Encoded) -> Description:
     weight = encoded.part("weight", encoded.shape, encoded.dtype)
     matrix = weight.T if transposed else weight.reshape(count, columns)
     whole, fixed, overall = encoded.attributes["whole"], None, None
+    if scheme.ggml and (whole or "amax" in parts):
+        raise ValueError(f"{scheme.name} takes no range but each group's own")
     if "amax" in parts:
         high = parts["amax"].float().reshape((1, 1) if whole else (count, groups))
         fixed = -high if scheme.symmetric else parts["amin"].float().reshape(high.shape), high
@@ -97,7 +101,7 @@ def fake(encoded: Encoded) -> Description:
             own = grids.rows(slice(start, stop))
         else:
             low, high = schemes.ranges(values, scheme.symmetric)
-            own = schemes.grids_for(scheme, low, high, encoded.dtype, overall)
+            own = schemes.grids_for(scheme, low, high, encoded.dtype, overall, values)
         codes = schemes.encode(scheme, values, own).flatten(1)[:, :columns]
         return schemes.affine_of(scheme, Codes(codes, scheme.table), own)
 

@@ -29,6 +29,7 @@ from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.scales import bad_scale
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, blame, describe, float_runs
+from quantkeep.writers.choices import DROPPED, refusal
 from quantkeep.writers.compressed_tensors.cache import cache_of
 from quantkeep.writers.compressed_tensors.config import quantization_config, scheme_of
 from quantkeep.writers.compressed_tensors.layouts import (
@@ -47,7 +48,7 @@ from quantkeep.writers.compressed_tensors.layouts import (
     with_own_codes,
 )
 from quantkeep.writers.floats import float_blob, true_ties, with_dtype
-from quantkeep.writers.plan import ConvertReport, Options, Plan
+from quantkeep.writers.plan import ConvertReport, Options, Plan, folder_plan
 from quantkeep.writers.serving import servable
 
 _HELD_VALUES = 1 << 21
@@ -72,8 +73,7 @@ _Packer = Callable[[Batch, Layout, bool], dict[str, memoryview]]
 
 
 def plan(source: Source, options: Options) -> Plan:
-    if options.single_file:
-        raise UsageError("compressed-tensors needs a config.json, so give a folder to write to.")
+    options.require_folder("compressed-tensors")
     source, dtype = unstacked(published(source, restack=False)), options.dtype
     architecture, choices = source.architecture, _choices(source)
     layers = {
@@ -96,10 +96,10 @@ def plan(source: Source, options: Options) -> Plan:
             if key not in served and activation_of(weight)
         ),
     ]
-    losses = dict.fromkeys(dropped, "its activation quantization cannot be carried over")
+    losses = dict.fromkeys(dropped, DROPPED)
     losses |= {key: choice.loss for key, choice in choices.items() if choice.loss}
     if losses and not options.allow_lossy:
-        raise _refusal(losses)
+        raise refusal("compressed-tensors", losses)
     if not layers:
         raise UnsupportedError(
             "compressed-tensors can hold no weight of this checkpoint packed. It packs only linear "
@@ -153,30 +153,13 @@ def plan(source: Source, options: Options) -> Plan:
     if any(layout.element == "fp4" for _, layout, _ in layers.values()):
         usual = torch.bfloat16  # Compressed-tensors decodes FP4 to nothing else.
     recorded = with_dtype(recorded, dtype or usual, everywhere=True)
-    files = config_files(recorded, quantized=False)
     settings = quantization_config(schemes, architecture)
     settings |= {"kv_cache_scheme": attention.scheme} if attention.scheme else {}
-    config = (recorded.config if recorded else {}) | {"quantization_config": settings}
-    files["config.json"] = json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
-    state = StateRecord([blob.key for blob in blobs])
-    manifest = Manifest(Registry().versions(), state=state, model_config=recorded)
     changed = {key: error for key, error in errors.items() if error}
     kept = tuple(key for key in source.weights if key not in layers)
     report = ConvertReport(tuple(layers), kept, tuple(dict.fromkeys(dropped)), changed, losses)
-    return servable(
-        Plan(manifest, blobs, dict(files), report=report), architecture, options.runtime
-    )
-
-
-def _refusal(losses: dict[str, str]) -> UnsupportedError:
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in losses.items():
-        by_reason.setdefault(reason, []).append(repr(name))
-    causes = " ".join(f"{listing(names)}: {reason}." for reason, names in by_reason.items())
-    return UnsupportedError(
-        f"compressed-tensors cannot hold every layer as it is. {causes} To go on and measure the "
-        "error, allow a lossy conversion (--allow-lossy)."
-    )
+    planned = folder_plan(blobs, recorded, {"quantization_config": settings}, report)
+    return servable(planned, architecture, options.runtime)
 
 
 def _choices(source: Source) -> dict[str, _Choice]:

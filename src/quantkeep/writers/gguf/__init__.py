@@ -1,0 +1,1 @@
+"""Writing one GGUF file that llama.cpp runs as it is."""
