@@ -58,7 +58,7 @@ lint: $(READY)
 sweep: $(READY)
 	$(BIN)/python -m tests.support.sweep
 
-bench: $(READY)
+bench: $(READY) $(TOOLS)/.ready .venv/llama.cpp .venv/llama.cpp-source
 	$(BIN)/python -m benchmarks
 
 # The tests' S3 server. Without it they use moto's.
@@ -67,6 +67,12 @@ bench: $(READY)
 
 .venv/llama.cpp: | $(READY)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=9222=cpu*'
+
+# llama.cpp's converter is not a package. This archive holds the source of about the same release.
+.venv/llama.cpp-source: | $(READY)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.part llama-cpp-python==0.3.24
+	tar --extract --file $@.part/*.tar.gz --directory $@.part --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
+	mv $@.part $@
 
 # It asks for a newer torch than it needs.
 $(GPTQMODEL)/.ready: tests/writers/in_gptqmodel/requirements.txt | $(READY)

@@ -15,6 +15,7 @@ for section in sys.argv[1:] or [
     *(f"{name}:{scale}" for scale in (1, 10) for name in SCALED),
     "restore",
     "convert",
+    "to_gguf",
     *(f"{name}:{scale}" for name in ("dequantize", "quantize", "plans") for scale in (1, 10)),
     "ranks",
     "start",
