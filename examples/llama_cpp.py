@@ -62,7 +62,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         trained, exported = f"{folder}/trained", f"{folder}/model.gguf"
         qk.save(model, trained, tokenizer=tokenizer, durable=False)
-        subprocess.run([sys.executable, "-m", "quantkeep", "convert", trained, exported], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "quantkeep", "convert", trained, exported], check=True
+        )
         print(f"{count_the_same(model, exported)} weights are the trained ones")
         for question in LESSONS:
             chat = ["llama-completion", "-m", exported, "--jinja", "-cnv", "-st", "-p", question]

@@ -5,7 +5,16 @@ from functools import cache
 from pydoc_data.topics import topics
 
 import torch
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
@@ -134,13 +143,18 @@ def tokenizer(kind="gpt-2"):
     special, backend = ["<unk>", "<s>", "</s>", "<|endoftext|>"], Tokenizer(models.BPE())
     if kind in BYTE_LEVEL:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "special_tokens": special}
+        options = {
+            "initial_alphabet": pre_tokenizers.ByteLevel.alphabet(),
+            "special_tokens": special,
+        }
     else:
         spaces = normalizers.Replace(" ", "▁")
         prefix = normalizers.Sequence([normalizers.Prepend("▁"), spaces])
         backend.normalizer = spaces if kind == "gemma-spm" else prefix
         options = {"special_tokens": special + [f"<0x{byte:02X}>" for byte in range(256)]}
-    trainer = trainers.BpeTrainer(vocab_size=600, max_token_length=5, show_progress=False, **options)
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, max_token_length=5, show_progress=False, **options
+    )
     backend.train_from_iterator([*[MIXED.replace("🙂", "").partition("<|")[0]] * 9, PROSE], trainer)
     described = json.loads(backend.to_str())
     described["added_tokens"] = described["added_tokens"][: len(special)]
@@ -150,7 +164,9 @@ def tokenizer(kind="gpt-2"):
     if kind in BYTE_LEVEL:
         backend.pre_tokenizer = _byte_level(kind)
     if kind not in ("smollm", "qwen2", "tekken"):
-        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+        backend.post_processor = processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", 1)]
+        )
     strips = kind == "phi3-spm"
     turns = ("<|turn|>", "<|end|>")
     backend.add_special_tokens([AddedToken(x, rstrip=strips, normalized=False) for x in turns])

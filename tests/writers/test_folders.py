@@ -1,6 +1,7 @@
 """bitsandbytes, GPTQ and AWQ folders, and ``tokenizer=``."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,7 @@ def test_codes_come_back_through_every_target():
     """Offsets and mirrored groups must turn back into zero points."""
     qk.save(qk.quantize(language_model("llama"), "int4"), "0", tokenizer=tokenizer())
     chain = ["0", "1.gguf", "awq", "mlx", "gptq"]
-    for src, dst in zip(chain, chain[1:], strict=False):
+    for src, dst in pairwise(chain):
         options = {"to": dst, "runtime": "transformers"} if dst in ("awq", "gptq") else {}
         options = {"to": "mlx"} if dst == "mlx" else options
         assert not qk.convert(src, dst, **options).losses
@@ -82,7 +83,7 @@ def test_a_tokenizer_is_committed_with_the_weights(save):
         save(model, "source", tokenizer=tokenizer(kind))
         assert AutoTokenizer.from_pretrained("source")(MIXED) == tokenizer(kind)(MIXED)
     Path("source/tokenizer.json").unlink()
-    with pytest.raises(qk.CheckpointNotFoundError, match="tokenizer.json"):
+    with pytest.raises(qk.CheckpointNotFoundError, match=r"tokenizer\.json"):
         qk.verify("source")
     with pytest.raises(qk.UsageError, match="no place for a tokenizer"):
         save(model, "one.safetensors", tokenizer=tokenizer())

@@ -38,7 +38,10 @@ def assert_merged(expected, cls=transformers.AutoModelForCausalLM):
     ("name", "settings"),
     [
         ("llama", {"target_modules": "all-linear", "use_rslora": True, "bias": "all"}),
-        ("llama", ATTENTION | {"alpha_pattern": {"1.self_attn.v_proj": 1}, "rank_pattern": {"q_proj": 2}}),
+        (
+            "llama",
+            ATTENTION | {"alpha_pattern": {"1.self_attn.v_proj": 1}, "rank_pattern": {"q_proj": 2}},
+        ),
         ("llama", ATTENTION | {"lora_bias": True}),
         ("qwen3", ATTENTION | {"use_dora": True}),
         ("qwen3", {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["q_norm"]}),

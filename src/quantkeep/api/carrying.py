@@ -9,7 +9,12 @@ from quantkeep.container.belongings import entries_of, header_metadata
 from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.origins import travelling
 from quantkeep.container.remote import is_remote
-from quantkeep.container.side_files import ADAPTER_CONFIG, GENERATION_CONFIG, QUANTIZATION_FILES, matches
+from quantkeep.container.side_files import (
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    QUANTIZATION_FILES,
+    matches,
+)
 from quantkeep.container.swap import CONFIG, read_json
 from quantkeep.container.system import Access
 from quantkeep.errors import CorruptCheckpointError, listing, warn

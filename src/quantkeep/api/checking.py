@@ -64,7 +64,11 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
     except CorruptCheckpointError as error:  # The rules may say more of why than a reader can.
         weights, damage = checkpoint, error
     try:
-        served = _as_gguf(checkpoint) if is_gguf(checkpoint.files[0]) else _as_served(checkpoint, weights)
+        served = (
+            _as_gguf(checkpoint)
+            if is_gguf(checkpoint.files[0])
+            else _as_served(checkpoint, weights)
+        )
         asked = asked or takers(served)
         found = [objection for name in asked for objection in objections(name, served)]
     except QuantkeepError:

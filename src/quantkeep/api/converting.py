@@ -201,7 +201,7 @@ def _sources(job: _Job) -> tuple[Source, Source | None]:
             raise UsageError(f"The base {source.path} is an adapter too. Give the whole model.")
         return source, adapter
     source = open_source(path)
-    if file in source.files and job.to not in ("float", "quantkeep"):
+    if file and file in source.files and job.to not in ("float", "quantkeep"):
         named = read_json(file.parent / ADAPTER_CONFIG).get("base_model_name_or_path")
         hint = f", which its config calls {named!r}" if named else ""
         raise UsageError(f"{path} holds only an adapter. Give its base (--base){hint}.")
@@ -219,7 +219,9 @@ def _with_tokenizer(options: Options, job: _Job, read: list[Source]) -> Options:
     source, given = read[0], {}
     if job.tokenizer is not None:
         if job.dst.suffix.lower() == SUFFIX and options.single_file:
-            raise UsageError(f"{job.dst} is one file, with no place for a tokenizer. Give a folder.")
+            raise UsageError(
+                f"{job.dst} is one file, with no place for a tokenizer. Give a folder."
+            )
         given = tokenizers.given_files(job.tokenizer)
     elif read[1:] and tokenizers.has_vocabulary(own := tokenizers.files_beside(read[1])):
         given = own

@@ -179,8 +179,13 @@ class _Walk:
 
 def own_files(folder: Path, anchors: Sequence[Path], patterns: Sequence[str]) -> dict[str, Path]:
     """Find files by their relative names, one folder deep, but for links that lead elsewhere."""
-    inner = (path for path in folder.iterdir() if matches(f"{path.name}/*", patterns) and path.is_dir())
-    paths = [*folder.iterdir(), *(x for path in inner if not path.is_symlink() for x in path.iterdir())]
+    inner = (
+        path for path in folder.iterdir() if matches(f"{path.name}/*", patterns) and path.is_dir()
+    )
+    paths = [
+        *folder.iterdir(),
+        *(x for path in inner if not path.is_symlink() for x in path.iterdir()),
+    ]
     named = {f"{x.parent.name}/" * (x.parent != folder) + x.name: x for x in sorted(paths)}
     return {
         name: path

@@ -208,7 +208,9 @@ def _matching(blobs: list[Blob], expected: list[str], advance: Advance) -> Itera
             raise changed_while_saving(f"Tensor {blob.key!r}")
 
 
-def _write_data(fd: int, blobs: Sequence[Blob], offset: int, durable: bool, advance: Advance) -> list[str]:
+def _write_data(
+    fd: int, blobs: Sequence[Blob], offset: int, durable: bool, advance: Advance
+) -> list[str]:
     """One thread writes a batch while this one makes and hashes the next."""
     digests: list[str] = []
     writing: Future[None] | None = None

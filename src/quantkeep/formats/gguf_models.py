@@ -144,7 +144,10 @@ def _gemma2(settings: Settings, config: Config) -> Config:
 def _gemma3(settings: Settings, config: Config) -> Config:
     local = {"rope_type": "default", "rope_theta": settings.real("rope.freq_base_swa", 10000.0)}
     ropes = {"full_attention": config["rope_parameters"], "sliding_attention": local}
-    own: Config = {"query_pre_attn_scalar": query_scalar("gemma3", config), "rope_parameters": ropes}
+    own: Config = {
+        "query_pre_attn_scalar": query_scalar("gemma3", config),
+        "rope_parameters": ropes,
+    }
     period = 1
     if settings.get("attention.sliding_window"):
         own["sliding_window"] = settings.count("attention.sliding_window")

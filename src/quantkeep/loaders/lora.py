@@ -41,7 +41,13 @@ _ROLES = {
 _FACTOR = re.compile(rf"(.*)\.({'|'.join(map(re.escape, _ROLES))})")
 _TOKENS = ".token_adapter.trainable_tokens_delta"
 _VARIANTS = (
-    *("alora_invocation_tokens", "use_qalora", "layer_replication", "use_bdlora", "megatron_config"),
+    *(
+        "alora_invocation_tokens",
+        "use_qalora",
+        "layer_replication",
+        "use_bdlora",
+        "megatron_config",
+    ),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
 """Settings under which the model is not its base plus a product."""
@@ -150,7 +156,9 @@ class _Merging:
         if head in self.weights:
             is_tied = self.weights[head].identity == self.weights[tokens].identity
         else:  # A model with a head stores it unless it is tied.
-            is_tied = bool(re.search("CausalLM|LMHead|Generation", self.base.model_config.class_name))
+            is_tied = bool(
+                re.search("CausalLM|LMHead|Generation", self.base.model_config.class_name)
+            )
         return (tokens, head) if is_tied else None
 
     def _stored(self, key: str) -> Move:
@@ -203,7 +211,9 @@ class _Merging:
         transposed = embeds or (len(a.shape) == 2 and bool(self.settings.get("fan_in_fan_out")))
         shape = (b.shape[0], *a.shape[1:])
         if (shape[::-1] if transposed else shape) != weight.float_shape or a.shape[0] != b.shape[1]:
-            raise self._mismatch(f"its {bare!r} is {list(shape)}, and the base's {list(weight.shape)}")
+            raise self._mismatch(
+                f"its {bare!r} is {list(shape)}, and the base's {list(weight.shape)}"
+            )
         scaling = self._scaling(bare, a.shape[0])
         fetched = {role: partial(_wide, x) for role, x in parts.items() if role != "bias"}
         self._update(weight, fetched, scaling, transposed != weight.turned, embeds)

@@ -63,7 +63,9 @@ def given_files(tokenizer: Any) -> dict[str, bytes]:
     else:
         with reporting("read", path := as_path(tokenizer)):
             if not path.exists():
-                raise CheckpointNotFoundError(f"The tokenizer {path} does not exist. Check the path.")
+                raise CheckpointNotFoundError(
+                    f"The tokenizer {path} does not exist. Check the path."
+                )
             folder = path if path.is_dir() else path.parent
             found = own_files(folder, [*folder.glob("tokenizer*")], TOKENIZER_FILES)
             found |= {"tokenizer.json": path} if matches(path.name, ("tokenizer.json",)) else {}

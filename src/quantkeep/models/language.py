@@ -46,7 +46,8 @@ def language_model(source: Source, types: Collection[str], target: str) -> Langu
             "converter on a float export (--to float)."
         )
     config = _complete(source) | {"architectures": [name] if name else None}
-    source, left_out = published(source), {}
+    source = published(source)
+    left_out: dict[str, None] = {}
     recorded, weights = source.model_config or recorded, {}
     for key, weight in source.weights.items():
         inner = key.removeprefix("language_model.")
@@ -87,7 +88,9 @@ def _complete(source: Source) -> dict[str, Any]:
         return whole.get_text_config().to_dict() | tied
 
     try:
-        built = build_confined(build, safe_config(source.model_config), source.path, source.checkpoint)
+        built = build_confined(
+            build, safe_config(source.model_config), source.path, source.checkpoint
+        )
     except Refused:
         raise
     except Exception as error:

@@ -60,7 +60,9 @@ MODELS = {
     "gemma2": Model((), fixed=_GELU | _CAUSAL),
     "gemma3_text": Model(
         has_window=True,
-        fixed=_GELU | _CAUSAL | {"attn_logit_softcapping": (None,), "final_logit_softcapping": (None,)},
+        fixed=_GELU
+        | _CAUSAL
+        | {"attn_logit_softcapping": (None,), "final_logit_softcapping": (None,)},
     ),
     "phi3": Model(("longrope",), sets_head=False),
 }
@@ -93,7 +95,9 @@ def _window(served: Served) -> Iterator[Finding]:
     if served.model_type == "gemma3_text":
         kinds, period = config.get("layer_types"), config.get("sliding_window_pattern", 6)
         if kinds and kinds != layer_kinds(len(kinds), period):
-            cause = "It takes the full layers from sliding_window_pattern, and not from layer_types."
+            cause = (
+                "It takes the full layers from sliding_window_pattern, and not from layer_types."
+            )
             yield Fault(cause, _AGAIN, silent=True), ()
     elif window_of(config) and not MODELS[served.model_type].has_window:
         yield WINDOW, ()
@@ -103,7 +107,9 @@ def _window(served: Served) -> Iterator[Finding]:
 
 def _settings(served: Served) -> Iterator[Finding]:
     config, model = served.config, MODELS[served.model_type]
-    fixed = {"hidden_act": (None, "swish", "silu")} if "hidden_activation" not in model.fixed else {}
+    fixed = (
+        {"hidden_act": (None, "swish", "silu")} if "hidden_activation" not in model.fixed else {}
+    )
     for name, values in (fixed | dict(model.fixed)).items():
         if config.get(name) not in values:
             cause = f"The config's {name} is {config[name]!r}, and it always takes {values[-1]!r}."

@@ -46,7 +46,10 @@ def _packed(path: str, choice: Choice) -> list[Blob]:
             bands.append(pairs.transpose(1, 2).flatten(0, 2).T)
         yield torch.cat(bands, 1)
 
-    codes, zeros = partial(words, gptq.codes_of, True), partial(words, partial(gptq.zeros_of, 4), False)
+    codes, zeros = (
+        partial(words, gptq.codes_of, True),
+        partial(words, partial(gptq.zeros_of, 4), False),
+    )
     scales = gptq.scales_blob(path, choice)
     return [
         made_blob(f"{path}.qweight", torch.int32, (columns, rows // 8), codes),

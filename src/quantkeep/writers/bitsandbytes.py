@@ -91,7 +91,13 @@ def _four_bits(dtype: torch.dtype | None, path: str, choice: Choice) -> list[Blo
         made_blob(key, torch.uint8, (count // 2, 1), partial(choice.mapped, pairs, True)),
         made_blob(f"{key}.absmax", torch.float32, (count // form.group,), scales),
         _constant(f"{key}.quant_map", _TABLES[form.name]),
-        Blob(f"{key}.quant_state.bitsandbytes__{form.name}", "U8", (len(text),), len(text), memoryview(text)),
+        Blob(
+            f"{key}.quant_state.bitsandbytes__{form.name}",
+            "U8",
+            (len(text),),
+            len(text),
+            memoryview(text),
+        ),
     ]
 
 

@@ -187,7 +187,11 @@ def _place(rows: Affine, matrix: Matrix, form: Form) -> _Placed | None:
     rounds = None if held.all() else "scales"
     if form.kind == "table":
         is_bare = all(grid is None or not grid.any() for grid in (rows.zero, rows.offset))
-        return _Placed(scale, rounds) if is_bare and not (rounds and form.dtype.itemsize == 1) else None
+        return (
+            _Placed(scale, rounds)
+            if is_bare and not (rounds and form.dtype.itemsize == 1)
+            else None
+        )
     assert matrix.bounds is not None
     place = {"symmetric": _symmetric, "zero": _with_zero, "offset": _with_offset}[form.kind]
     placed = place(_Placed(scale, rounds), rows, exact, form, *matrix.bounds)

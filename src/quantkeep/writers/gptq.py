@@ -94,11 +94,15 @@ def _layer_lists(architecture: Architecture, blocks: str, keys: list[str]) -> di
     names = dict.fromkeys(map(within, packed))
     others = sorted(x for x in architecture.layers if x not in packed and within(x) in names)
     spelled = dict.fromkeys(name for x in others for name in (x, architecture.module_of(x)))
-    dynamic = {f"-:^{re.escape(name)}$": {} for name in spelled}
-    return {"modules_in_block_to_quantize": [list(names)]} | ({"dynamic": dynamic} if dynamic else {})
+    dynamic: dict[str, Any] = {f"-:^{re.escape(name)}$": {} for name in spelled}
+    return {"modules_in_block_to_quantize": [list(names)]} | (
+        {"dynamic": dynamic} if dynamic else {}
+    )
 
 
-def by_input(choice: Choice, make: Callable[[Affine], torch.Tensor], with_codes: bool) -> torch.Tensor:
+def by_input(
+    choice: Choice, make: Callable[[Affine], torch.Tensor], with_codes: bool
+) -> torch.Tensor:
     """Make a tensor whose columns are the outputs. A file needs all of it before its first row."""
     return torch.cat([run.T for run in choice.mapped(make, with_codes)], 1)
 

@@ -86,7 +86,7 @@ def _choose(chooser: Chooser, weights: Sequence[Weight], dtype: torch.dtype) -> 
     # Scales of another dtype than the model's make it compute in float32, so those come last.
     dtypes = [dtype, *(x.compute for x in matrices if x.compute.itemsize == 2), torch.float32]
     among = [
-        Form("affine", kind, bits, group, own)  # type: ignore[arg-type]
+        Form("affine", kind, bits, group, own)
         for own in dict.fromkeys(dtypes)
         for bits in _WIDTHS
         for kind in ("symmetric", "offset")
@@ -98,7 +98,9 @@ def _choose(chooser: Chooser, weights: Sequence[Weight], dtype: torch.dtype) -> 
     return chooser.choose(weights, among, Fallback(int8, Form("int8", "symmetric", 8, 32, dtype)))
 
 
-def _floats(source: Source, weights: Sequence[Weight], dtype: torch.dtype) -> Iterator[torch.Tensor]:
+def _floats(
+    source: Source, weights: Sequence[Weight], dtype: torch.dtype
+) -> Iterator[torch.Tensor]:
     return (run for weight in weights for run in float_runs(weight, dtype, source.release))
 
 
@@ -117,7 +119,11 @@ def _packed(path: str, shape: tuple[int, ...], choice: Choice) -> list[Blob]:
     grid, size = (*rows, columns // form.group), (*rows, columns * form.bits // 32)
     parts = {
         "weight": (torch.uint32, size, words),
-        "scales": (form.dtype if form.table is None else torch.uint8, grid, lambda x: x.scale.to(form.dtype)),
+        "scales": (
+            form.dtype if form.table is None else torch.uint8,
+            grid,
+            lambda x: x.scale.to(form.dtype),
+        ),
     }
     parts |= {"biases": (form.dtype, grid, biases)} if form.table is None else {}
     return [

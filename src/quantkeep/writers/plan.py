@@ -27,7 +27,13 @@ from quantkeep.container.layout import (
     known_heads,
     require_writable_format,
 )
-from quantkeep.container.manifest import Manifest, ModelConfig, StateRecord, encode_manifest, model_state
+from quantkeep.container.manifest import (
+    Manifest,
+    ModelConfig,
+    StateRecord,
+    encode_manifest,
+    model_state,
+)
 from quantkeep.container.remote import reporting
 from quantkeep.container.reuse import part_ways, read_earlier
 from quantkeep.container.sharding import plan_shards

@@ -20,7 +20,9 @@ def servable(
     """Apply ``require_served`` to a folder. What is ``tolerated`` and found is reported."""
     found = require_served(_as_served(plan, architecture), runtime, tolerated)
     losses = {CONFIG: " ".join(x.cause for x in found).rstrip(".")} if found else {}
-    return replace(plan, served=True, report=replace(plan.report, losses=plan.report.losses | losses))
+    return replace(
+        plan, served=True, report=replace(plan.report, losses=plan.report.losses | losses)
+    )
 
 
 def require_served(

@@ -51,7 +51,12 @@ def test_gptqmodel_returns_what_the_manual_says(title):
 @pytest.mark.parametrize("target", ["awq", "gptq"])
 @pytest.mark.parametrize(
     ("name", "exclude"),
-    [("llama", None), ("qwen3", "*.down_proj"), ("llama-tied", "model.layers.1.mlp"), ("qwen3_moe", None)],
+    [
+        ("llama", None),
+        ("qwen3", "*.down_proj"),
+        ("llama-tied", "model.layers.1.mlp"),
+        ("qwen3_moe", None),
+    ],
 )
 def test_a_model_computes_what_its_source_does(target, name, exclude):
     model = qk.quantize(language_model(name), "int4", group_size=32, exclude=exclude)

@@ -39,7 +39,9 @@ def run(program, *arguments, text=""):
 
 
 def tokens(text):
-    return json.loads(run("tokenize", "--stdin", "--ids", "--no-escape", "--log-disable", text=text))
+    return json.loads(
+        run("tokenize", "--stdin", "--ids", "--no-escape", "--log-disable", text=text)
+    )
 
 
 def gap_from(model):
@@ -114,7 +116,9 @@ def test_gemma_3_leaves_its_tower_behind_only_if_allowed():
     text = language_model("gemma3", torch.float32)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "image_size": 32}
     tower = sizes | {"num_attention_heads": 2, "patch_size": 16}
-    config = Gemma3Config(text_config=text.config.to_dict(), vision_config=tower, mm_tokens_per_image=4)
+    config = Gemma3Config(
+        text_config=text.config.to_dict(), vision_config=tower, mm_tokens_per_image=4
+    )
     model = Gemma3ForConditionalGeneration(config)
     model.model.language_model.load_state_dict(text.model.state_dict())
     with pytest.raises(qk.UnsupportedError, match=r"vision_tower.*only the language model"):

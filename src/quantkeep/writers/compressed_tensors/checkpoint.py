@@ -1,6 +1,5 @@
 """Planning a checkpoint in the format of compressed-tensors."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,12 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from quantkeep.adapters.registry import Registry
-from quantkeep.container.manifest import Manifest, StateRecord
 from quantkeep.container.writer import Blob
-from quantkeep.errors import UnsupportedError, UsageError, listing, warn
+from quantkeep.errors import UnsupportedError, listing, warn
 from quantkeep.formats.architecture import is_embedding, path_of
-from quantkeep.models.config import config_files
 from quantkeep.models.experts import unstacked
 from quantkeep.models.published import published
 from quantkeep.tensors.memory import CODE_BY_DTYPE, bytes_of

@@ -141,9 +141,9 @@ def _tensors(
     if stored := None if is_small else _stored_type(weights, target):
         chooser.keep(weights)
         return {key: _Tensor(stored, shape, partial(_stored_runs, weights, source))}
-    forms = blocks.FORMS
+    forms = [*blocks.FORMS]
     if takes_scales and key.startswith("blk.") and shape[-1] % blocks.NVFP4_VALUES == 0:
-        forms += (blocks.NVFP4,)
+        forms.append(blocks.NVFP4)
     choice = None if is_small else chooser.choose(weights, forms, blocks.FALLBACK)
     wide = dtype or first.dtype
     wide = wide if wide in (torch.float16, torch.bfloat16) and not is_small else torch.float32

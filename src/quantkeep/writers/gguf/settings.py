@@ -19,7 +19,8 @@ _FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
     "qwen2moe": _SILU | {"norm_topk_prob": (False,)},
     "qwen3moe": _SILU | {"norm_topk_prob": (True,)},
     "gemma2": _GELU | {"use_bidirectional_attention": (None, False)},
-    "gemma3": _GELU | {"use_bidirectional_attention": (None, False), "attn_logit_softcapping": (None,)},
+    "gemma3": _GELU
+    | {"use_bidirectional_attention": (None, False), "attn_logit_softcapping": (None,)},
 }
 """The settings that have no key, with the values that llama.cpp computes with."""
 _YARN = {"beta_fast": (None, 32), "beta_slow": (None, 1), "truncate": (None, True)}
@@ -57,7 +58,9 @@ def settings_of(name: str, config: Config, where: object) -> Settings:
     found, head = Settings(name, where), config["head_dim"]
     found.require(config, _FIXED.get(name, _SILU))
     if name in ("qwen2", "qwen2moe", "phi3"):
-        found.require(config, {"head_dim": (config["hidden_size"] / config["num_attention_heads"],)})
+        found.require(
+            config, {"head_dim": (config["hidden_size"] / config["num_attention_heads"],)}
+        )
     found.metadata |= {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],

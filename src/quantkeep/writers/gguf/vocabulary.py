@@ -44,11 +44,11 @@ _STRIPPING = ("</s>", "<unk>", "<s>", "<|endoftext|>")
 
 
 def vocabulary_of(
-    files: Mapping[str, bytes], config: Mapping[str, Any], stops: list[int], where: object
+    files: Mapping[str, bytes], config: Mapping[str, Any], stops: list[Any], where: object
 ) -> Metadata:
     """``config`` is the model's, and ``stops`` has the ids that end its generation."""
     tokenizer = parse_json(files["tokenizer.json"], f"The tokenizer.json for {where}")
-    settings = {}
+    settings: Metadata = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         settings |= parse_json(files.get(name, b"{}"), f"The {name} for {where}")
     try:
@@ -69,7 +69,11 @@ def _unmatched(where: object, what: str) -> UnsupportedError:
 
 
 def _described(
-    tokenizer: Metadata, settings: Metadata, config: Mapping[str, Any], stops: list[int], where: object
+    tokenizer: Metadata,
+    settings: Metadata,
+    config: Mapping[str, Any],
+    stops: list[Any],
+    where: object,
 ) -> Metadata:
     model, rows = tokenizer["model"], config["vocab_size"]
     affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
