@@ -59,12 +59,13 @@ def bitsandbytes(kind):
     model = AutoModelForCausalLM.from_pretrained("float", quantization_config=config)
     model.save_pretrained("source")
     tokenizer().save_pretrained("source")
-    return {key: bitsandbytes_weight(functional, x.weight) for key, x in _linears(model).items()}
+    layers = _linears(model).items()
+    return {key: bitsandbytes_weight(functional, x.weight).bfloat16() for key, x in layers}
 
 
 def bitsandbytes_weight(functional, weight):
     if weight.dtype == torch.int8:
-        return functional.int8_vectorwise_dequant(weight.data, weight.SCB).bfloat16()
+        return functional.int8_vectorwise_dequant(weight.data, weight.SCB)
     return functional.dequantize_4bit(weight.data, weight.quant_state)
 
 

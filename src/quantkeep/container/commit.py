@@ -31,7 +31,7 @@ from quantkeep.container.swap import (
     stamp_of,
 )
 from quantkeep.container.system import Access
-from quantkeep.container.writer import Slot, Written, write_file
+from quantkeep.container.writer import UNSTAMPED, Slot, Written, write_file
 from quantkeep.errors import (
     CorruptCheckpointError,
     StorageError,
@@ -174,7 +174,7 @@ def _exists(path: Path) -> bool:
 def _require_all_there(draft: Draft) -> None:
     def require(file: tuple[Slot, Written]) -> None:
         path, (checksum, size) = file[0].path, file[1]
-        if stamp_of(path) != checksum or path.stat().st_size != size:
+        if checksum not in (stamp_of(path), UNSTAMPED) or path.stat().st_size != size:
             raise StorageError(
                 f"{path} was written, but cannot be seen whole from where the save commits. "
                 "Nothing was replaced. Save to a place that all ranks share."

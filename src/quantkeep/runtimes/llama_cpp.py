@@ -1,16 +1,21 @@
 """The rules of llama.cpp, from ``src/llama-vocab.cpp`` and ``src/models``."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from quantkeep.runtimes.served import Fault, Finding, Runtime, Served
 
-SECOND_SCALES = ("llama", "qwen3", "qwen3moe")
+_SECOND_SCALES = ("llama", "qwen3", "qwen3moe")
 """The architectures that apply the ``.scale`` of every layer. Others load it, and pass it over."""
 _WITHOUT_WINDOW = ("llama", "qwen2", "qwen2moe", "qwen3", "qwen3moe", "phi3")
 _COVERED = (*_WITHOUT_WINDOW, "gemma2", "gemma3")
 _AGAIN = "Convert the original model with `quantkeep convert --to gguf`."
 _ELSEWHERE = "Serve the model elsewhere, with `quantkeep convert --to compressed-tensors`."
+
+
+def applies_second_scale(architecture: str, layer: str, keys: Container[str]) -> bool:
+    """In an MLP it adds the bias first, and so would scale that too."""
+    return architecture in _SECOND_SCALES and not (".ffn_" in layer and f"{layer}.bias" in keys)
 
 
 def _vocabulary(served: Served) -> Iterator[Finding]:
@@ -38,8 +43,14 @@ def _tensors(served: Served) -> Iterator[Finding]:
         layer, _, role = key.rpartition(".")
         if tensor.dtype != "F32" and (role == "bias" or layer.endswith("norm")):
             yield Fault("It aborts on norms and biases that are not float32.", _AGAIN), [layer]
-        elif role == "scale" and name not in SECOND_SCALES and ".ffn_" in key:
-            cause = "For this architecture it ignores the second scale of these layers."
+        elif (
+            role == "scale"
+            and ".ffn_" in key
+            and not applies_second_scale(name, layer, served.tensors)
+        ):
+            cause = (
+                "It ignores the second scale of these layers, or applies it to their biases too."
+            )
             yield Fault(cause, _ELSEWHERE, silent=True), [layer]
         elif role == "bias" and name != "llama" and not re.search(r"attn_[qkv]+$|^output$", layer):
             yield Fault("This architecture has no place for their biases.", _ELSEWHERE), [layer]

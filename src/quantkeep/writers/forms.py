@@ -38,6 +38,8 @@ class Form:
     """A factor that the runtime applies to every value."""
     scattered: bool = False
     """Whether it holds each column's group, as activation order needs."""
+    adds_offset: bool = False
+    """Whether the runtime computes symmetric codes too as ``u * scale + offset``."""
 
 
 MXFP4 = Form("mxfp4", "table", 4, 32, E8M0, E2M1)
@@ -82,6 +84,7 @@ def matrix_of(weight: Weight, release: Callable[[], None]) -> Matrix:
     elif found.element == "int":
         bounds = _bounds(runs)
     folds = first.divide or first.post is not None or first.offset is not None
+    folds |= first.zero is not None and not first.zero.float().frac().eq(0).all()
     dtypes = {first.compute, found.through or weight.dtype}
     return Matrix(
         runs,
@@ -162,7 +165,10 @@ def is_identical(matrix: Matrix, form: Form) -> bool:
     same_table = form.table is None or matrix.table is None or matrix.table.equal(form.table)
     if form.table is not None and matrix.element == "other":
         same_table = same_table and matrix.compute == torch.float32
-    return matrix.rounds_once and same_table and form.dtype != E4M3 and form.post is None
+    # A product with a 16-bit scale is exact in float32, and one with a wider scale rounds.
+    rounds_sum = form.dtype == torch.float32 and (form.kind == "offset" or form.adds_offset)
+    rounds_again = rounds_sum or form.dtype == E4M3 or form.post is not None
+    return matrix.rounds_once and same_table and not rounds_again
 
 
 def has_table(matrix: Matrix, table: torch.Tensor) -> bool:
@@ -277,9 +283,9 @@ def fitted(matrix: Matrix, form: Form, with_codes: bool = True) -> Iterator[Affi
 
     The grids are float32, and hold only values of the form's dtype.
     """
-    table = form.table
+    table, half = form.table, (1 << (form.bits - 1)) * (form.kind == "symmetric")
     if table is None:
-        table = integers(form.bits, bias=(1 << (form.bits - 1)) * (form.kind == "symmetric"))
+        table = integers(form.bits, bias=0 if form.adds_offset else half)
     repeats, groups = min(matrix.wide, matrix.columns) // form.group, matrix.columns // form.group
 
     def spread(grid: torch.Tensor) -> torch.Tensor:
@@ -293,6 +299,8 @@ def fitted(matrix: Matrix, form: Form, with_codes: bool = True) -> Iterator[Affi
             codes = _table_codes(rows, form)
         elif with_codes:
             codes = _moved(rows, placed, spread)
+        if half and form.adds_offset:
+            placed = placed._replace(offset=placed.scale * -half)
         zero, offset = (None if x is None else spread(x) for x in (placed.zero, placed.offset))
         yield Affine(
             Codes(codes, table),

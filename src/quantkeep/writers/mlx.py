@@ -86,7 +86,7 @@ def _choose(chooser: Chooser, weights: Sequence[Weight], dtype: torch.dtype) -> 
     # Scales of another dtype than the model's make it compute in float32, so those come last.
     dtypes = [dtype, *(x.compute for x in matrices if x.compute.itemsize == 2), torch.float32]
     among = [
-        Form("affine", kind, bits, group, own)
+        Form("affine", kind, bits, group, own, adds_offset=True)
         for own in dict.fromkeys(dtypes)
         for bits in _WIDTHS
         for kind in ("symmetric", "offset")
@@ -95,7 +95,9 @@ def _choose(chooser: Chooser, weights: Sequence[Weight], dtype: torch.dtype) -> 
     # Its linear layers have no place for NVFP4's global scale.
     among += [forms.NVFP4] * all(matrix.divisor == 1 for matrix in matrices)
     int8 = replace(SCHEMES["int8"], group_size=32)
-    return chooser.choose(weights, among, Fallback(int8, Form("int8", "symmetric", 8, 32, dtype)))
+    return chooser.choose(
+        weights, among, Fallback(int8, Form("int8", "symmetric", 8, 32, dtype, adds_offset=True))
+    )
 
 
 def _floats(
@@ -113,8 +115,8 @@ def _packed(path: str, shape: tuple[int, ...], choice: Choice) -> list[Blob]:
         return pack_bits(run.codes.data, form.bits)
 
     def biases(run: Affine) -> torch.Tensor:
-        offset = run.scale * -(1 << (form.bits - 1)) if run.offset is None else run.offset
-        return offset.to(form.dtype)
+        assert run.offset is not None
+        return run.offset.to(form.dtype)
 
     grid, size = (*rows, columns // form.group), (*rows, columns * form.bits // 32)
     parts = {

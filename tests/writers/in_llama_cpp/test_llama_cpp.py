@@ -87,7 +87,7 @@ def test_each_architecture_has_the_logits_of_transformers(name):
         ("llama", "int4", torch.float16, "Q5_0"),
         ("gemma3", "int8", torch.bfloat16, "Q8_0"),
         ("mixtral", "mxfp4", torch.bfloat16, "MXFP4"),
-        ("llama", "nvfp4", torch.bfloat16, "NVFP4"),
+        ("llama3", "nvfp4", torch.bfloat16, "NVFP4"),
         ("mixtral", "nvfp4", torch.bfloat16, "NVFP4"),
         ("qwen3", "nvfp4", torch.bfloat16, "NVFP4"),
         ("qwen3_moe", "nvfp4", torch.bfloat16, "NVFP4"),
@@ -98,6 +98,13 @@ def test_each_type_runs(name, scheme, dtype, kind):
     assert not convert(qk.quantize(model, scheme) if scheme else model).losses
     assert kind in types()
     assert gap_from(qk.dequantize(model).float()) < (0.03 if scheme else 0.003)
+
+
+def test_a_bias_is_never_under_a_second_scale():
+    model = qk.quantize(language_model("llama"), "nvfp4")
+    assert {key.split(".")[3] for key in convert(model, allow_lossy=True).losses} == {"mlp"}
+    assert types() >= {"NVFP4", "Q8_0"}
+    assert gap_from(qk.dequantize(model).float()) < 0.03
 
 
 def test_yarn_keeps_an_attention_factor_of_its_own():

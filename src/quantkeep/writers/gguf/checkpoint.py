@@ -20,7 +20,7 @@ from quantkeep.formats.gguf_header import Contents, Tensor, gguf_package
 from quantkeep.formats.gguf_models import BY_TYPE, Model, Target, check_shapes
 from quantkeep.models.code import warn_of_patches
 from quantkeep.models.language import EMBEDDING, HEAD, language_model
-from quantkeep.runtimes.llama_cpp import SECOND_SCALES
+from quantkeep.runtimes.llama_cpp import applies_second_scale
 from quantkeep.runtimes.served import Served
 from quantkeep.tensors.memory import CODE_BY_DTYPE
 from quantkeep.weights.encodings import Encoded
@@ -58,8 +58,9 @@ def plan(source: Source, options: Options) -> Plan:
     chooser = Chooser(source, "gguf")
     chooser.lose(towers, "a GGUF holds only the language model, so it is left out")
     tensors = {key: _numbers(values) for key, values in settings.tensors.items()}
-    for key, (target, weights) in _placed(source, model, name).items():
-        tensors |= _tensors(key, target, weights, chooser, options.dtype, name in SECOND_SCALES)
+    for key, (target, weights) in (placed := _placed(source, model, name)).items():
+        takes_scales = applies_second_scale(name, key.removesuffix(".weight"), placed)
+        tensors |= _tensors(key, target, weights, chooser, options.dtype, takes_scales)
     sizes = {kind.name: size for kind, size in gguf.GGML_QUANT_SIZES.items()}
     entries = {
         key: Tensor(kind, shape, 0, math.prod(shape) // sizes[kind][0] * sizes[kind][1])

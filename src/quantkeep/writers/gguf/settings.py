@@ -94,6 +94,10 @@ def _add_rope(found: Settings, config: Config) -> None:
     # Dynamic scaling starts only past the model's context.
     if (kind := rope.get("rope_type", "default")) in ("default", "dynamic"):
         return
+    only_divides = kind == "longrope" and rope.get("attention_factor") == 1
+    if found.name == "llama" and only_divides and rope["short_factor"] == rope["long_factor"]:
+        found.tensors["rope_freqs.weight"] = rope["short_factor"]
+        return
     if kind not in _ROPES.get(found.name, ("linear", "yarn")):
         raise found.refusal("rope_type", kind, "has no such scaling")
     original = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
