@@ -4,11 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
+from tests.formats.gguf_files import write as write_gguf
 from tests.support import ROOT, digest, files_of
 from tests.support.architectures import LLAMA
 from tests.support.hub import COMMITS, serving
@@ -164,3 +166,42 @@ def test_variants_that_share_a_config(hub):
         if variant is None:
             quantize_(model, Int8WeightOnlyConfig())
     assert hub.run(VARIANTS).splitlines() == expected
+
+
+FILES = """
+import quantkeep as qk
+for name in NAMES:
+    try:
+        print(qk.inspect(f"owner/model{name}").files, qk.verify(f"owner/model{name}").tensors)
+    except qk.QuantkeepError as error:
+        print(type(error).__name__, error)
+"""
+
+
+def test_an_id_can_name_one_file(hub):
+    (MAIN / "Q8_0").mkdir(parents=True)
+    tensors = {name: np.ones((2, 32), np.float32) for name in "abc"}
+    write_gguf(MAIN / "Q8_0/m.gguf", "flux", tensors, split_max_tensors=2)
+    for name in ("small.gguf", "large.gguf"):
+        write_gguf(MAIN / name, "flux", tensors)
+    qk.save({"w": torch.ones(2)}, MAIN / "vae/ae.safetensors")
+    names = ["/small.gguf", "/Q8_0/m-00001-of-00002.gguf", "/vae/ae.safetensors", "/no.gguf", ""]
+    lines = hub.run(f"NAMES = {names}\n{FILES}").splitlines()
+    assert lines[:3] == [
+        "('small.gguf',) 3",
+        "('m-00001-of-00002.gguf', 'm-00002-of-00002.gguf') 3",
+        "('ae.safetensors',) 1",
+    ]
+    assert "owner/model on the hub has no such file" in lines[3]
+    assert all("Q8_0/m-00001-of-00002.gguf, large.gguf, small.gguf" in line for line in lines[3:])
+    assert not any("large.gguf" in request for request in hub.requests)
+
+
+def test_a_model_of_one_gguf_is_inspected_by_its_header(hub):
+    MAIN.mkdir(parents=True)
+    write_gguf(MAIN / "m.gguf", "flux", {"a": np.ones(1 << 22, np.float32)})
+    assert (
+        hub.run("import quantkeep as qk; print(qk.inspect('owner/model').weights)").strip()
+        == "4194304"
+    )
+    assert hub.sent < 1 << 23

@@ -191,7 +191,8 @@ def test_an_unknown_tensor_is_carried_over():
     ("tensors", "settings", "message"),
     [
         ({"blk.1.ffn_up.weight": None}, {}, "'blk.1.ffn_up.weight' is missing"),
-        ({"blk.0.ffn_up.scale": np.float32([2])}, {}, "'blk.0.ffn_up.scale' is a second scale"),
+        ({"blk.0.ffn_up.scale": np.float32([2, 3])}, {}, "'blk.0.ffn_up.scale' is a second scale"),
+        ({"blk.0.ffn_up.scale": np.float32([np.nan])}, {}, "up.scale' holds a scale that is NaN"),
         ({"lm_head.weight": np.float32([2])}, {}, "would be named 'lm_head.weight'"),
         ({"rope_freqs.weight": np.float32([1, 2])}, {}, "does not fit heads of 16"),
         ({"rope_freqs.weight": np.float32([0] * 8)}, {}, "positive float32 values"),
@@ -216,12 +217,10 @@ def test_a_file_that_contradicts_itself_is_refused(tensors, settings, message):
 def test_other_kinds_of_file_are_refused():
     tensors = {"a": np.float32([1])}
     write("big.gguf", "flux", tensors, endianess=gguf.GGUFEndian.BIG)
-    write("m-00001-of-00002.gguf", "flux", tensors)
     Path("pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
     Path("text.gguf").write_text("<html>")
     for name, message in {
         "big": "big-endian",
-        "m-00001-of-00002": "llama-gguf-split --merge",
         "pointer": "git lfs pull",
         "text": "does not begin as a GGUF file does",
     }.items():

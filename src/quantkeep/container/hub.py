@@ -11,7 +11,17 @@ from pathlib import Path
 from typing import Any, cast
 
 from quantkeep.container import belongings
-from quantkeep.container.layout import TORCH_SUFFIXES, as_path, known_heads, other_heads, read_index
+from quantkeep.container.layout import (
+    SUFFIX,
+    TORCH_SUFFIXES,
+    as_path,
+    gguf_heads,
+    gguf_parts,
+    is_inside,
+    known_heads,
+    other_heads,
+    read_index,
+)
 from quantkeep.container.side_files import FOUND_BY_LOADERS, MODELOPT_STATE, matches
 from quantkeep.errors import (
     CheckpointNotFoundError,
@@ -23,6 +33,7 @@ from quantkeep.errors import (
 
 _SETTINGS = ("config.json", "generation_config.json", "*quant*.json", MODELOPT_STATE)
 """The side files that a reader opens."""
+_HEADS = (SUFFIX, ".gguf", ".index.json", *TORCH_SUFFIXES)
 
 
 def is_hub_id(path: object) -> bool:
@@ -33,6 +44,14 @@ def is_hub_id(path: object) -> bool:
         and not path.endswith((".safetensors", ".json", *TORCH_SUFFIXES))
         and not os.path.exists(path)
     )
+
+
+def _names_a_file(path: object) -> re.Match[str] | None:
+    """Match ``owner/name/folder/file``, where the file is one that can head a checkpoint."""
+    if not isinstance(path, str) or not path.lower().endswith(_HEADS) or not is_inside(path):
+        return None
+    match = re.fullmatch(r"([^/]+/[^/]+)/(?:(.+)/)?([^/]+)", path)
+    return match if match and is_hub_id(match[1]) else None
 
 
 def locate(
@@ -51,25 +70,32 @@ def locate(
 
     ``everything`` brings all that belongs to the model too, and ``tokenizer`` that alone. Without
     ``download``, weights that are not in the cache stay on the hub, and are read by ranges. Without
-    ``pickled``, files of ``torch.save`` are passed over.
+    ``pickled``, files of ``torch.save`` and GGUF are passed over. The id may go on to name a file.
     """
-    if not is_hub_id(path):
+    named = None if subfolder else _names_a_file(path)
+    if not (named or is_hub_id(path)):
         if revision is not None:
             raise UsageError(f"{path} is not a hub id, so it has no revision {revision!r}.")
         return as_path(path) / subfolder if subfolder else as_path(path)
+    repository, subfolder, head = named.groups() if named else (str(path), subfolder, "")
     with _reporting(str(path), options):
-        snapshot = _find_snapshot(str(path), revision, subfolder, everything, options)
-        head = _choose_head(snapshot, variant, pickled)
+        snapshot = _find_snapshot(repository, revision, subfolder, everything, options)
+        if named and head not in snapshot.names:
+            raise _no_such_file(str(path), snapshot)
+        weights = [head := head or _choose_head(snapshot, variant, pickled)]
         patterns = (*_SETTINGS, *(FOUND_BY_LOADERS if tokenizer else ()))
         wanted = [name for name in snapshot.names if matches(name, patterns)]
-        wanted += belongings.among(snapshot.tree) if everything else []
-        weights = [head]
-        if head.endswith(".json"):
+        wanted += belongings.among(snapshot.tree) if everything and not named else []
+        if is_gguf := head.lower().endswith(".gguf"):  # It has all that it needs inside.
+            wanted, weights = [], [x for x in gguf_parts(head) if x in snapshot.names] or weights
+        elif head.endswith(".json"):
             weights += set(read_index(snapshot.fetch([head]) / head).weight_map.values())
         is_whole = download or weights[-1].endswith(TORCH_SUFFIXES)  # Pickles have no header.
         if is_whole or snapshot.is_mirrored or all(map(snapshot.is_cached, weights)):
-            return snapshot.fetch([*wanted, *weights])
-        return snapshot.in_place([*wanted, weights[-1]])
+            folder = snapshot.fetch([*wanted, *weights])
+        else:
+            folder = snapshot.in_place([*wanted, weights[-1]])
+        return folder / head if named or is_gguf else folder
 
 
 def side_file(
@@ -213,13 +239,28 @@ def _choose_head(snapshot: _Snapshot, variant: str | None, pickled: bool) -> str
     if usual := [name for name in known_heads(variant) if name in snapshot.names]:
         return usual[0]
     others = belongings.torch_heads(snapshot.names) * pickled or other_heads(snapshot.names)
+    others = others or gguf_heads(snapshot.names) * pickled
     if variant is None and len(others) == 1:
         return others[0]
-    found = f" Download the one that you want of {listing(others)}." if others else ""
     raise CheckpointNotFoundError(
         f"{snapshot.repository} is not a local path, and that model on the hub has neither "
-        f"{' nor '.join(known_heads(variant)[:2])}.{found}"
+        f"{' nor '.join(known_heads(variant)[:2])}.{_choices(snapshot)}"
     )
+
+
+def _no_such_file(path: str, snapshot: _Snapshot) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(
+        f"{path} is not a local path, and {snapshot.repository} on the hub has no such file."
+        f"{_choices(snapshot)}"
+    )
+
+
+def _choices(snapshot: _Snapshot) -> str:
+    pickled = (name for name in snapshot.tree if name.endswith(TORCH_SUFFIXES))
+    heads = [*other_heads(snapshot.tree), *gguf_heads(snapshot.tree)] or [*pickled]
+    if not (paths := [posixpath.join(snapshot.folder, name) for name in heads]):
+        return ""
+    return f" Name one of {listing(paths, 30)}, as in {snapshot.repository}/{paths[0]}."
 
 
 @contextmanager

@@ -19,6 +19,8 @@ from quantkeep.container.manifest import (
 from quantkeep.container.reader import Checkpoint
 from quantkeep.container.references import Dependencies
 
+_BITS = {dtype.name: dtype.bits for dtype in DTYPES.values()}
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -69,6 +71,9 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
             scheme, shape, names = layer.scheme, layer.shape, list(layer.parts.values())
         else:
             (scheme, shape), names = geometry_of(checkpoint, name), [name]
+        # A reader's views divide a stored tensor among layers, which does not tie them.
+        shares = _shares(manifest, names) if manifest.state and manifest.floats else {}
+        names = [name for name in names if name not in shares]
         if len(names) == 1 and not isinstance(
             manifest.tensors.get(names[0]), Wrapper | View | Chunked
         ):
@@ -76,7 +81,7 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
         else:
             needs = Dependencies(checkpoint, with_chunks=False).add_tensors(names)
             stored, cut = sorted(needs.keys), sorted(needs.records)
-        sizes = {part: checkpoint.entry(part).nbytes for part in stored}
+        sizes = {part: checkpoint.entry(part).nbytes for part in stored} | shares
         for part in cut:
             if isinstance(record := manifest.tensors[part], Chunked) and 0 not in record.shape:
                 sizes[part] = whole_bytes(record)
@@ -85,6 +90,15 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
         count = math.prod(shape)
         bits = 8 * sum(sizes.values()) / count if count and tied_to is None else None
         yield LayerReport(key, scheme, name is None, shape, nbytes, bits, tied_to)
+
+
+def _shares(manifest: Manifest, names: list[str]) -> dict[str, int]:
+    return {
+        name: math.prod(view.shape) * _BITS[view.dtype] // 8
+        for name in names
+        if isinstance(view := manifest.tensors.get(name), View)
+        if not view.alias and view.dtype in _BITS
+    }
 
 
 def geometry_of(checkpoint: Checkpoint, name: str) -> tuple[str, tuple[int, ...]]:

@@ -23,6 +23,7 @@ BESIDE_ADAPTER = "_quantized_model"
 """No other loader takes this for a model, and the Trainer uploads no name that begins so."""
 STEMS = ("model", "diffusion_pytorch_model", BESIDE_ADAPTER)
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_BESIDE_GGUF = re.compile(r"mmproj|^imatrix|imatrix\.gguf$")
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
@@ -71,6 +72,20 @@ def other_heads(names: Iterable[str]) -> list[str]:
         for name in visible
         if name.lower().endswith(SUFFIX) and not re.search(r"-\d+-of-\d+\.", name)
     ]
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The files of the GGUF model that has a file of this name."""
+    if not (match := re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.gguf)", name, re.IGNORECASE)):
+        return [name]
+    return [f"{match[1]}{number:05}{match[2]}" for number in range(1, int(match[3]) + 1)] or [name]
+
+
+def gguf_heads(names: Iterable[str]) -> list[str]:
+    """The first file of each GGUF model. A projector or a matrix of importances is none."""
+    files = (name for name in names if name.lower().endswith(".gguf") and name[0] != ".")
+    heads = sorted({re.sub(r"-\d{5}(?=-of-\d{5}\.\w+$)", "-00001", name) for name in files})
+    return [name for name in heads if not _BESIDE_GGUF.search(name.lower())] or heads
 
 
 class _Stamped(msgspec.Struct, kw_only=True):

@@ -52,8 +52,10 @@ def require_conventions(
 
 def float_dtype(files: StoredFiles, otherwise: str) -> str:
     """The model's dtype: its config's, or else the one that most of its float values have."""
-    if files.dtype:
-        return files.dtype
+    return files.dtype or usual_dtype(files, otherwise)
+
+
+def usual_dtype(files: StoredFiles, otherwise: str) -> str:
     counts: Counter[str] = Counter()
     for key in files.checkpoint.homes:
         is_plain = key.endswith(("weight", "bias")) and "scale" not in key.rpartition(".")[2]

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from quantkeep.container import remote
+from quantkeep.container.layout import gguf_heads, gguf_parts, other_heads
 from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint, open_checkpoint
@@ -18,14 +19,17 @@ from quantkeep.container.references import check_references
 from quantkeep.container.side_files import MODELOPT_STATE
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
+    CheckpointNotFoundError,
     CorruptCheckpointError,
     QuantkeepError,
     UnsupportedError,
+    UsageError,
     listing,
     unforeseen,
 )
 from quantkeep.formats.checks import require_conventions, unsupported
 from quantkeep.formats.loose import LOOSE_REMEDY, Stored, find_loose
+from quantkeep.formats.mlx_models import as_transformers, is_mlx
 from quantkeep.formats.packed_experts import with_stacks
 from quantkeep.formats.protocol import Found, Shapes, StoredFiles, without_quantization
 
@@ -34,6 +38,7 @@ from quantkeep.formats.protocol import Found, Shapes, StoredFiles, without_quant
 # CONVENTIONS, where there is one, has the settings about scales that it reads, with their values.
 # CODE_KEYS and SCALE_KEYS, likewise, match the ends of keys that no float model has.
 _READERS = (
+    "mlx",
     "compressed_tensors",
     "modelopt",
     "gptq",
@@ -71,9 +76,28 @@ def open_any(located: Path) -> Checkpoint:
         from quantkeep.formats.gguf import open_gguf
 
         return open_gguf(located)
-    checkpoint = open_checkpoint(located)
+    try:
+        checkpoint = open_checkpoint(located)
+    except CheckpointNotFoundError:
+        if (head := _gguf_in(located)) is None:
+            raise
+        return open_any(head)
     check_references(checkpoint)
     return checkpoint
+
+
+def _gguf_in(folder: Path) -> Path | None:
+    """A GGUF model stands for a folder that has no other."""
+    with remote.reporting("read", folder):
+        names = (
+            [file.name for file in folder.iterdir() if file.is_file()] if folder.is_dir() else []
+        )
+    if other_heads(names) or not (heads := gguf_heads(names)):
+        return None
+    if len(heads) > 1:
+        found = listing(heads)
+        raise UsageError(f"{folder} holds several checkpoints ({found}). Give the path of one.")
+    return folder / min(set(names).intersection(gguf_parts(heads[0])), default=heads[0])
 
 
 @collector_paused()
@@ -101,7 +125,7 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
         raise unsupported(files, values[0], cause)
 
     # Each weight takes the place of its first part, so that the model's order is kept.
-    owners = {part: key for key, layer in found.layers.items() for part in layer.parts.values()}
+    owners = {part: key for key, layer in found.layers.items() for part in found.stored(layer)}
     floats: dict[str, str | None] = {}
     for key in manifest.state.keys:
         if key in owners:
@@ -110,12 +134,15 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
             floats[key] = key
     manifest = msgspec.structs.replace(
         manifest,
+        tensors=manifest.tensors | found.views,
         layers=found.layers,
         floats=floats | dict.fromkeys(found.layers),
         calibrated=found.calibrated,
         turned=found.turned,
         model_config=foreign_config(files.config, found.layers),
     )
+    if is_mlx(files):
+        manifest = as_transformers(files, manifest)
     return replace(checkpoint, manifest=manifest)
 
 

@@ -13,6 +13,7 @@ import importlib
 import itertools
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,10 @@ _SCALARS = {
 }
 _UINT32, _FLOAT32, _STRING, _ARRAY, _UINT64 = 4, 6, 8, 9, 10
 _MAX_RANK = 8
+_FIRST_BYTES = 1 << 18
+
+Fetch = Callable[[int, int], None]
+"""Makes the bytes from a start to a stop of a mapped file readable, if it lies on a store."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,12 @@ class Tensor:
     start: int
     """Counted from the end of the header."""
     nbytes: int
+    part: int = 0
+    """Which file of a split model holds it."""
+    scales: tuple[float, ...] = ()
+    """What llama.cpp multiplies its output by: one number, or one for each matrix of a stack."""
+    input_scales: "Tensor | None" = None
+    """As many calibrated scales of its input."""
 
 
 @dataclass(frozen=True)
@@ -71,16 +82,23 @@ def damaged(path: Path, cause: str) -> CorruptCheckpointError:
 
 
 class _Cursor:
-    def __init__(self, memory: memoryview, path: Path) -> None:
+    def __init__(self, memory: memoryview, path: Path, fetch: Fetch) -> None:
         self.memory, self.path, self.at = memory, path, 0
+        self._fetch, self._fetched = fetch, 0
 
     def skip(self, size: int) -> int:
         """Move on, and return where the cursor was."""
         start, self.at = self.at, self.at + size
-        if self.at > len(self.memory):
-            raise damaged(self.path, "it is truncated inside its header")
-        if self.at > MAX_HEADER_BYTES:
-            raise damaged(self.path, f"its header is past the limit of {MAX_HEADER_BYTES:,} bytes")
+        if self.at > self._fetched:
+            if self.at > len(self.memory):
+                raise damaged(self.path, "it is truncated inside its header")
+            if self.at > MAX_HEADER_BYTES:
+                cause = f"its header is past the limit of {MAX_HEADER_BYTES:,} bytes"
+                raise damaged(self.path, cause)
+            # A header does not say how long it is.
+            end = min(2 * self.at + _FIRST_BYTES, len(self.memory), MAX_HEADER_BYTES)
+            self._fetch(self._fetched, end)
+            self._fetched = end
         return start
 
     def number(self, kind: int) -> Any:
@@ -120,10 +138,10 @@ def shortest(value: float) -> float:
     return float(str(numpy.float32(value)))
 
 
-def read_contents(memory: memoryview, path: Path) -> Contents:
+def read_contents(memory: memoryview, path: Path, fetch: Fetch = lambda *span: None) -> Contents:
     sizes = gguf_package(f"Reading {path}").GGML_QUANT_SIZES
     types = {int(kind): (kind.name, *size) for kind, size in sizes.items()}
-    cursor = _Cursor(memory, path)
+    cursor = _Cursor(memory, path, fetch)
     _read_opening(cursor)
     tensor_count, value_count = cursor.number(_UINT64), cursor.number(_UINT64)
     if max(tensor_count, value_count) > MAX_TENSORS:
@@ -148,6 +166,7 @@ def read_contents(memory: memoryview, path: Path) -> Contents:
 
 
 def _read_opening(cursor: _Cursor) -> None:
+    cursor.skip(min(4, len(cursor.memory)))
     path, opening = cursor.path, bytes(cursor.memory[:32])
     if opening.startswith(b"version https://git-lfs"):
         raise CorruptCheckpointError(
@@ -155,7 +174,6 @@ def _read_opening(cursor: _Cursor) -> None:
         )
     if not opening.startswith(b"GGUF"):
         raise damaged(path, "it does not begin as a GGUF file does")
-    cursor.skip(4)
     version = cursor.number(_UINT32)
     if version in (2 << 24, 3 << 24):
         raise UnsupportedError(

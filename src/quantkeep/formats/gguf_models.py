@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.formats.gguf_header import Contents, Tensor, damaged
+from quantkeep.formats.gguf_header import Contents, damaged
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 """Tensors that transformers holds in its config."""
@@ -243,7 +243,9 @@ def without_fusion(contents: Contents) -> Contents:
             if (own := key.replace("qkv", role)) in contents.tensors:
                 raise damaged(contents.path, f"it has both {key!r} and {own!r}")
             shape = (tensor.shape[0] // total * count, *tensor.shape[1:])
-            tensors[own] = Tensor(tensor.type, shape, start, tensor.nbytes // total * count)
+            tensors[own] = replace(
+                tensor, shape=shape, start=start, nbytes=tensor.nbytes // total * count
+            )
             start += tensors[own].nbytes
     return replace(contents, tensors=tensors)
 

@@ -10,7 +10,6 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
@@ -20,6 +19,7 @@ from quantkeep.container.limits import MAX_TENSORS
 from quantkeep.container.manifest import LayerRecord, Manifest, StateRecord, View
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import UnsupportedError
+from quantkeep.formats import records
 from quantkeep.formats.activation import OTHER
 from quantkeep.formats.protocol import StoredFiles
 
@@ -56,11 +56,11 @@ def with_stacks(
             if len(bases) == 1 and not turned and layers.keys().isdisjoint(keys):
                 joined[key] = bases.pop()
                 continue
-            records = [
-                [layers.pop(k) if k in layers else _plain(k, views[k]) for k in own]
+            members = [
+                [layers.pop(k) if k in layers else records.float_layer(k, views[k]) for k in own]
                 for own in experts
             ]
-            joined[key], layers[key] = None, _stack(records, turned)
+            joined[key], layers[key] = None, _stack(members, turned)
     if rest := [views[key].base for key in floats if key in views and key not in renamed]:
         raise UnsupportedError(
             f"{files.checkpoint.path}: tensor {rest[0]!r} is stacked with the experts, and its "
@@ -121,7 +121,7 @@ def _apart(files: StoredFiles, stacks: _Stacks) -> tuple[Checkpoint, dict[str, V
             if len(files.checkpoint.homes) + len(views) + 2 * count > MAX_TENSORS:
                 raise files.error(key, f"is past the limit of {MAX_TENSORS:,} tensors")
             shape[0] //= len(halves)
-            strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+            strides = records.row_major(shape)
             names = [f"{module}.{at}.{half}.{local}" for at in range(count) for half in halves]
             size, dtype = entry.nbytes // len(names), DTYPES[entry.dtype].name
             for at, name in enumerate(names):
@@ -136,39 +136,14 @@ def _apart(files: StoredFiles, stacks: _Stacks) -> tuple[Checkpoint, dict[str, V
     return replace(checkpoint, shards=shards, homes=homes, manifest=manifest), views
 
 
-def _plain(name: str, view: View) -> LayerRecord:
-    parts = {"weight": name}
-    return LayerRecord(view.dtype, view.dtype, view.shape, parts, "compressed_tensors.dense")
-
-
 def _stack(experts: list[list[LayerRecord]], turned: bool) -> LayerRecord:
-    """The encodings are those of ``weights/joined.py``."""
     first = experts[0][0]
     shape = (sum(matrix.shape[0] for matrix in experts[0]), first.shape[1])
     members = [matrix for own in experts for matrix in own]
     if turned:
-        members = [_turned(_joined(own, shape)) for own in experts]
-    stack = _joined(members, (len(experts), *(shape[::-1] if turned else shape)))
+        members = [records.turned(records.stacked(own, shape)) for own in experts]
+    stack = records.stacked(members, (len(experts), *(shape[::-1] if turned else shape)))
     if "activation" in first.attributes:  # One record cannot hold a scale for each expert.
         is_calibrated = any(role.startswith("activation_") for role in first.parts)
         stack.attributes["activation"] = OTHER if is_calibrated else first.attributes["activation"]
     return stack
-
-
-def _joined(members: list[LayerRecord], shape: tuple[int, ...]) -> LayerRecord:
-    parts = {f"{at}/{role}": name for at, x in enumerate(members) for role, name in x.parts.items()}
-    attributes = {"members": list(map(_fields, members))}
-    return LayerRecord(
-        members[0].scheme, members[0].dtype, shape, parts, "joined.stack", attributes
-    )
-
-
-def _turned(base: LayerRecord) -> LayerRecord:
-    return msgspec.structs.replace(
-        base, shape=base.shape[::-1], encoding="joined.turned", attributes={"base": _fields(base)}
-    )
-
-
-def _fields(member: LayerRecord) -> dict[str, Any]:
-    fields = {name: getattr(member, name) for name in ("encoding", "attributes", "shape", "dtype")}
-    return fields | {"roles": [*member.parts]}

@@ -4,16 +4,18 @@ import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.header import Entry
-from quantkeep.container.manifest import LayerRecord
+from quantkeep.container.manifest import LayerRecord, View
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import CorruptCheckpointError
 from quantkeep.formats.architecture import is_conv1d
+from quantkeep.formats.records import name_of
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "_name_or_path")
+_MLX_KEYS = ("quantization", "quantize_activations")
 FLOAT_NAMES = ("float32", "float16", "bfloat16", "float64")
 _NUMBERS = {"F64": "d", "F32": "f", "F16": "e", "I64": "q", "I32": "i", "I16": "h", "I8": "b"}
 _NUMBERS |= {"U64": "Q", "U32": "I", "U16": "H", "U8": "B", "BOOL": "?"}
@@ -27,18 +29,27 @@ class Found:
     """What a reader made of a checkpoint. Every tensor that it does not mention is carried over."""
 
     layers: dict[str, LayerRecord] = field(default_factory=dict)
-    """By the weight's key in the float model. Parts are stored keys."""
+    """By the weight's key in the float model. Parts are stored keys, or names of ``views``."""
     used: set[str] = field(default_factory=set)
     """Stored keys that are no layer's part and mean nothing in a float model, such as settings."""
     calibrated: list[str] = field(default_factory=list)
     """The modules with calibrated activation scales."""
     turned: list[str] = field(default_factory=list)
     """The layers that are transposed from how the float model holds them."""
+    views: dict[str, View] = field(default_factory=dict)
+
+    def add_view(self, view: View) -> str:
+        self.views[name := name_of(view)] = view
+        return name
+
+    def stored(self, layer: LayerRecord) -> list[str]:
+        """The stored keys that a layer is made of."""
+        return [self.views[x].base if x in self.views else x for x in layer.parts.values()]
 
     @property
     def taken(self) -> set[str]:
         """All the stored keys that are accounted for."""
-        return self.used | {key for layer in self.layers.values() for key in layer.parts.values()}
+        return self.used | {key for layer in self.layers.values() for key in self.stored(layer)}
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,9 @@ class StoredFiles:
 
     @cached_property
     def quantization(self) -> dict[str, Any]:
-        """The config's ``quantization_config``."""
+        """The config's ``quantization_config``. MLX's own wins, as that one may be its source's."""
+        if _is_mlx_s(own := self.config.get("quantization")):
+            return own | {"quant_method": "mlx"}
         return quantization_of(self.config)
 
     @property
@@ -140,7 +153,12 @@ def quantization_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def _is_mlx_s(settings: Any) -> TypeGuard[dict[str, Any]]:
+    return isinstance(settings, dict) and settings.keys() >= {"bits", "group_size"}
+
+
 def without_quantization(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
-    return {k: without_quantization(v) for k, v in config.items() if k not in _CONFIG_KEYS}
+    stale = _CONFIG_KEYS + _MLX_KEYS * _is_mlx_s(config.get("quantization"))
+    return {k: without_quantization(v) for k, v in config.items() if k not in stale}

@@ -23,7 +23,7 @@ def open_stored(path: Path) -> Checkpoint:
         return checkpoint
     with reporting("read", path):
         # An export says all that it needs to in its config, whatever was left beside it.
-        if not state.exists() or is_gguf(path) or files.ending("weight_scale"):
+        if not state.exists() or is_gguf(checkpoint.path) or files.ending("weight_scale"):
             return checkpoint
         if files.method not in (None, "modelopt"):
             return checkpoint

@@ -65,6 +65,9 @@ def from_checkpoint(checkpoint: Checkpoint) -> Source:
 def _fetch(checkpoint: Checkpoint, name: str) -> torch.Tensor:
     if name not in checkpoint.manifest.tensors:  # It is stored as it is, and has no type to find.
         return TensorLoader(checkpoint, _NO_TYPES).stored(name)
+    record = checkpoint.manifest.tensors[name]
+    if isinstance(record, View) and record.base not in checkpoint.manifest.tensors:
+        return TensorLoader(checkpoint, _NO_TYPES).window(name, record)
     return TensorLoader(checkpoint, Registry()).tensor(name).detach()
 
 
@@ -83,7 +86,9 @@ def _encoded(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Encoded:
 def _layer_weight(checkpoint: Checkpoint, key: str, layer: LayerRecord) -> Weight:
     """A layer by itself, without its ties or what is merged into it."""
     base, names = _encoded(checkpoint, key, layer), leaf_parts(checkpoint.manifest, layer)
-    path = str(checkpoint.path)
+    path, records = str(checkpoint.path), checkpoint.manifest.tensors
+    if not records.keys().isdisjoint(names.values()):
+        names = {role: getattr(records.get(name), "base", name) for role, name in names.items()}
     return Weight(
         key, base.shape, base.dtype, base, key, scheme=layer.scheme, path=path, names=names
     )

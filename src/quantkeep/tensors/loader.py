@@ -196,6 +196,21 @@ class TensorLoader:
             shard.read_into(borrow(tensor), key)
         return tensor if device is CPU else tensor.to(device)
 
+    def window(self, name: str, record: View) -> torch.Tensor:
+        """A view of a mapped tensor, by itself. Of a misaligned one, only that is copied."""
+        with self.blame(f"tensor {name!r}"):
+            dtype, base = _plain_dtype(record.dtype), record.base
+            start, count = record.offset * dtype.itemsize, span(record.shape, record.strides)
+            if start + count * dtype.itemsize > self.checkpoint.entry(base).nbytes:
+                raise ValueError(f"it reaches past the end of {base!r}")
+            if not count:
+                return torch.empty(record.shape, dtype=dtype, device=CPU)
+            memory = self.checkpoint.view(base)[start : start + count * dtype.itemsize]
+            data = torch.frombuffer(memory, dtype=torch.uint8)
+            if data.data_ptr() % dtype.itemsize:
+                data = data.clone()
+            return data.view(dtype).as_strided(record.shape, record.strides)
+
     def _wrapper(self, record: Wrapper, device: torch.device) -> torch.Tensor:
         parts = {key: self.tensor(part, device) for key, part in record.parts.items()}
         context = decode_value(record.context, self, device)

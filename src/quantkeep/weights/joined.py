@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 
+from quantkeep.formats.checks import positive
 from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
 from quantkeep.weights.description import Affine, Description, unscaled
 from quantkeep.weights.encodings import Encoded, Encoding, FetchedParts
 from quantkeep.weights.weight import Weight, chunks, describe, materialize
 
 STACK, WINDOW, TURNED = "joined.stack", "joined.window", "joined.turned"
+WOVEN = "joined.woven"
 
 
 def stack_of(members: Sequence[Encoded], shape: tuple[int, ...]) -> Encoded:
@@ -59,9 +61,9 @@ def _inputs(member: Encoded) -> dict[str, Any]:
 
 
 def transpose(encoded: Encoded) -> Description:
-    """The transpose of its ``base``, which is a matrix."""
+    """The transpose of its ``base``, or of each matrix in it."""
     base = _weight(_encoded(encoded.attributes["base"], encoded.parts, ""))
-    if encoded.shape != base.shape[::-1] or len(base.shape) != 2:
+    if len(base.shape) < 2 or encoded.shape != (*base.shape[:-2], *base.shape[:-3:-1]):
         raise ValueError(f"its base has the shape {list(base.shape)}")
     inner = describe(base)
     return replace(inner, transposed=not inner.transposed)
@@ -83,6 +85,27 @@ def stack(encoded: Encoded) -> Description:
         return unscaled(values(at)[start - starts[at] : stop - starts[at]], encoded.dtype)
 
     return Description(starts[-1], columns, read, breaks=tuple(starts[1:-1]))
+
+
+def woven(encoded: Encoded) -> Description:
+    """As a stack, but its members take turns. ``runs`` has the rows that each gives in a turn."""
+    runs = [positive(run, "a run") for run in encoded.attributes["runs"]]
+    members = [_member(encoded, at) for at in range(len(encoded.attributes["members"]))]
+    columns, period = members[0].shape[-1], sum(runs)
+    turns = math.prod(encoded.shape) // (period * columns)
+    if [math.prod(member.shape) for member in members] != [turns * run * columns for run in runs]:
+        raise ValueError(f"its members do not fill {turns} turns of {runs} rows")
+
+    def read(start: int, stop: int) -> Affine:
+        first, count = start // period, (stop - start) // period
+        windows = (
+            window_of(member, first * run, (count * run, columns))
+            for member, run in zip(members, runs, strict=True)
+        )
+        pieces = [materialize(_weight(x), encoded.dtype).view(count, -1, columns) for x in windows]
+        return unscaled(torch.cat(pieces, 1).flatten(0, 1), encoded.dtype)
+
+    return Description(turns * period, columns, read, step=period)
 
 
 def window(encoded: Encoded) -> Description:
@@ -147,4 +170,4 @@ def _weight(member: Encoded) -> Weight:
     return Weight("a member of a joined weight", member.shape, member.dtype, member, None)
 
 
-ENCODINGS: dict[str, Encoding] = {STACK: stack, WINDOW: window, TURNED: transpose}
+ENCODINGS: dict[str, Encoding] = {STACK: stack, WINDOW: window, TURNED: transpose, WOVEN: woven}

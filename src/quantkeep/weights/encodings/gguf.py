@@ -1,6 +1,6 @@
 """GGUF's blocks, and undoing what llama.cpp's converter did to a weight.
 
-A block holds its scale beside its codes, and all arithmetic is in float32. The blocks of 32 values
+A block holds its scale beside its codes, and all arithmetic is in float32. The simple blocks
 are read here. The others are decoded by the ``gguf`` package, a few rows at a time.
 The layouts are the ``block_*`` structs of
 https://github.com/ggml-org/llama.cpp/blob/master/ggml/src/ggml-common.h
@@ -8,6 +8,7 @@ https://github.com/ggml-org/llama.cpp/blob/master/ggml/src/ggml-common.h
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,12 +16,22 @@ import torch
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.checks import positive
 from quantkeep.formats.gguf_header import gguf_package
-from quantkeep.weights.description import E2M1, Affine, Codes, Description, integers, unscaled
+from quantkeep.weights.description import (
+    E2M1,
+    Affine,
+    Codes,
+    Description,
+    floats,
+    integers,
+    unscaled,
+)
 from quantkeep.weights.encodings import Encoded, Encoding, Update, whole_blocks
 from quantkeep.weights.encodings.fp8 import scale_values
 from quantkeep.weights.kernels.reference import evaluate
 
 _BLOCK = 32
+_UE4M3 = floats(torch.float8_e4m3fn).abs()
+_UE4M3[0x7F], _UE4M3[0xFF] = 0, 480  # GGML has no NaN, and passes over the sign.
 
 
 def _half(blocks: torch.Tensor, at: int) -> torch.Tensor:
@@ -57,19 +68,29 @@ def _mxfp4(blocks: torch.Tensor) -> Affine:
     return Affine(Codes(codes, E2M1), (1, _BLOCK), scale_values(blocks[..., 0]), torch.float32)
 
 
-_NATIVE: dict[str, tuple[int, Callable[[torch.Tensor], Affine]]] = {
-    "Q4_0": (18, partial(_integers, 4, False)),
-    "Q4_1": (20, partial(_integers, 4, True)),
-    "Q5_0": (22, partial(_integers, 5, False)),
-    "Q5_1": (24, partial(_integers, 5, True)),
-    "Q8_0": (34, _bytes),
-    "MXFP4": (17, _mxfp4),
+def _nvfp4(blocks: torch.Tensor) -> Affine:
+    """Four unsigned E4M3 scales, and for each 8 bytes that hold codes ``j`` and ``j + 8``."""
+    packed = blocks[..., 4:].unflatten(-1, (4, 8))
+    codes = torch.cat([packed & 15, packed >> 4], -1).flatten(1)
+    codes.masked_fill_(codes == 8, 0)
+    scales = Codes(blocks[..., :4].flatten(1), _UE4M3).values()
+    return Affine(Codes(codes, E2M1), (1, 16), scales, torch.float32)
+
+
+_Reader = tuple[int, int, Callable[[torch.Tensor], Affine]]
+"""The values and the bytes in a block, and what reads ``[rows, blocks, bytes]``."""
+_NATIVE: dict[str, _Reader] = {
+    "Q4_0": (_BLOCK, 18, partial(_integers, 4, False)),
+    "Q4_1": (_BLOCK, 20, partial(_integers, 4, True)),
+    "Q5_0": (_BLOCK, 22, partial(_integers, 5, False)),
+    "Q5_1": (_BLOCK, 24, partial(_integers, 5, True)),
+    "Q8_0": (_BLOCK, 34, _bytes),
+    "MXFP4": (_BLOCK, 17, _mxfp4),
+    "NVFP4": (64, 36, _nvfp4),
 }
-"""The bytes in a block, and what reads ``[rows, blocks, bytes]``."""
 
 
-def _by_package(name: str) -> tuple[int, int, Callable[[torch.Tensor], Affine]]:
-    """Return the values and the bytes in a block, and what reads such blocks."""
+def _by_package(name: str) -> _Reader:
     gguf = gguf_package(f"Decoding GGUF's {name}")
     try:
         kind = gguf.GGMLQuantizationType[name]
@@ -115,15 +136,26 @@ def blocks(encoded: Encoded) -> Description:
         type: GGML's name for the blocks, such as ``"Q4_K"``.
         head: If rows are interleaved for rotary embeddings, the rows in an attention head.
         columns: The values in a stored row, if the weight was reshaped to fill whole blocks.
+        scales: What multiplies all the values: one number, or one for each matrix of a stack.
     """
     name, head = encoded.attributes["type"], encoded.attributes.get("head")
-    count, size, decode = (_BLOCK, *_NATIVE[name]) if name in _NATIVE else _by_package(name)
+    count, size, decode = _NATIVE.get(name) or _by_package(name)
     columns = positive(encoded.attributes.get("columns", encoded.shape[-1]), "columns")
     rows = math.prod(encoded.shape) // columns
     (across,) = whole_blocks([columns], [count])
     data = encoded.part("blocks", rows * across * size, torch.uint8).view(rows, across, size)
     _rows(data, head, 0, 0)
-    return Description(rows, columns, lambda start, stop: decode(_rows(data, head, start, stop)))
+    scales = encoded.attributes.get("scales") or [None]
+    (height,) = whole_blocks([rows], [len(scales)])
+
+    def read(start: int, stop: int) -> Affine:
+        return replace(decode(_rows(data, head, start, stop)), post=scales[start // height])
+
+    is_global = name == "NVFP4" and len(scales) == 1
+    divisor = torch.tensor([1 / (scales[0] or 1)], device="cpu") if is_global else None
+    return Description(
+        rows, columns, read, breaks=tuple(range(height, rows, height)), divisor=divisor
+    )
 
 
 _HALVES = {
@@ -140,7 +172,7 @@ def block_scales(encoded: Encoded, nbytes: int) -> Iterator[torch.Tensor]:
     """Yield the scales in each run of about so many bytes. Rare types give their values instead."""
     name = encoded.attributes["type"]
     try:
-        size, decode = _NATIVE[name] if name in _NATIVE else _by_package(name)[1:]
+        _, size, decode = _NATIVE.get(name) or _by_package(name)
     except UnsupportedError:
         return  # Such a weight can be copied, and nothing else.
     for run in encoded.parts["blocks"].reshape(-1, size).split(nbytes // size):
@@ -148,7 +180,7 @@ def block_scales(encoded: Encoded, nbytes: int) -> Iterator[torch.Tensor]:
             yield run[:, slice(*_HALVES[name])].view(torch.float16).contiguous()
         elif name == "MXFP4":
             yield run[:, 0].view(torch.float8_e8m0fnu)
-        else:
+        elif name != "NVFP4":
             yield from (evaluate(decode(piece[None])) for piece in run.split(4096))
 
 

@@ -21,6 +21,7 @@ from quantkeep.weights.description import (
     tiled,
 )
 from quantkeep.weights.encodings import Encoded, whole_blocks
+from quantkeep.weights.encodings.scaled import unswizzled
 
 _Rows = Callable[[int, int], torch.Tensor]
 
@@ -168,7 +169,7 @@ def mx(encoded: Encoded) -> Description:
     ``element`` is ``e4m3`` or ``e5m2``, ``e2m3`` or ``e3m2`` in the low six bits of a byte, or
     ``e2m1`` in pairs with the earlier in the low bits. ``qdata`` holds these, and ``scale`` an e8m0
     for each ``block_size`` of them along the last dimension. With ``transposed``, blocks and pairs
-    run along the dimension before it. With ``swizzled``, the scales lie as ``_unswizzled`` says.
+    run along the dimension before it. With ``swizzled``, the scales lie as ``unswizzled`` says.
     """
     table = _ELEMENTS[encoded.choice("element", _ELEMENTS)]
     return _microscaled(encoded, table, torch.float8_e8m0fnu, encoded.dtype, None)
@@ -255,21 +256,6 @@ _ELEMENTS = {
 }
 
 
-def _unswizzled(scales: torch.Tensor, wide: int, columns: int) -> _Rows:
-    """Read a grid that is padded to tiles of 128 by 4, which are stored in row-major order.
-
-    A tile holds its rows in the order 0, 32, 64, 96, 1, 33, ... This is cuBLAS's layout of block
-    scales, which torchao makes with ``to_blocked``.
-    """
-    tiles = scales.reshape(-1, wide, 32, 4, 4)
-
-    def read(start: int, stop: int) -> torch.Tensor:
-        grid = tiles[start // 128 : -(-stop // 128)].permute(0, 3, 2, 1, 4).reshape(-1, wide * 4)
-        return grid[start % 128 :][: stop - start, :columns]
-
-    return read
-
-
 def _microscaled(
     encoded: Encoded,
     table: torch.Tensor,
@@ -288,10 +274,9 @@ def _microscaled(
         raise ValueError(f"qdata does not hold the codes of a weight of {list(encoded.shape)}")
     codes = _rows(torch.atleast_2d(data.view(torch.uint8)), max(1, len(shape) - 1))
     swizzled, flat = encoded.attributes["swizzled"], scales.view(torch.uint8)
-    tall, wide = -(-rows // 128), -(-blocks // 4)
-    if flat.numel() != (count := tall * wide * 512 if swizzled else rows * blocks):
-        raise ValueError(f"scale has {flat.numel()} values, not {count}")
-    grid = _unswizzled(flat, wide, blocks) if swizzled else _rows(flat.reshape(rows, blocks), 1)
+    if not swizzled and flat.numel() != rows * blocks:
+        raise ValueError(f"scale has {flat.numel()} values, not {rows * blocks}")
+    grid = unswizzled(flat, rows, blocks) if swizzled else _rows(flat.reshape(rows, blocks), 1)
 
     def read(start: int, stop: int) -> Affine:
         scale = Codes(grid(start, stop), floats(scale_type)).values()
