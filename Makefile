@@ -5,11 +5,12 @@ VLLM ?= .venv/vllm
 GPU_PYTHON ?= $(PYTHON)
 DEVICE ?= cuda
 TOOLS := .venv/tools
+VISION := .venv/vision
 
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-vllm stacks test-overlay test-tools test-tools-quick lint sweep bench
+.PHONY: demo test test-gpu test-vllm stacks test-overlay test-tools test-tools-quick test-vision lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -42,6 +43,9 @@ test-tools-quick: $(READY) $(TOOLS)/.ready
 	CASES=auto_round-tuned,auto_round-loaded_experts,llmcompressor-auto_round $(TOOL_TESTS) \
 		-k "not test_tools or gptq or tested_versions"
 
+test-vision: $(READY) $(VISION)/.ready
+	PYTHONPATH=$(abspath $(VISION)) $(BIN)/pytest tests/adapters/in_torchvision/test_models.py
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -61,6 +65,10 @@ bench: $(READY)
 
 $(TOOLS)/.ready: tests/stacks/in_llmcompressor/requirements.txt | $(READY)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(TOOLS) --requirement $<
+	touch $@
+
+$(VISION)/.ready: constraints.txt | $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(VISION) --constraint $< torchvision
 	touch $@
 
 # vLLM's own requirements are several GB of CUDA, which loading weights does not need.

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 from quantkeep.adapters.libraries import LIBRARIES, class_libraries, qualified
 from quantkeep.adapters.protocol import Adapter, ModuleType
 from quantkeep.adapters.upstream import Name, unavailable
+from quantkeep.adapters.wrapped import Supply
 from quantkeep.errors import UnsupportedError, UntrustedError, UsageError, listing
 from quantkeep.tensors.native import QUANTIZED
-from quantkeep.tensors.types import TensorType, ValueType, is_class, natural_value_type
+from quantkeep.tensors.types import TensorType, Trusted, ValueType, is_class, natural_value_type
 from quantkeep.versions import installed_version, release
 
 _Type = TypeVar("_Type", TensorType, ValueType, ModuleType)
@@ -40,19 +41,22 @@ class Registry:
     """The types in force for one save or one load."""
 
     def __init__(
-        self, trusted: Iterable[type] = (), saved: Mapping[str, str] | None = None
+        self, trusted: Iterable[Trusted] = (), saved: Mapping[str, str] | None = None
     ) -> None:
         """``saved`` holds the package versions that the checkpoint being loaded was made with."""
-        classes = list(trusted) if isinstance(trusted, Iterable) else None
-        if classes is None or not all(isinstance(cls, type) for cls in classes):
-            raise UsageError("trusted must be a list of class objects, as in trusted=[MyTensor].")
-        self.trusted = classes
-        self._trusted = {_class_tag(cls): cls for cls in classes}
+        items = list(trusted) if isinstance(trusted, Iterable) else None
+        if items is None or not all(map(callable, items)):
+            raise UsageError(
+                "trusted must be a list of class objects and functions, as in trusted=[MyTensor]."
+            )
+        self.trusted, self.functions = items, Supply(items)
+        self._trusted = {_class_tag(cls): cls for cls in items if isinstance(cls, type)}
         self._saved = saved or {}
         self._packages: dict[str, str] = {}
-        self._by_tag: dict[str, Any] = {QUANTIZED.tag: QUANTIZED}
+        wrapped = self.functions.value_type
+        self._by_tag: dict[str, Any] = {QUANTIZED.tag: QUANTIZED, wrapped.tag: wrapped}
         self._by_class: dict[type, Any] = {}
-        self._class_types: list[TensorType | ValueType] = []
+        self._class_types: list[TensorType | ValueType] = [wrapped]
         self.module_types: list[ModuleType] = []
         self._used = {"torch"}
         for name, adapter in _registered.items():

@@ -22,6 +22,7 @@ from quantkeep.loaders.state import (
 from quantkeep.models.parallel import for_this_rank, is_sharded, spans_ranks
 from quantkeep.models.placement import Device
 from quantkeep.progress import Progress
+from quantkeep.tensors.types import Trusted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,7 +34,7 @@ class _LoadOptions(TypedDict, total=False):
     max_memory: Mapping[int | str, int | str] | None
     strict: bool
     verify: bool
-    trusted: Iterable[type]
+    trusted: Iterable[Trusted]
     portable: bool
     mmap: bool
     revision: str | None
@@ -66,7 +67,7 @@ def load(
     max_memory: Mapping[int | str, int | str] | None = None,
     strict: bool = True,
     verify: bool = True,
-    trusted: Iterable[type] = (),
+    trusted: Iterable[Trusted] = (),
     portable: bool = False,
     mmap: bool = False,
     with_extra: bool = False,
@@ -91,7 +92,8 @@ def load(
         strict: Refuse a model that differs from the saved one. ``False`` loads what fits, and
             warns about the rest.
         verify: Check every tensor against its checksum first.
-        trusted: Tensor subclasses, dataclasses, named tuples and enums that no adapter knows.
+        trusted: Tensor subclasses, dataclasses, named tuples and enums that no adapter knows,
+            and the functions that an FX graph calls, where the model does not supply them.
         portable: Run the weights as ``QuantizedTensor``, still packed and without their library.
             This opens other tools' checkpoints too. Activations stay floats, with a warning.
         mmap: Map the weights from local files, copy-on-write, instead of reading them. The files
@@ -155,7 +157,7 @@ def load_state_dict(
     *,
     device: Device | None = None,
     verify: bool = True,
-    trusted: Iterable[type] = (),
+    trusted: Iterable[Trusted] = (),
     into: Mapping[str, Any] | None = None,
     mmap: bool = False,
     revision: str | None = None,
@@ -189,7 +191,7 @@ def load_state_dict(
 def load_extra(
     path: StrPath,
     *,
-    trusted: Iterable[type] = (),
+    trusted: Iterable[Trusted] = (),
     into: Mapping[str, Any] | None = None,
     revision: str | None = None,
     progress: Progress = False,

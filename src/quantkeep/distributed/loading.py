@@ -23,6 +23,7 @@ from quantkeep.loaders.state import decode_extra, decode_state
 from quantkeep.models import parallel
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.tensors.pieces import is_distributed, piece_of
+from quantkeep.tensors.types import Trusted
 
 _Targets = dict[str, torch.Tensor]
 
@@ -31,7 +32,7 @@ def load_model(
     path: StrPath,
     revision: str | None,
     model: nn.Module,
-    trusted: Iterable[type],
+    trusted: Iterable[Trusted],
     into: Mapping[str, Any] | None,
     **options: Any,
 ) -> tuple[nn.Module, dict[str, Any]]:
@@ -77,7 +78,7 @@ def load_state(
     path: StrPath,
     revision: str | None,
     into: Mapping[str, Any],
-    trusted: Iterable[type],
+    trusted: Iterable[Trusted],
     **options: Any,
 ) -> dict[str, Any]:
     def find(manifest: Manifest) -> _Targets:
@@ -98,7 +99,7 @@ def load_extra(
     path: StrPath,
     revision: str | None,
     into: Mapping[str, Any],
-    trusted: Iterable[type],
+    trusted: Iterable[Trusted],
     **options: Any,
 ) -> dict[str, Any]:
     def find(manifest: Manifest) -> _Targets:
@@ -140,7 +141,7 @@ def _paired(saved: Value, live: Any) -> Iterator[tuple[str, torch.Tensor]]:
 def _together(
     path: StrPath,
     revision: str | None,
-    trusted: Iterable[type],
+    trusted: Iterable[Trusted],
     verify: bool,
     find: Callable[[Manifest], _Targets],
     build: Callable[[Checkpoint, _Targets], Any],

@@ -25,6 +25,7 @@ from quantkeep.tensors.loader import TensorLoader
 from quantkeep.tensors.memory import DTYPE_BY_NAME
 from quantkeep.tensors.pieces import Piece
 from quantkeep.tensors.saver import PLAIN
+from quantkeep.tensors.types import Trusted
 
 
 class StorageReader(dcp.StorageReader):
@@ -46,7 +47,7 @@ class StorageReader(dcp.StorageReader):
     """
 
     def __init__(
-        self, path: StrPath | None = None, *, verify: bool = True, trusted: Iterable[type] = ()
+        self, path: StrPath | None = None, *, verify: bool = True, trusted: Iterable[Trusted] = ()
     ) -> None:
         self._path: Any = path
         self._verify, self._trusted = verify, list(trusted)

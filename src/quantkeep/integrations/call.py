@@ -18,6 +18,7 @@ from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import all_tensors
 from quantkeep.models.library_state import find_library_state
 from quantkeep.tensors.saver import PLAIN
+from quantkeep.tensors.types import Trusted
 
 _NOT_QUANTIZERS = {"peft", "fx"}
 _GO_BETWEENS = ("quantkeep", "transformers", "diffusers", "peft", "accelerate", "huggingface_hub")
@@ -35,7 +36,7 @@ class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    trusted: tuple[type, ...]
+    trusted: tuple[Trusted, ...]
     checkpointing: Checkpointing
 
     @property

@@ -23,6 +23,7 @@ from quantkeep.errors import UnsupportedError, UsageError, listing, warn
 from quantkeep.models.attachments import own_attributes, unwrap
 from quantkeep.models.attributes import is_plain
 from quantkeep.tensors.storage import leaves, storage_id
+from quantkeep.tensors.types import Trusted
 from quantkeep.writers.quantkeep import plan_save
 
 _PACKAGES = ("lightning.fabric", "lightning_fabric")
@@ -45,7 +46,7 @@ class LightningCheckpointIO:
         trusted: As in ``load``.
     """
 
-    def __init__(self, model: nn.Module, *, trusted: Iterable[type] = ()) -> None:
+    def __init__(self, model: nn.Module, *, trusted: Iterable[Trusted] = ()) -> None:
         packages = [name for name in _PACKAGES if name in sys.modules]
         if not (packages and isinstance(model, nn.Module) and hasattr(model, "strict_loading")):
             raise UsageError(

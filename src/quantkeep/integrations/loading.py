@@ -42,6 +42,7 @@ from quantkeep.models.tuners import has_adapters, model_inside
 from quantkeep.quant.casts import outer_dtype
 from quantkeep.tensors.loader import TensorLoader
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float
+from quantkeep.tensors.types import Trusted
 
 _NAME = "pretrained_model_name_or_path"
 _MET_ANYWAY = (
@@ -200,7 +201,7 @@ def _restore(
     source: Source,
     cls: Any,
     options: dict[str, Any],
-    trusted: tuple[type, ...],
+    trusted: tuple[Trusted, ...],
     adapter: Any = None,
 ) -> Any:
     """Without ``cls``, the model is of the class that was saved."""

@@ -12,6 +12,7 @@ from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
 from quantkeep.integrations import loading, saving, skeletons, training, writing
 from quantkeep.integrations.call import Call, Checkpointing
+from quantkeep.tensors.types import Trusted
 from quantkeep.versions import installed_version, is_too_old, supported
 
 
@@ -53,14 +54,14 @@ _SITES = (
     _Site("accelerate", "Accelerator", "load_state", (), training.load_state),
 )
 
-_trusted: list[type] = []
+_trusted: list[Trusted] = []
 _checkpointing = [Checkpointing()]
 _wrapped: list[tuple[type, str, Any, Any]] = []
 """Each wrapped method's class and name, with the original and the wrapper."""
 
 
 def enable_huggingface_checkpointing(
-    *, trusted: Iterable[type] = (), background: bool = False, reuse: bool = False
+    *, trusted: Iterable[Trusted] = (), background: bool = False, reuse: bool = False
 ) -> None:
     """Make ``save_pretrained`` and ``from_pretrained`` exact for quantized models.
 

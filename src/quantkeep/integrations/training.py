@@ -22,6 +22,7 @@ from quantkeep.models.attachments import adopt, unwrap
 from quantkeep.models.parallel import spans_ranks
 from quantkeep.models.tuners import has_adapters
 from quantkeep.models.walk import claim_modules
+from quantkeep.tensors.types import Trusted
 from quantkeep.writers.quantkeep import plan_save
 
 
@@ -103,7 +104,7 @@ def _load_or_proceed(call: Call, path: Path, model: nn.Module) -> Any:
 
 
 def _load_in_place(
-    path: Path, model: nn.Module, trusted: tuple[type, ...], optimizers: Iterable[Any]
+    path: Path, model: nn.Module, trusted: tuple[Trusted, ...], optimizers: Iterable[Any]
 ) -> None:
     """Load so that the trainer's references, to the model and to its parameters, stay good."""
     root = unwrap(model)

@@ -41,6 +41,7 @@ from quantkeep.models.upgrade import add_buffers, other_version, upgraded
 from quantkeep.progress import Progress
 from quantkeep.quant.inputs import quantize_recorded_inputs
 from quantkeep.tensors.loader import CPU, TensorLoader, read_ahead
+from quantkeep.tensors.types import Trusted
 from quantkeep.versions import blaming_old_libraries
 
 
@@ -55,7 +56,7 @@ def restore_model(
     max_memory: Mapping[int | str, int | str] | None = None,
     strict: bool = True,
     verify: bool = True,
-    trusted: Iterable[type] = (),
+    trusted: Iterable[Trusted] = (),
     portable: bool = False,
     progress: Progress = False,
     provided: Provided = NONE_PROVIDED,
@@ -100,6 +101,7 @@ def restore_model(
             require_same_config(unwrap(model), checkpoint)
         if any(record.attributes for record in saved):
             choices = choices_of(model, checkpoint)
+    registry.functions.skeleton = model
     is_foreign = bool(saved and other_version(checkpoint))
     if is_foreign and not portable:
         with _offering_portable(checkpoint):

@@ -15,6 +15,7 @@ from quantkeep.container.references import Dependencies
 from quantkeep.models.placement import Device, as_device
 from quantkeep.progress import Progress
 from quantkeep.tensors.loader import CPU, TensorLoader, read_ahead
+from quantkeep.tensors.types import Trusted
 
 Provided = Mapping[str, Tensor]
 """By name, the sharded tensors that stand for saved ones. They are filled in another step."""
@@ -25,7 +26,7 @@ def decode_state(
     checkpoint: Checkpoint,
     device: Device | None,
     verify: bool,
-    trusted: Iterable[type],
+    trusted: Iterable[Trusted],
     progress: Progress,
     provided: Provided = NONE_PROVIDED,
 ) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def decode_state(
 
 def decode_extra(
     checkpoint: Checkpoint,
-    trusted: Iterable[type],
+    trusted: Iterable[Trusted],
     progress: Progress,
     provided: Provided = NONE_PROVIDED,
 ) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def decode_extra(
 
 def _loader(
     needs: Dependencies,
-    trusted: Iterable[type],
+    trusted: Iterable[Trusted],
     verify: bool,
     progress: Progress,
     target: torch.device,
@@ -82,7 +83,7 @@ def _loader(
 
 
 def audited(
-    needs: Dependencies, trusted: Iterable[type], module_tags: Collection[str] = ()
+    needs: Dependencies, trusted: Iterable[Trusted], module_tags: Collection[str] = ()
 ) -> Registry:
     registry = Registry(trusted, needs.checkpoint.manifest.libraries)
     registry.audit(needs.checkpoint.path, needs.tensor_tags, needs.object_tags, module_tags)

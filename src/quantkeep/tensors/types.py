@@ -13,6 +13,9 @@ from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.storage import inner_tensors
 
+Trusted = Callable[..., Any]
+"""A class that no adapter knows, or a function that an FX graph calls."""
+
 
 class Named(Protocol):
     """A library's class by its name, which is imported only when it is needed."""

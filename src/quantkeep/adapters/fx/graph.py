@@ -1,6 +1,6 @@
 """A graph as plain data: one record for each node, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 
+from quantkeep.adapters import wrapped
 from quantkeep.adapters.fx import signature, targets
 from quantkeep.adapters.fx.names import (
     require,
@@ -17,11 +18,24 @@ from quantkeep.adapters.fx.names import (
     require_path,
     require_variable,
 )
+from quantkeep.errors import UnsupportedError
 from quantkeep.tensors.types import require_known
 
 Record = dict[str, Any]
 
 _OPS = ("placeholder", "get_attr", "call_function", "call_method", "call_module", "output")
+
+
+def wrapped_functions(graph: Graph) -> dict[str, wrapped.Function]:
+    """The functions outside the tables that tracing was told to leave as calls."""
+    found: dict[str, wrapped.Function] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or targets.name_of(node.target):
+            continue
+        require(wrapped.is_wrapped(node), f"The function of node {node.name!r}", node.target)
+        if found.setdefault(name := wrapped.name_of(node.target), node.target) != node.target:
+            raise UnsupportedError(f"it calls two functions that are named {name!r}. Rename one")
+    return found
 
 
 def encode_graph(graph: Graph) -> Record:
@@ -36,8 +50,9 @@ def encode_graph(graph: Graph) -> Record:
 
 
 def _encode_node(node: Node) -> Record:
-    target = targets.name_of(node.target) if node.op == "call_function" else node.target
-    require(target is not None, f"The function of node {node.name!r}", node.target)
+    target = node.target
+    if node.op == "call_function":
+        target = targets.name_of(target) or wrapped.name_of(target)
     record = {"name": node.name, "op": node.op, "target": target}
     optional = {
         "args": [_encode_argument(value) for value in node.args],
@@ -96,8 +111,8 @@ def _encode_stack(stack: dict[str, Any]) -> dict[str, Any]:
     return dict(stack) if named else {}
 
 
-def check_graph(stored: Record) -> None:
-    """Refuse a graph that names anything outside the tables, without building any of it."""
+def check_graph(stored: Record, supplied: Collection[str]) -> None:
+    """Refuse a graph that names anything but the tables' functions and the supplied ones."""
     signature.decode_codegen(stored["signature"])
     counters = stored["counters"]
     require(all(type(n) is int and n >= 0 for n in counters.values()), "A counter", counters)
@@ -117,13 +132,15 @@ def check_graph(stored: Record) -> None:
         _decode_argument([args, list(kwargs.values())], node)
         if "type" in record:
             signature.decode_annotation(record["type"])
-        _check_target(record["op"], record["target"], args, kwargs)
+        _check_target(record["op"], record["target"], args, kwargs, supplied)
         if record["op"] == "placeholder" and args:
             _check_default(args, nested=stored["signature"] is not None)
         defined.add(name)
 
 
-def _check_target(op: str, target: Any, args: list[Any], kwargs: Record) -> None:
+def _check_target(
+    op: str, target: Any, args: list[Any], kwargs: Record, supplied: Collection[str]
+) -> None:
     require_known([op], _OPS, "A kind of node")
     require(type(target) is str, "A node's target", target)
     if op == "placeholder":
@@ -134,7 +151,8 @@ def _check_target(op: str, target: Any, args: list[Any], kwargs: Record) -> None
         require_known([target], targets.methods(), "A method in a graph")
         require(args and _is_node(args[0]), "The receiver of a method", args[:1])
     elif op == "call_function":
-        targets.require_function(target)
+        if target not in supplied:
+            targets.require_function(target)
         if target == "builtins.getattr":
             known = len(args) == 2 and type(args[1]) is str and args[1] in targets.ATTRIBUTES
             require(known and not kwargs, "An attribute that a graph reads", args[1:])
@@ -150,7 +168,7 @@ def _is_node(stored: Any) -> bool:
     return isinstance(stored, dict) and "node" in stored
 
 
-def decode_graph(stored: Record) -> Graph:
+def decode_graph(stored: Record, supplied: Mapping[str, wrapped.Function]) -> Graph:
     """Build a graph that ``check_graph`` has passed."""
     graph = Graph()
     graph._codegen = signature.decode_codegen(stored["signature"])
@@ -159,9 +177,11 @@ def decode_graph(stored: Record) -> Graph:
     for record in stored["nodes"]:
         name, op, target = record["name"], record["op"], record["target"]
         kwargs = record.get("kwargs", {})
+        if op == "call_function":
+            target = supplied[target] if target in supplied else targets.function(target)
         nodes[name] = node = graph.create_node(
             op,
-            targets.function(target) if op == "call_function" else target,
+            target,
             tuple(_decode_argument(record.get("args", []), nodes.__getitem__)),
             {key: _decode_argument(value, nodes.__getitem__) for key, value in kwargs.items()},
             name,

@@ -11,6 +11,7 @@ from quantkeep.adapters.fx import graph, guards, layers, observed, packed, paths
 from quantkeep.adapters.fx.names import require, require_path
 from quantkeep.adapters.protocol import Claim, ModuleType
 from quantkeep.adapters.upstream import Upstream
+from quantkeep.adapters.wrapped import Function, Wrapped
 from quantkeep.errors import UnsupportedError, UntrustedError
 
 State = dict[str, Any]
@@ -45,7 +46,8 @@ def _capture(module: nn.Module) -> Claim | None:
     except UntrustedError as error:
         raise UnsupportedError(
             f"Cannot save a graph module. {error}. A graph is stored as data and may only compute "
-            "on tensors, so move other code into a module that is not traced into."
+            "on tensors, so move other code into a function under torch.fx.wrap, or into a module "
+            "that is not traced into."
         ) from None
     attributes = {*_generated(), *state["attributes"], *state["packed"]}
     # On a graph module accelerate replaces the class's forward, and keeps the generated one here.
@@ -61,6 +63,7 @@ def _state(module: GraphModule) -> State:
         raise UnsupportedError(
             f"it is a {cls.__name__}. Save torch.fx.GraphModule(module, module.graph) instead"
         )
+    functions = graph.wrapped_functions(module.graph)
     stored = graph.encode_graph(module.graph)
     if module.graph.python_code("self").src.strip() != module.code.strip():
         raise UnsupportedError("it was edited after its code was generated. Call recompile()")
@@ -82,7 +85,13 @@ def _state(module: GraphModule) -> State:
         },
         "packing_hooks": bool(_packing_hooks(module)),
         "constants": _constants(module),
-    }
+    } | ({"functions": Wrapped(functions)} if functions else {})
+
+
+def _functions(state: State) -> dict[str, Function]:
+    found = state.get("functions", Wrapped({}))
+    require(type(found) is Wrapped, "The functions of a graph", found)
+    return found.functions
 
 
 def _packing_hooks(module: nn.Module) -> list[int]:
@@ -113,7 +122,7 @@ def _require_paths(module: GraphModule) -> None:
 def _check(state: State) -> None:
     name = state["class_name"]
     require(type(name) is str and name.isprintable(), "A graph module's class", name)
-    graph.check_graph(state["graph"])
+    graph.check_graph(state["graph"], _functions(state))
     guards.check_guards(state["guards"] or [])
     for name in [*state["attributes"], *state["packed"]]:
         require_path(name)
@@ -132,11 +141,11 @@ def _check(state: State) -> None:
 def _rebuild(state: State, skeleton: nn.Module | None) -> nn.Module:
     # The constructor would look for every child that a graph names, and none is in place yet.
     module = GraphModule(nn.Module(), Graph(), state["class_name"])
-    module.graph = graph.decode_graph(state["graph"])
+    module.graph = graph.decode_graph(state["graph"], functions := _functions(state))
     vars(module).update(state["attributes"])
     vars(module).update({name: packed.pack(item) for name, item in state["packed"].items()})
     if state["observed"] is not None:
-        module.meta[observed.KEY] = observed.decode_observed(state["observed"], skeleton)
+        module.meta[observed.KEY] = observed.decode_observed(state["observed"], skeleton, functions)
     if state["packing_hooks"]:
         module._register_state_dict_hook(_lowering._save_packed_weight)
         module.register_load_state_dict_pre_hook(_lowering._load_packed_weight)

@@ -75,10 +75,13 @@ def encode_observed(attrs: Any) -> dict[str, Any]:
     }
 
 
-def decode_observed(stored: dict[str, Any], skeleton: nn.Module | None) -> Any:
+def decode_observed(
+    stored: dict[str, Any], skeleton: nn.Module | None, wrapped: dict[str, Any]
+) -> Any:
     mapping = _ao.QConfigMapping().set_global(stored["global"])
     classes = {type(module) for module in skeleton.modules()} if skeleton is not None else ()
     known = {qualified(cls): cls for cls in classes} | _torch_classes() | targets.functions()
+    known |= {name.replace(":", "."): function for name, function in wrapped.items()}
 
     def find(name: str) -> Any:
         return known.get(name, name)
