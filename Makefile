@@ -7,11 +7,13 @@ DEVICE ?= cuda
 TOOLS := .venv/tools
 GPTQMODEL := .venv/gptqmodel
 CONDA := $(shell command -v micromamba)
+VISION := .venv/vision
 
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-vllm test-gptqmodel stacks test-overlay test-tools test-tools-quick lint sweep bench
+.PHONY: demo test test-gpu test-vllm test-gptqmodel stacks test-overlay test-tools test-tools-quick \
+	test-vision lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -28,7 +30,8 @@ test-vllm: $(READY) $(VLLM)/.ready
 	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/pytest tests/runtimes/in_vllm/test_vllm.py
 
 test-gptqmodel: $(READY) $(GPTQMODEL)/.ready
-	PYTHONPATH=$(abspath $(GPTQMODEL)) $(BIN)/pytest tests/writers/in_gptqmodel/test_gptqmodel.py
+	TORCHDYNAMO_DISABLE=1 PYTHONPATH=$(abspath $(GPTQMODEL)) \
+		$(BIN)/pytest tests/writers/in_gptqmodel/test_gptqmodel.py
 
 # Older versions of the libraries. STACKS="middle old" picks some.
 stacks: $(READY) .venv/seaweedfs
@@ -47,6 +50,9 @@ test-tools: $(READY) $(TOOLS)/.ready
 test-tools-quick: $(READY) $(TOOLS)/.ready
 	CASES=auto_round-tuned,auto_round-loaded_experts,llmcompressor-auto_round $(TOOL_TESTS) \
 		-k "not test_tools or gptq or tested_versions"
+
+test-vision: $(READY) $(VISION)/.ready
+	PYTHONPATH=$(abspath $(VISION)) $(BIN)/pytest tests/adapters/in_torchvision/test_models.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -81,6 +87,10 @@ $(GPTQMODEL)/.ready: tests/writers/in_gptqmodel/requirements.txt | $(READY)
 
 $(TOOLS)/.ready: tests/stacks/in_llmcompressor/requirements.txt | $(READY)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(TOOLS) --requirement $<
+	touch $@
+
+$(VISION)/.ready: constraints.txt | $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(VISION) --constraint $< torchvision
 	touch $@
 
 # vLLM's own requirements are several GB of CUDA, which loading weights does not need.
