@@ -12,6 +12,7 @@ RUNTIMES = {
     "transformers": "transformers",
     "vllm": "vllm",
     "sglang": "sglang",
+    "gptqmodel": "gptqmodel",
     "llama.cpp": "llama_cpp",
     "mlx": "mlx",
 }

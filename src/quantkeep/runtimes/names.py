@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from quantkeep.formats.architecture import Architecture, fused_groups, is_one_expert
 from quantkeep.formats.patterns import Patterns
+from quantkeep.runtimes.served import Served
 
 T = TypeVar("T")
 
@@ -103,3 +104,18 @@ def spellings(architecture: Architecture, paths: Iterable[str]) -> list[str]:
     mixtures = dict.fromkeys(mixture_of(architecture, path) for path in chosen)
     names += [f"{mixture}.0.{matrix}" for mixture in mixtures if mixture for matrix in MATRICES]
     return list(dict.fromkeys(names))
+
+
+def floats_in_blocks(served: Served) -> list[str]:
+    """For GPTQ and AWQ: the float layers in a list of blocks that has packed ones.
+
+    Loaders differ in whether they take a mixture's gates and experts, so those are left out.
+    """
+    packed = (key for key in served.tensors if key.endswith(".qweight"))
+    blocks = tuple({found[1] for key in packed if (found := re.match(r"(.*?\.)\d+\.", key))})
+    layers = served.architecture.linears - served.routers - served.architecture.vision
+    return [
+        path
+        for path in served.layers
+        if path in layers and path.startswith(blocks) and not is_one_expert(path)
+    ]

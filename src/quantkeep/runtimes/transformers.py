@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from quantkeep.formats.architecture import is_one_expert
 from quantkeep.formats.compressed_tensors_config import word
-from quantkeep.runtimes.names import Targets, module_names
+from quantkeep.runtimes.names import Targets, floats_in_blocks, module_names
 from quantkeep.runtimes.schemes import (
     REWRITE,
     Kernel,
@@ -80,6 +80,16 @@ _NO_WEIGHT = Fault(
 _NOT_COMPRESSED = Fault(
     "These hold codes, and it expects floats unless quantization_status is 'compressed'.",
     "Set that in config.json.",
+    silent=True,
+)
+_NO_EXPERTS = Fault(
+    "It has packed layers for no experts that it stacks, so it skips these and stays random.",
+    "Serve the model elsewhere, or run `quantkeep convert --to compressed-tensors`.",
+    silent=True,
+)
+_TAKEN_FOR_PACKED = Fault(
+    "These are floats, which it skips for packed layers that it never fills.",
+    "Name only the packed ones in modules_in_block_to_quantize, as `convert --to gptq` does.",
     silent=True,
 )
 _BFLOAT16 = Fault(
@@ -186,6 +196,25 @@ def _misnamed_experts(served: Served) -> Iterator[Finding]:
             yield _RANDOM, [path]
 
 
+def _qweights(served: Served) -> Iterator[Finding]:
+    """For GPTQ and AWQ, whose layers take the place of modules."""
+    is_gpt2 = served.model_type == "gpt2"  # Its model is never built, so nothing is known of that.
+    for path in (key[:-8] for key in served.tensors if key.endswith(".qweight")):
+        if _is_stacked(served, path):
+            yield _NO_EXPERTS, [path]
+        elif path in served.architecture.initialized or (is_gpt2 and path.endswith(".c_proj")):
+            yield _NO_WEIGHT._replace(remedy="Load it with GPTQModel."), [path]
+
+
+def _gptq_list(served: Served) -> Iterator[Finding]:
+    """Optimum replaces each layer whose name ends as listed, and knows no ``dynamic``."""
+    listed = served.quantization.get("modules_in_block_to_quantize") or [[""]]
+    ends = tuple(str(end) for names in listed if isinstance(names, list) for end in names)
+    for path in floats_in_blocks(served):
+        if any(name.endswith(ends) for name in module_names(served.architecture, path)):
+            yield _TAKEN_FOR_PACKED, [path]
+
+
 _OTHER_SCALES = NoKey(
     r"\.weight_scale$",
     Fault("It reads only scales that are named weight_scale_inv.", CONVERT, silent=True),
@@ -197,8 +226,8 @@ RUNTIME = Runtime(
     {
         "float": [_misnamed_experts],
         "compressed-tensors": [_modules, _experts, _misnamed_experts, no_group_order, cache_scales],
-        "gptq": [Setting("bits", (2, 3, 4, 8))],
-        "awq": [],
+        "gptq": [Setting("bits", (2, 3, 4, 8)), _qweights, _gptq_list],
+        "awq": [_qweights],
         "fp8": [Setting("activation_scheme", ("dynamic", "static", None)), _OTHER_SCALES],
         **{method: [] for method in ("mxfp8", "fbgemm_fp8", "auto-round", "mxfp4")},
         "bitsandbytes": [],

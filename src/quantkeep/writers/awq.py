@@ -27,7 +27,8 @@ def plan(source: Source, options: Options) -> Plan:
         "group_size": group,
         "zero_point": True,
         "version": "gemm",
-        "modules_to_not_convert": linears.float_layers(chooser, choices),
+        "modules_to_not_convert": (floats := linears.float_layers(chooser, choices)),
+        **gptq.exclusions(floats),
     }
     return linears.linear_plan(chooser, options, choices, _packed, settings)
 

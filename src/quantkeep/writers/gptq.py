@@ -11,6 +11,7 @@ import torch
 
 from quantkeep.container.writer import Blob
 from quantkeep.formats.architecture import Architecture, path_of
+from quantkeep.runtimes.names import spellings
 from quantkeep.weights.bits import pack_bits
 from quantkeep.weights.description import Affine, Codes
 from quantkeep.weights.schemes import SCHEMES
@@ -84,20 +85,25 @@ def choose(chooser: Chooser, key: str, weight: Weight, form: Form, unit: int) ->
 
 
 def _layer_lists(architecture: Architecture, blocks: str, keys: list[str]) -> dict[str, Any]:
-    """The first list has names within a block, so the second takes out those of single blocks."""
-
-    def within(path: str) -> str | None:
-        found = _IN_BLOCK.fullmatch(architecture.module_of(path))
-        return found[2] if found and found[1] == blocks else None
-
-    packed = dict.fromkeys(map(path_of, keys))
-    names = dict.fromkeys(map(within, packed))
-    others = sorted(x for x in architecture.layers if x not in packed and within(x) in names)
-    spelled = dict.fromkeys(name for x in others for name in (x, architecture.module_of(x)))
-    dynamic: dict[str, Any] = {f"-:^{re.escape(name)}$": {} for name in spelled}
-    return {"modules_in_block_to_quantize": [list(names)]} | (
-        {"dynamic": dynamic} if dynamic else {}
+    """Transformers and vLLM go by the packed layers' names, and other loaders by the floats'."""
+    inside = {
+        path: found[2]
+        for path in sorted(architecture.layers)
+        if (found := _IN_BLOCK.fullmatch(architecture.module_of(path))) and found[1] == blocks
+    }
+    packed = set(map(path_of, keys))
+    floats = [path for path in inside if path not in packed]
+    # A name within a block stands for that layer of every block.
+    mixed = {inside[path] for path in floats}
+    listed = [inside[path] for path in inside if inside[path] not in mixed]
+    listed += spellings(architecture, [x for x in inside if x in packed and inside[x] in mixed])
+    return {"modules_in_block_to_quantize": [list(dict.fromkeys(listed))]} | exclusions(
+        spellings(architecture, floats)
     )
+
+
+def exclusions(names: Sequence[str]) -> dict[str, Any]:
+    return {"dynamic": {f"-:^{re.escape(name)}$": {} for name in names}} if names else {}
 
 
 def by_input(
