@@ -100,8 +100,10 @@ def surface():
 def test_the_public_surface_only_grows():
     current = surface()
     for name, promised in json.loads((FROZEN / "surface.json").read_text()).items():
-        assert [item for item in current[name] if item in promised] == promised, name
-        added = [item for item in current[name] if item not in promised]
+        # What was required may become optional.
+        now = [x.removesuffix("?") if x.removesuffix("?") in promised else x for x in current[name]]
+        assert [item for item in now if item in promised] == promised, name
+        added = [item for item in now if item not in promised]
         assert name.endswith(".") or all(item.endswith("?") for item in added), name
 
 

@@ -88,13 +88,16 @@ def test_where_sglang_differs(outline, expected):
     assert predicted(qk.check(write(outline, "served"), runtime="sglang")) == expected
 
 
+TAKERS = ["transformers", "vllm", "sglang"]
+
+
 def test_spellings_satisfy_every_runtime():
     outline = copy.deepcopy(EVERY["mixtral mxfp4 without routers"])
     paths = [key.rpartition(".")[0] for key in outline["tensors"] if key.endswith("_packed")]
     architecture = from_names({}, {f"{path}.weight": (128, 128) for path in paths})
     targets(*spellings(architecture, paths))(outline["config"]["quantization_config"], {})
     report = qk.check(write(outline, "served"))
-    assert (list(report.runtimes), report.objections) == (list(RUNTIMES), ())
+    assert (list(report.runtimes), report.objections) == (TAKERS, ())
 
 
 @pytest.mark.parametrize(
@@ -108,7 +111,7 @@ def test_spellings_satisfy_every_runtime():
 )
 def test_other_methods(name, objecting):
     report = qk.check(FIXTURES / name)
-    assert list(report.runtimes) == list(RUNTIMES)
+    assert list(report.runtimes) == TAKERS + ["gptqmodel"] * (name != "gptq/auto_round_v1")
     assert {objection.runtime for objection in report.objections} == objecting
 
 
@@ -215,7 +218,7 @@ def test_the_command(capsys):
     assert all(words in text for words in ("WRONG OUTPUTS", f"{MLP}.up_proj", "remedy: Quantize"))
     assert main(["check", "served", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
-    assert list(report["runtimes"]) == list(RUNTIMES)
+    assert list(report["runtimes"]) == TAKERS
     assert report["objections"][0].keys() == {"runtime", "layers", "cause", "remedy", "silent"}
 
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 import quantkeep as qk
 from tests.support import files_of
 from tests.writers.models import MIXED, gap, language_model, tokenizer
+from tests.writers.readers import by_gguf
 
 IDS = torch.arange(3, 43)[None]
 
@@ -51,14 +52,14 @@ def test_bitsandbytes_has_no_layer_for_experts():
 def test_codes_come_back_through_every_target():
     """Offsets and mirrored groups must turn back into zero points."""
     qk.save(qk.quantize(language_model("llama"), "int4"), "0", tokenizer=tokenizer())
-    chain = ["0", "1.gguf", "awq", "mlx", "gptq"]
+    chain = ["0", "1.gguf", "awq", "mlx", "gptq", "2.gguf"]
     for src, dst in pairwise(chain):
         options = {"to": dst, "runtime": "transformers"} if dst in ("awq", "gptq") else {}
         options = {"to": "mlx"} if dst == "mlx" else options
         assert not qk.convert(src, dst, **options).losses
-    for name in ("0", "gptq"):
-        qk.convert(name, f"{name}-float", to="float", dtype=torch.bfloat16)
-    assert qk.diff("0-float", "gptq-float").equal
+    keys = qk.convert("0", "1.gguf").converted
+    first, last = (by_gguf(name, keys) for name in ("1.gguf", "2.gguf"))
+    assert [key for key in keys if first[key].equal(last[key])] == [*keys] != []
 
 
 def test_servers_rules_apply():

@@ -27,7 +27,7 @@ def convert(model, **options):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_each_architecture_has_the_logits_of_transformers(name):
-    window = {"mistral": {"sliding_window": 8}, "gemma2": {"sliding_window": 512}}.get(name, {})
+    window = {"sliding_window": 512} if name in ("mistral", "gemma2") else {}
     model = qk.quantize(language_model(name, **window), "int4", group_size=32)
     assert not convert(model).errors
     assert qk.check("mlx").runtimes.keys() == {"mlx"}
@@ -53,8 +53,9 @@ def test_a_float_mixture_loads_in_transformers_too():
     assert torch.equal(again(IDS).logits, model(IDS).logits)
 
 
-def test_a_window_that_it_would_ignore_needs_consent():
-    model = language_model("gemma2", torch.float32)
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_a_window_that_it_would_ignore_needs_consent(name):
+    model = language_model(name, torch.float32, sliding_window=8)
     with pytest.raises(qk.UnsupportedError, match="ignores this model's sliding window"):
         convert(model)
     assert "window" in convert(model, allow_lossy=True).losses["config.json"]

@@ -30,7 +30,6 @@ class Model:
     """What mlx-lm's class for a model type does with a config."""
 
     scalings: tuple[str, ...] = _SCALINGS
-    has_window: bool = False
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """Settings that it does not read, with the values that it computes with."""
     sets_head: bool = True
@@ -39,7 +38,7 @@ class Model:
     """Whether it reads ``attention_bias``."""
 
 
-_LLAMA = Model(has_window=True, biases=True)
+_LLAMA = Model(biases=True)
 MODELS = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
@@ -59,7 +58,6 @@ MODELS = {
     "qwen3_moe": Model(()),
     "gemma2": Model((), fixed=_GELU | _CAUSAL),
     "gemma3_text": Model(
-        has_window=True,
         fixed=_GELU
         | _CAUSAL
         | {"attn_logit_softcapping": (None,), "final_logit_softcapping": (None,)},
@@ -99,7 +97,7 @@ def _window(served: Served) -> Iterator[Finding]:
                 "It takes the full layers from sliding_window_pattern, and not from layer_types."
             )
             yield Fault(cause, _AGAIN, silent=True), ()
-    elif window_of(config) and not MODELS[served.model_type].has_window:
+    elif window_of(config):  # Its Llama has one, but only beside a full layer.
         yield WINDOW, ()
     elif window_of(config) and not config.get("layer_types"):
         yield Fault("It slides only the layers that layer_types names.", _AGAIN, True), ()

@@ -11,7 +11,7 @@ import torch
 
 from quantkeep.container.writer import Blob
 from quantkeep.formats.architecture import path_of
-from quantkeep.formats.gguf_models import layer_kinds, window_of
+from quantkeep.formats.gguf_models import layer_kinds
 from quantkeep.models.code import warn_of_patches
 from quantkeep.models.language import EMBEDDING, HEAD, language_model
 from quantkeep.runtimes.mlx import LONG_FACTORS, MODELS, WINDOW
@@ -162,8 +162,6 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
         kinds = config["layer_types"]
         period = next((n for n in range(1, layers + 1) if layer_kinds(layers, n) == kinds), 1)
         found |= {"rope_local_base_freq": local["rope_theta"], "sliding_window_pattern": period}
-    elif window_of(config) and MODELS[config["model_type"]].has_window:
-        found["layer_types"] = config.get("layer_types") or ["sliding_attention"] * layers
     if config["model_type"].startswith("qwen") and "num_local_experts" in config:
         found["num_experts"] = config["num_local_experts"]
     return found
