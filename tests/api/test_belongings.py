@@ -216,8 +216,9 @@ def test_a_split_rule_that_transformers_lacks_is_mentioned():
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "Model.GGUF"])
-def test_a_gguf_is_no_destination(name):
-    assert quantize("float", name) == main(["dequantize", "float", name]) == 2
+def test_a_gguf_is_no_destination_for_another_format(name):
+    assert main(["convert", "float", name, "--to", "quantkeep"]) == 2
+    assert main(["dequantize", "float", name]) == 2
     for options in ({}, {"dequantize": True}):
         with pytest.raises(qk.UsageError, match="GGUF file"):
             qk.save(LLAMA.build(), name, **options)

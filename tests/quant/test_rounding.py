@@ -47,7 +47,7 @@ def test_all_ways_agree(name, group_size, shape, dtype, exponent, kind, transpos
         "sparse": values * (torch.rand(shape) < 0.05),
         "zeros": values * 0,
     }[kind]
-    scheme = find_scheme(name, None if name.endswith("fp4") else group_size)
+    scheme = find_scheme(name, None if SCHEMES[name].has_own_groups else group_size)
     assert_all_agree(weight.clamp(-limit, limit).to(dtype), scheme, transposed)
 
 
