@@ -19,7 +19,7 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY) $(if $(CONDA),.venv/seaweedfs .venv/llama.cpp)
-	$(BIN)/pytest -n 2 --dist loadfile $(if $(CONDA),tests/writers/in_llama_cpp/test_llama_cpp.py tests src)
+	$(BIN)/pytest -n 2 --dist loadfile $(if $(CONDA),,--ignore tests/writers/test_llama_cpp.py)
 	$(if $(CONDA),,@echo "Left out for lack of micromamba: the GGUF exports in llama.cpp itself.")
 
 # In your own environment, with its own torch and libraries. It needs pytest and quantkeep.
