@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from quantkeep.errors import UsageError, listing
+from quantkeep.quant import exported
 from quantkeep.weights import schemes
 from quantkeep.weights.description import Codes
 from quantkeep.weights.kernels.reference import evaluate
@@ -36,10 +37,11 @@ class TensorQuantizer(nn.Module):
     buffers and plain attributes.
 
     Args:
-        scheme: ``int8``, ``int4``, ``fp8``, ``nf4``, ``mxfp4`` or ``nvfp4``.
+        scheme: ``int8``, ``int4``, ``fp8``, ``nf4``, ``mxfp4``, ``nvfp4``, ``q4_0`` or ``q8_0``.
+            The last two are llama.cpp's, and always dynamic.
         axis: The dimension with a range for each index. Without it, the tensor has one range.
         group_size: Give each run of this many values a range: within each index of ``axis``, or
-            else along the last dimension. -1 is all of them. MXFP4 and NVFP4 have their own.
+            else along the last dimension. -1 is all of them. The last four have their own.
         symmetric: ``False`` adds a zero point to an integer scheme, and ``amin`` to the range.
         dynamic: Take the range from each input, so that no calibration is needed.
         calibrator: ``"max"``, ``"percentile"`` of the magnitudes, or ``"moving_average"``. The last
@@ -82,8 +84,11 @@ class TensorQuantizer(nn.Module):
             raise UsageError(f"{scheme} has no zero point, so it is always symmetric.")
         if not (0 < percentile <= 100 and 0 < momentum <= 1):
             raise UsageError("percentile must be in (0, 100], and momentum in (0, 1].")
-        self.scheme, self.axis, self.symmetric, self.dynamic = scheme, axis, symmetric, dynamic
-        self.group_size = found.group_size if scheme.endswith("fp4") else group_size
+        if found.ggml and calibrator == "percentile":
+            raise UsageError(f"{scheme} takes each group's whole range, and no percentile of it.")
+        self.scheme, self.axis, self.symmetric = scheme, axis, symmetric
+        self.dynamic = dynamic or found.ggml
+        self.group_size = found.group_size if found.has_own_groups else group_size
         self.calibrator, self.percentile, self.momentum = calibrator, percentile, momentum
         self.enabled, self.calibrating, self.frozen = True, False, False
         self.name = ""
@@ -140,13 +145,13 @@ class TensorQuantizer(nn.Module):
         if self.calibrating:
             return tensor
         low, high = self._range_for(groups.detach())
-        grids = schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(self, high))
-        codes = schemes.encode(scheme, groups.detach(), grids).flatten(1)[:, : rows.shape[1]]
-        rounded = evaluate(schemes.affine_of(scheme, Codes(codes, scheme.table), grids))
+        is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        round_all = exported.rounded if is_traced else _rounded
+        rounded = round_all(scheme, groups.detach(), low, high, _ceiling(self, high))
         # This is zero, but it carries the gradient, and any NaN that rounding would hide.
         inside = groups.clamp(low.to(rows.dtype)[..., None], high.to(rows.dtype)[..., None])
         passed = (inside.detach() - inside).flatten(1)[:, : rows.shape[1]]
-        result = rounded.to(tensor.dtype) - passed
+        result = rounded[:, : rows.shape[1]].to(tensor.dtype) - passed
         if self.axis is None:
             return result.view(tensor.shape)
         return result.view(tensor.movedim(self.axis, 0).shape).movedim(0, self.axis).contiguous()
@@ -165,7 +170,7 @@ class TensorQuantizer(nn.Module):
         if self.calibrator != "percentile" or (high.numel() == 1 and not self.dynamic):
             return low, high
         rank = math.ceil(groups.shape[-1] * self.percentile / 100)
-        bound = groups.abs().float().kthvalue(rank).values
+        bound = groups.abs().float().topk(groups.shape[-1] - rank + 1).values[..., -1]
         return low.clamp(min=-bound), high.clamp(max=bound)
 
     def _observe(self, groups: torch.Tensor) -> None:
@@ -231,6 +236,18 @@ class TensorQuantizer(nn.Module):
         return ", ".join([self.scheme, *extras, *["disabled"] * (not self.enabled)])
 
 
+def _rounded(
+    scheme: Scheme,
+    groups: torch.Tensor,
+    low: torch.Tensor,
+    high: torch.Tensor,
+    overall: torch.Tensor | None,
+) -> torch.Tensor:
+    grids = schemes.grids_for(scheme, low, high, groups.dtype, overall, groups)
+    codes = schemes.encode(scheme, groups, grids).flatten(1)
+    return evaluate(schemes.affine_of(scheme, Codes(codes, scheme.table), grids))
+
+
 def scheme_of(quantizer: TensorQuantizer) -> Scheme:
     size = None if quantizer.group_size == -1 else quantizer.group_size
     found = schemes.SCHEMES[quantizer.scheme]
@@ -258,7 +275,7 @@ def next_grids(quantizer: TensorQuantizer, tensor: torch.Tensor) -> Grids:
     groups = schemes.in_groups(quantizer._rows(tensor.detach()), scheme.group_size)
     with unmoved(quantizer):
         low, high = quantizer._range_for(groups)
-    return schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(quantizer, high))
+    return schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(quantizer, high), groups)
 
 
 def _ceiling(quantizer: TensorQuantizer, like: torch.Tensor) -> torch.Tensor | None:

@@ -7,7 +7,9 @@ from typing import Any
 
 import msgspec
 import torch
+from torch.compiler import is_exporting
 
+from quantkeep.quant import exported
 from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
 from quantkeep.weights.composed import COMPOSED
 from quantkeep.weights.description import Codes
@@ -50,9 +52,12 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
         return self.uncast.encoding == ROWS and not self.uncast.attributes["transposed"]
 
     def weight(self, parts: Sequence[torch.Tensor], key: str = "a QuantizedTensor") -> Weight:
-        named, dtype = dict(zip(self.roles, parts, strict=True)), DTYPE_BY_NAME[self.dtype]
-        encoded = Encoded(self.encoding, named, self.attributes, self.shape, dtype)
-        return Weight(key, self.shape, dtype, encoded, None, scheme=self.scheme)
+        encoded = self.encoded(parts)
+        return Weight(key, self.shape, encoded.dtype, encoded, None, scheme=self.scheme)
+
+    def encoded(self, parts: Sequence[torch.Tensor]) -> Encoded:
+        named = dict(zip(self.roles, parts, strict=True))
+        return Encoded(self.encoding, named, self.attributes, self.shape, DTYPE_BY_NAME[self.dtype])
 
     def with_kernels(self, kernels: bool) -> "Recipe":
         return msgspec.structs.replace(self, kernels=kernels)
@@ -93,6 +98,8 @@ def parse(text: str) -> Recipe:
 def decode(parts: list[torch.Tensor], text: str) -> torch.Tensor:
     if type(parts[0]) is torch.Tensor and not parts[0].is_meta:
         return _decode(parts, text)
+    if is_exporting() and (values := exported.decoded(parse(text).encoded(parts))) is not None:
+        return values
     return torch.ops.quantkeep.decode(parts, text)  # It is being traced, or has no data.
 
 

@@ -23,7 +23,7 @@ def composed(encoded: Encoded) -> Description:
     A base without an encoding is the part ``weight``. Update ``i`` has the parts named ``+i.role``.
     """
     found = encoded.attributes
-    base = _inner(found["base"], encoded.parts, "")
+    base = base_of(encoded)
     updates = [_inner(item, encoded.parts, f"+{at}.") for at, item in enumerate(found["updates"])]
     turned = bool(found["turned"])
     if encoded.shape != (base.shape[::-1] if turned else base.shape):
@@ -41,6 +41,10 @@ def composed(encoded: Encoded) -> Description:
         return unscaled(whole()[start:stop], base.dtype)
 
     return Description(count, columns, read, step=count, transposed=turned)
+
+
+def base_of(encoded: Encoded) -> Encoded:
+    return _inner(encoded.attributes["base"], encoded.parts, "")
 
 
 def _inner(fields: Mapping[str, Any], parts: Mapping[str, torch.Tensor], prefix: str) -> Encoded:

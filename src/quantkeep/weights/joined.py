@@ -40,7 +40,7 @@ def window_of(base: Encoded, start: int, shape: tuple[int, ...]) -> Encoded:
         starts = _starts(base)
         at = bisect.bisect_right(starts, start) - 1
         if start + math.prod(shape[:-1]) <= starts[at + 1]:
-            return window_of(_member(base, at), start - starts[at], shape)
+            return window_of(member_of(base, at), start - starts[at], shape)
     if shape == base.shape:
         return base
     return Encoded(WINDOW, base.parts, _around(base) | {"start": start}, shape, base.dtype)
@@ -60,7 +60,7 @@ def _inputs(member: Encoded) -> dict[str, Any]:
 
 def transpose(encoded: Encoded) -> Description:
     """The transpose of its ``base``, which is a matrix."""
-    base = _weight(_encoded(encoded.attributes["base"], encoded.parts, ""))
+    base = _weight(base_of(encoded))
     if encoded.shape != base.shape[::-1] or len(base.shape) != 2:
         raise ValueError(f"its base has the shape {list(base.shape)}")
     inner = describe(base)
@@ -76,7 +76,7 @@ def stack(encoded: Encoded) -> Description:
     # Members may differ in their packing, so they meet as values.
     @lru_cache(maxsize=2)
     def values(at: int) -> torch.Tensor:
-        return materialize(_weight(_member(encoded, at))).view(-1, columns)
+        return materialize(_weight(member_of(encoded, at))).view(-1, columns)
 
     def read(start: int, stop: int) -> Affine:
         at = bisect.bisect_right(starts, start) - 1
@@ -87,7 +87,7 @@ def stack(encoded: Encoded) -> Description:
 
 def window(encoded: Encoded) -> Description:
     """The rows of its ``base`` from ``start`` on, with its own codes if they can part there."""
-    base = _weight(_encoded(encoded.attributes["base"], encoded.parts, ""))
+    base = _weight(base_of(encoded))
     first, count = encoded.attributes["start"], math.prod(encoded.shape[:-1])
     columns, inner = encoded.shape[-1], describe(base)
     if base.shape[-1] != columns or not 0 <= first <= math.prod(base.shape[:-1]) - count:
@@ -133,8 +133,12 @@ def _starts(encoded: Encoded) -> list[int]:
     return starts
 
 
-def _member(encoded: Encoded, at: int) -> Encoded:
+def member_of(encoded: Encoded, at: int) -> Encoded:
     return _encoded(encoded.attributes["members"][at], encoded.parts, f"{at}/")
+
+
+def base_of(encoded: Encoded) -> Encoded:
+    return _encoded(encoded.attributes["base"], encoded.parts, "")
 
 
 def _encoded(fields: Mapping[str, Any], parts: Mapping[str, torch.Tensor], prefix: str) -> Encoded:

@@ -28,7 +28,7 @@ def attributes_of(scheme: Scheme, transposed: bool) -> dict[str, Any]:
     }
 
 
-def _geometry(encoded: Encoded) -> tuple[Scheme, int, int, int]:
+def geometry_of(encoded: Encoded) -> tuple[Scheme, int, int, int]:
     """Return the scheme, and the count of rows, columns and groups."""
     found, shape = encoded.attributes, encoded.shape
     name = encoded.choice("scheme", schemes.SCHEMES)
@@ -39,13 +39,15 @@ def _geometry(encoded: Encoded) -> tuple[Scheme, int, int, int]:
 
 
 def rows(encoded: Encoded) -> Description:
-    """``(table[codes] - zero) * scale``, in the dtype of the scales, or for NF4 in float32.
+    """``(table[codes] - zero) * scale``, in the dtype of the scales, or else in float32.
+
+    The second holds for NF4, and for llama.cpp's schemes, whose scales are float16.
 
     ``codes`` is ``uint8``. Two 4-bit codes share a byte, the earlier in the low half, and each row
     starts a new byte. ``scale`` and the optional ``zero`` have a value for each group, or one for
     all. MXFP4's scales are E8M0 bytes, and NVFP4's are E4M3 over the float32 ``divisor``.
     """
-    scheme, count, columns, groups = _geometry(encoded)
+    scheme, count, columns, groups = geometry_of(encoded)
     parts, paired = encoded.parts, scheme.bits == 4
     data = encoded.part("codes", (count, -(-columns // (1 + paired))), torch.uint8)
     grids = Grids(encoded.part("scale"), parts.get("zero"), parts.get("divisor"))
@@ -76,11 +78,13 @@ def fake(encoded: Encoded) -> Description:
     them the ranges are the weight's own, and with ``whole`` there is one range for all of it.
     A ``ceiling`` sets NVFP4's global scale in the place of the largest range.
     """
-    scheme, count, columns, groups = _geometry(encoded)
+    scheme, count, columns, groups = geometry_of(encoded)
     parts, transposed = dict(encoded.parts), bool(encoded.attributes["transposed"])
     weight = encoded.part("weight", encoded.shape, encoded.dtype)
     matrix = weight.T if transposed else weight.reshape(count, columns)
     whole, fixed, overall = encoded.attributes["whole"], None, None
+    if scheme.ggml and (whole or "amax" in parts):
+        raise ValueError(f"{scheme.name} takes no range but each group's own")
     if "amax" in parts:
         high = parts["amax"].float().reshape((1, 1) if whole else (count, groups))
         fixed = -high if scheme.symmetric else parts["amin"].float().reshape(high.shape), high
@@ -97,7 +101,7 @@ def fake(encoded: Encoded) -> Description:
             own = grids.rows(slice(start, stop))
         else:
             low, high = schemes.ranges(values, scheme.symmetric)
-            own = schemes.grids_for(scheme, low, high, encoded.dtype, overall)
+            own = schemes.grids_for(scheme, low, high, encoded.dtype, overall, values)
         codes = schemes.encode(scheme, values, own).flatten(1)[:, :columns]
         return schemes.affine_of(scheme, Codes(codes, scheme.table), own)
 
