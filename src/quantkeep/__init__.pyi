@@ -8,6 +8,11 @@ from .api.dequantizing import (
     dequantized_state_dict as dequantized_state_dict,
 )
 from .api.loading import load as load, load_extra as load_extra, load_state_dict as load_state_dict
+from .api.merging import (
+    LayerMerge as LayerMerge,
+    MergeReport as MergeReport,
+    merge_adapters as merge_adapters,
+)
 from .api.outputs import OutputDiff as OutputDiff
 from .api.quantizing import (
     fake_quantize as fake_quantize,

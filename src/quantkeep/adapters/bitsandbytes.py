@@ -1,5 +1,6 @@
 """bitsandbytes: its 4-bit and int8 parameters, and the linear and embedding layers around them."""
 
+import copy
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -20,7 +21,7 @@ from quantkeep.adapters.protocol import (
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.bitsandbytes import BLOCK_SIZES
-from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.layer import Layer, Rewrite
 from quantkeep.tensors.types import Flat, TensorType, require_known, require_tensor
 
 _bnb = Upstream("bitsandbytes.nn.modules", "bitsandbytes.functional", "bitsandbytes")
@@ -237,6 +238,22 @@ def _strip(module: Any) -> nn.Module:
     return linear_or_embedding(module)
 
 
+def _requantize(module: Any, name: str, new: Rewrite) -> None:
+    """Either class of parameter quantizes itself when it is first moved to a device."""
+    old, new = module.weight, new.turned() if _source(module) == "Conv1D" else new
+    if _bnb["Params4bit"].is_base_of(old):
+        settings = {field: getattr(old, field) for field in _FIELDS_4BIT} | {"bnb_quantized": False}
+        weight = _bnb.Params4bit(new.values, False, module=module, **settings).to(old.device)
+    elif old.dtype == torch.int8:
+        weight = _bnb.Int8Params(new.values.cpu(), False, False).to(old.device)
+    else:
+        weight = _bnb.Int8Params(new.moved(old.data), old.requires_grad, old.has_fp16_weights)
+    module._parameters[name] = weight
+    if "state" in vars(module):
+        module.state = copy.copy(module.state)
+        module.state.reset_grads()
+
+
 def _check_source(state: dict[str, Any]) -> None:
     if state["source"] is not None:
         require_known([state["source"]], ("Linear", "Conv1D"), "The class that was replaced")
@@ -260,7 +277,11 @@ def _module(
         rest = capture_rest(module)
         return replace(rest, state={"source": _source(module), "rest": rest.state})
 
-    steps = {"finish": lambda state, module: finish_rest(state["rest"], module), "strip": _strip}
+    steps: dict[str, Any] = {
+        "finish": lambda state, module: finish_rest(state["rest"], module),
+        "strip": _strip,
+    }
+    steps["requantize"] = _requantize
     tag, stored = f"bitsandbytes.{name}", [*attributes, "_is_hf_initialized"]
     return extended_class(tag, _bnb[cls], stored, claim, _set_source, _check_source, **steps)
 
@@ -378,7 +399,7 @@ ADAPTER = Adapter(
         _embedding_4bit("embedding_4bit", "Embedding4bit"),
         _embedding_4bit("embedding_nf4", "EmbeddingNF4"),
         _embedding_4bit("embedding_fp4", "EmbeddingFP4"),
-        replace(_EMBEDDING_INT8, offloads=False),
+        replace(_EMBEDDING_INT8, offloads=False, requantize=_requantize),
         replace(_float_embedding("embedding", "Embedding"), strip=_strip),
         # This one normalizes its output, so no class of torch can take its place.
         _float_embedding("stable_embedding", "StableEmbedding"),

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from quantkeep.adapters.libraries import own_class
-from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, present
+from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, present, replace_tensor
 from quantkeep.errors import ModelMismatchError
 from quantkeep.formats.activation import OTHER, Activation, input_attributes
 from quantkeep.quant import fake
@@ -24,7 +24,8 @@ from quantkeep.quant.quantizer import (
     unmoved,
 )
 from quantkeep.quant.recipe import parse
-from quantkeep.tensors.layer import Layer
+from quantkeep.quant.repacking import repack
+from quantkeep.tensors.layer import Layer, Rewrite
 from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.types import Flat, TensorType, require_known
 from quantkeep.weights.encodings.quantkeep import FAKE, attributes_of
@@ -157,6 +158,18 @@ def _rebuild_fake(name: str, skeleton: nn.Module | None) -> nn.Module:
     return skeleton
 
 
+def _requantize_fake(module: FakeQuantized, name: str, new: Rewrite) -> None:
+    """A stored range follows the weight, unless the user has frozen it."""
+    quantizer = module.weight_quantizer
+    replace_tensor(module, name, new.moved(module.weight))
+    if (ceiling := quantizer._buffers.get("ceiling")) is not None:
+        replace_tensor(quantizer, "ceiling", ceiling * (new.growth or 1))
+    if quantizer.amax is not None and not (quantizer.dynamic or quantizer.frozen):
+        quantizer.enable_calib()
+        quantizer.forward(module.weight)
+        quantizer.load_calib_amax()
+
+
 def _capture_input(module: nn.Module) -> Claim | None:
     if not (hooks := fake.input_hooks(module)):
         return None
@@ -186,6 +199,7 @@ ADAPTER = Adapter(
                 flatten=_flatten,
                 unflatten=_unflatten,
                 cut=_cut,
+                requantize=repack,
             )
             for cls in (SwitchedTensor, QuantizedTensor)
         ),
@@ -200,6 +214,7 @@ ADAPTER = Adapter(
             _capture_fake,
             _rebuild_fake,
             strip=lambda module: fake.set_class(module, module.float_class),
+            requantize=_requantize_fake,
         ),
         ModuleType(
             "quantkeep.input",

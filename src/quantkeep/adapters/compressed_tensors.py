@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from quantkeep.adapters import compressed_tensors_hooks as hooks
+from quantkeep.adapters.compressed_tensors_requantize import requantize
 from quantkeep.adapters.libraries import class_libraries
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, blank, present
 from quantkeep.adapters.upstream import Name, Upstream
@@ -369,6 +370,7 @@ ADAPTER = Adapter(
             check=_check_module,
             link=_share_schemes,
             strip=_strip_module,
+            requantize=requantize,
             offloads=False,  # A hook on the root decompresses every layer at once.
         ),
         ModuleType(

@@ -12,7 +12,7 @@ from quantkeep.adapters.protocol import Adapter, Claim, ModuleType, extended_cla
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import ModelMismatchError, UnsupportedError
 from quantkeep.formats.hqq import CODES_PER_WORD, PACKINGS
-from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.layer import Layer, Rewrite
 from quantkeep.tensors.types import require_known, require_tensor
 
 _core = Upstream("hqq.core.quantize")
@@ -77,6 +77,12 @@ def _claim_linear(module: Any) -> Claim:
 def _strip_linear(module: Any) -> nn.Module:
     rows, columns = module.meta["shape"]
     return float_module(nn.Linear, columns, rows, module.bias is not None)
+
+
+def _requantize(module: Any, name: str, new: Rewrite) -> None:
+    del module._parameters["W_q"]  # HQQ puts a plain tensor there on its way.
+    kinds = ("weight", "scale", "zero")
+    module.quantize(new.values, *(module.quant_config[f"{kind}_quant_params"] for kind in kinds))
 
 
 def _check_linear(state: dict[str, Any]) -> None:
@@ -162,6 +168,7 @@ ADAPTER = Adapter(
             _check_linear,
             finish=_finish_linear,
             strip=_strip_linear,
+            requantize=_requantize,
         ),
         ModuleType("hqq.model", _capture_model, finish=_finish_model),
     ],

@@ -41,7 +41,7 @@ def _wrapper(
 
 # PEFT imports the modules that these fields name, so a checkpoint must not set them.
 _IMPORTING_FIELDS = ("auto_mapping", "megatron_config", "megatron_core")
-_HOST = ("peft_config", "_hf_peft_config_loaded")
+HOST = ("peft_config", "_hf_peft_config_loaded")
 
 
 def _config_fields() -> list[str]:
@@ -80,11 +80,11 @@ def _capture_configs(module: nn.Module) -> Claim | None:
     """The model that adapters were injected into holds their configs, by any route."""
     if "peft_config" not in vars(module) or _peft["LoraModel"].is_base_of(module):
         return None
-    return Claim({"attributes": present(module, _HOST)}, _HOST)
+    return Claim({"attributes": present(module, HOST)}, HOST)
 
 
 def _check_configs(state: dict[str, Any]) -> None:
-    require_known(state["attributes"], _HOST, "An attribute of a model with adapters")
+    require_known(state["attributes"], HOST, "An attribute of a model with adapters")
 
 
 def _finish_configs(state: dict[str, Any], module: nn.Module) -> None:

@@ -21,14 +21,18 @@ def _tensors(module: nn.Module) -> list[torch.Tensor]:
     return [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
 
 
-def _is_float(module: nn.Module) -> bool:
-    """Whether a module's own tensors are what its forward uses."""
+def _is_torchs(module: nn.Module) -> bool:
+    """Whether a module's forward uses its own tensors as it finds them."""
     return (
         not any(library_of(cls.__module__) for cls in type(module).__mro__)
         and "quantization_scheme" not in vars(module)
         and "parametrizations" not in module._modules
-        and all(type(tensor) in (torch.Tensor, nn.Parameter) for tensor in _tensors(module))
     )
+
+
+def _is_float(module: nn.Module) -> bool:
+    plain = (type(tensor) in (torch.Tensor, nn.Parameter) for tensor in _tensors(module))
+    return _is_torchs(module) and all(plain)
 
 
 def _obstacle(layer: Any, pending: list[str]) -> str | None:
@@ -36,6 +40,11 @@ def _obstacle(layer: Any, pending: list[str]) -> str | None:
     factors = [t[name] for t in (layer.lora_A, layer.lora_B) for name in pending if name in t]
     if not all(_is_float(factor) and "weight" in factor._parameters for factor in factors):
         return "a LoRA adapter that is itself quantized or parametrized"
+    for variant in (
+        type(layer.lora_variant[x]).__name__ for x in pending if x in layer.lora_variant
+    ):
+        if not variant.startswith("Dora"):
+            return f"a LoRA adapter with {variant}, which is more than a change of the weight"
     if getattr(base, "groups", 1) != 1:
         return "a LoRA adapter on a grouped convolution, which PEFT does not merge"
     if any(layer.lora_bias.get(name) for name in pending) and getattr(base, "bias", None) is None:
@@ -43,25 +52,24 @@ def _obstacle(layer: Any, pending: list[str]) -> str | None:
     if layer.merged and any(name in layer.lora_variant for name in pending):
         return "a DoRA adapter over merged ones. Call unmerge_adapter() first"
     # Such an adapter is added before the base rounds its weight, and an update comes after.
-    if "parameter_name" in vars(layer) and not _is_float(base):
+    if "parameter_name" in vars(layer) and not _is_torchs(base):
         return "a LoRA adapter on a parameter of a quantized module"
     return None
 
 
-def updates(layer: Any) -> dict[str, list[Layer]]:
+def pending_adapters(layer: Any) -> list[str]:
     """The adapters of a LoRA layer that are active and not yet merged."""
+    held = {*layer.lora_A, *layer.lora_embedding_A} - {*layer.merged_adapters}
+    return [] if layer.disable_adapters else [x for x in layer.active_adapters if x in held]
+
+
+def updates(layer: Any) -> dict[str, list[Layer]]:
     target = vars(layer).get("parameter_name", "weight")
     if layer.disable_adapters:
         # The next forward would take merged adapters out of the weight again.
         what = "a disabled adapter that is still merged. Call unmerge_adapter() first"
         return {target: _refusal(what)} if layer.merged else {}
-    pending = [
-        name
-        for name in layer.active_adapters
-        if name not in layer.merged_adapters
-        and (name in layer.lora_A or name in layer.lora_embedding_A)
-    ]
-    if not pending:
+    if not (pending := pending_adapters(layer)):
         return {}
     if obstacle := _obstacle(layer, pending):
         return {target: _refusal(obstacle)}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from quantkeep.adapters.mentions import mentioned_by
-from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.layer import Layer, Rewrite
 from quantkeep.tensors.types import (
     Named,
     TensorType,
@@ -90,6 +90,8 @@ class ModuleType:
     """
     cls: type | Named | None = None
     """The class that ``rebuild`` makes, if it is always the same. A load looks for it first."""
+    requantize: Callable[[Any, str, Rewrite], None] | None = None
+    """Gives the weight of this name new values. It replaces tensors, and writes into none."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,18 @@ def blank(cls: type[nn.Module]) -> Any:
     module = object.__new__(cls)
     nn.Module.__init__(module)
     return module
+
+
+def replace_tensor(module: nn.Module, name: str, new: torch.Tensor) -> None:
+    """Put a tensor in another's place, as a parameter if that was one. Its ties end."""
+    for held in (module._parameters, module._buffers, vars(module)):
+        # The offloading cache of compressed-tensors would write into the old one.
+        table: Any = getattr(held, "offloaded_values", held)
+        if (old := table.get(name)) is not None:
+            is_parameter = isinstance(old, nn.Parameter)
+            table[name] = nn.Parameter(new, old.requires_grad) if is_parameter else new
+            return
+    raise KeyError(name)
 
 
 def present(holder: Any, names: Collection[str]) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from quantkeep.adapters.protocol import (
     module_class,
     object_class,
     present,
+    replace_tensor,
 )
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.tensors import int4_layout
-from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.layer import Layer, Rewrite
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.tensors.storage import inner_tensors
 from quantkeep.tensors.types import Flat, TensorType, ValueType, require_known, require_tensor
@@ -210,6 +211,13 @@ def _module(name: str, cls: str, strip: Callable[[Any], nn.Module], *settings: s
     )
 
 
+def _requantize(module: Any, name: str, new: Rewrite) -> None:
+    frozen = module.frozen
+    replace_tensor(module, name, new.values if frozen else new.moved(module.weight))
+    if frozen:
+        replace_tensor(module, name, module.qweight)
+
+
 def _capture_hooks(module: Any) -> Claim | None:
     """Calibration removes some output hooks, and only their absence tells which."""
     if not _quanto["QModuleMixin"].is_base_of(module):
@@ -286,6 +294,7 @@ ADAPTER = Adapter(
             _capture_hooks,
             finish=_finish_hooks,
             check=lambda state: require_known(state, ("input", "output"), "A quanto hook"),
+            requantize=_requantize,
         ),
     ],
 )

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -50,6 +50,13 @@ def _replaces_conv1d(node: Node, layer: Layer, holders: dict[str, nn.Module]) ->
     return is_linear and any(hasattr(home, "Conv1D") for home in homes if home)
 
 
+def oriented(update: Layer, scheme: str) -> Layer:
+    """PEFT takes a layer in a Conv1D's place for a linear one, but its values lie as they did."""
+    if "transposed" not in update.attributes or not facts_of(scheme).transposed:
+        return update
+    return replace(update, attributes={**update.attributes, "transposed": True})
+
+
 def float_view(nodes: list[Node], saver: TensorSaver) -> FloatView:
     view, kept = FloatView(), {node.path: node for node in float_nodes(nodes)}
     calibrated: dict[str, None] = {}
@@ -84,6 +91,9 @@ def float_view(nodes: list[Node], saver: TensorSaver) -> FloatView:
         if any(layer.activations for layer in layers.values()):
             calibrated[node.float_path] = None
     view.entries.update(overrides)
+    for key, updates in view.updates.items():
+        if isinstance(base := view.entries.get(key), Layer):
+            view.updates[key] = [oriented(update, base.scheme) for update in updates]
     saver.learn_float_dtype(view.entries.values())
     view.calibrated.extend(calibrated)
     return view

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from quantkeep.models.attachments import tensor_tables
+
 
 @contextmanager
 def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
@@ -22,6 +24,7 @@ def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
         for value in attributes.values()
         if isinstance(value, dict | set | list)
     ]
+    containers += [(table, _contents(table)) for table in _behind_caches(model)]
     configs = {id(config): config for *_, found in modules for config in [found.get("config")]}
     containers += [
         (vars(c), _contents(vars(c))) for c in configs.values() if hasattr(c, "__dict__")
@@ -43,6 +46,16 @@ def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
         for parameter, data, requires_grad, grad in parameters:
             parameter.data, parameter.requires_grad, parameter.grad = data, requires_grad, grad
         raise
+
+
+def _behind_caches(model: nn.Module) -> list[dict[str, Any]]:
+    return [
+        t
+        for m in model.modules()
+        if not isinstance(m._parameters, dict)
+        for t in tensor_tables(m)
+        if isinstance(t, dict)
+    ]
 
 
 def _contents(container: Any) -> list[Any]:

@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from quantkeep.adapters.libraries import class_libraries
+from quantkeep.adapters.peft import HOST
 from quantkeep.errors import UnsupportedError
 from quantkeep.models.attachments import unwrap
 
 _WRAPPED = ("base_layer", "original_module", "token_adapter", "model")
 """Where a layer of PEFT's keeps the one that it adapts."""
-_OF_THE_HOST = ("peft_config", "_hf_peft_config_loaded")
 _REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga", "osf")
 """Initializations and methods that change the base, and do so again when an adapter is loaded."""
 
@@ -33,7 +33,7 @@ def without_adapters(model: Any) -> Iterator[nn.Module]:
     _require_untouched_base(model)
     base = model_inside(model)
     with ExitStack() as stack:
-        for name in vars(base).keys() & _OF_THE_HOST:
+        for name in vars(base).keys() & HOST:
             stack.callback(vars(base).__setitem__, name, vars(base).pop(name))
         pending = [base]
         while pending:

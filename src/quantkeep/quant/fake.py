@@ -17,6 +17,10 @@ class FakeQuantized(nn.Module):
     weight: torch.Tensor
     weight_quantizer: TensorQuantizer
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """PEFT makes a convolution's factors by calling the base's class. Those are floats."""
+        return cls.float_class(*args, **kwargs) if args or kwargs else object.__new__(cls)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # A twin holds the rounded weight, so that other threads never see this layer change.
         twin = object.__new__(self.float_class)

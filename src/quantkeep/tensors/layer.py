@@ -1,7 +1,7 @@
 """The record in which an adapter describes one quantized weight."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,3 +30,24 @@ class Layer:
     """Computes the float weight of a live model, where there is no encoding."""
     activations: bool = False
     """Whether the weight carries calibrated activation scales, which floats cannot hold."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """New values for a quantized weight. Both tensors lie as the float model's weight does."""
+
+    layer: Layer
+    values: torch.Tensor
+    before: torch.Tensor
+    """The values that the weight has now."""
+    growth: int | None = None
+    """For NVFP4, the factor by which the global scale must grow, since other layers share it."""
+
+    def turned(self) -> "Rewrite":
+        return replace(self, values=self.values.T.contiguous(), before=self.before.T)
+
+    def moved(self, latent: torch.Tensor, smoothing: torch.Tensor | None = None) -> torch.Tensor:
+        """Add the change to a float weight that each forward rounds, and keep its finer digits."""
+        wide = torch.promote_types(latent.dtype, torch.float32)
+        change = self.values.to(wide) - self.before
+        return (latent + (change if smoothing is None else change / smoothing)).to(latent.dtype)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from quantkeep.errors import UntrustedError, listing
-from quantkeep.tensors.layer import Layer
+from quantkeep.tensors.layer import Layer, Rewrite
 from quantkeep.tensors.pieces import Cut
 from quantkeep.tensors.storage import inner_tensors
 
@@ -57,6 +57,8 @@ class TensorType:
     unflatten: Callable[[Flat], torch.Tensor] | None = None
     cut: Callable[[Any, tuple[int, ...]], Cut | None] | None = None
     """Receives one rank's shard and the whole shape. Without it, the type cannot be sharded."""
+    requantize: Callable[[Any, Rewrite], torch.Tensor] | None = None
+    """Returns new values in the scheme of a tensor, which it must leave unchanged."""
 
     def take_apart(self, tensor: Any) -> tuple[Mapping[str, torch.Tensor], Any]:
         if self.flatten:

@@ -9,6 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import quantkeep as qk
+from quantkeep.cli.main import main
 from quantkeep.weights.schemes import SCHEMES
 from tests.cases import hqq
 from tests.quant.test_export import EXACTLY, assert_exports, noise, run_onnx
@@ -95,8 +96,13 @@ class Logits(nn.Module):
         return self.model(ids, use_cache=False).logits
 
 
-def test_a_restored_mixture_of_experts():
-    qk.save(qk.quantize(MIXTRAL.build(), "int4", include_head=True), "model", durable=False)
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_restored_mixture_of_experts(from_file):
+    if from_file:
+        MIXTRAL.build().save_pretrained("float")
+        assert main(["quantize", "float", "model", "--scheme", "int8"]) == 0
+    else:
+        qk.save(qk.quantize(MIXTRAL.build(), "int4", include_head=True), "model", durable=False)
     model = Logits(qk.load("model")).eval()
     model.model.set_experts_implementation("batched_mm")
     ((found,),) = run_onnx(model, tokens(), tokens().flip(1))

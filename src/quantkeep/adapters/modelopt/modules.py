@@ -9,6 +9,7 @@ from torch import nn
 from quantkeep.adapters.libraries import class_libraries, library_of
 from quantkeep.adapters.modelopt import layers, weights
 from quantkeep.adapters.modelopt.quantizers import QUANTIZER
+from quantkeep.adapters.modelopt.requantize import requantize
 from quantkeep.adapters.protocol import Claim, ModuleType, present
 from quantkeep.adapters.upstream import Upstream, key_of
 from quantkeep.errors import ModelMismatchError, UnsupportedError
@@ -266,6 +267,7 @@ TYPES = [
         lambda _, module: weights.check_scales(module),
         _check,
         strip=_strip,
+        requantize=requantize,
     ),
     ModuleType("modelopt.leftovers", _capture_leftovers),
 ]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from quantkeep.adapters.torchao import requantize
 from quantkeep.adapters.torchao.activations import with_activation
 from quantkeep.adapters.upstream import Name, Upstream, key_of
 from quantkeep.errors import UnsupportedError
@@ -178,7 +179,7 @@ def _tensor(name: str, cls: Name, **steps: Callable[..., Any]) -> TensorType:
 
 
 TYPES: list[TensorType | ValueType] = [
-    TensorType("torchao.affine", _AFFINE, _check, _describe),
+    TensorType("torchao.affine", _AFFINE, _check, _describe, requantize=requantize.affine),
     *(_tensor(name, _INNER[name]) for name in ("plain", "qdq", "uintx", "float8")),
     _tensor("int4_cpu", _INNER["int4_cpu"], flatten=_flatten_int4, unflatten=_unflatten_int4),
     _tensor("shards", _uintx["UintxTensor"], check=_check_shards),
@@ -188,6 +189,7 @@ TYPES: list[TensorType | ValueType] = [
         describe=_describe_dynamic,
         flatten=lambda tensor: (inner_tensors(tensor) or {}, _function_name(tensor)),
         unflatten=_unflatten_dynamic,
+        requantize=requantize.dynamic,
     ),
     *(record_type(f"torchao.{name}_layout", row) for name, row in _LAYOUTS.items()),
     enum_type("torchao.zero_domain", _api["ZeroPointDomain"]),

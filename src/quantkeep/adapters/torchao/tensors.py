@@ -12,7 +12,7 @@ from torch import nn
 
 from quantkeep.adapters.libraries import library_of
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
-from quantkeep.adapters.torchao import activations as torchao_activations, affine
+from quantkeep.adapters.torchao import activations as torchao_activations, affine, requantize
 from quantkeep.adapters.torchao.activations import FLOAT4
 from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.errors import UnsupportedError
@@ -366,6 +366,7 @@ ADAPTER = Adapter(
             lambda t: f"int8 {_blocks(t)}",
             _int8_encoding,
             cut=_cut_affine,
+            requantize=requantize.int8,
         ),
         _weight(
             "float8",
@@ -374,6 +375,7 @@ ADAPTER = Adapter(
             lambda t: f"{dtype_name(t.qdata.dtype)} {_blocks(t)}",
             _float8_encoding,
             cut=_cut_affine,
+            requantize=requantize.float8,
         ),
         _weight(
             "intx",
@@ -382,6 +384,7 @@ ADAPTER = Adapter(
             lambda t: f"{dtype_name(t.target_dtype)} {_blocks(t)}",
             _int8_encoding,
             cut=partial(_cut_affine, grouped=True),
+            requantize=requantize.intx,
         ),
         _weight(
             "int4",
@@ -400,6 +403,7 @@ ADAPTER = Adapter(
             _int4_cpu_encoding,
             flatten=_flatten_int4_cpu,
             unflatten=_unflatten_int4_cpu,
+            requantize=requantize.int4_cpu,
         ),
         _weight(
             "nf4",
@@ -410,14 +414,23 @@ ADAPTER = Adapter(
             flatten=_flatten_nf4,
             unflatten=_unflatten_nf4,
             cut=_cut_nf4,
+            requantize=requantize.nf4,
         ),
-        _weight("mx", _mx["MXTensor"], _check_microscaled, _mx_scheme, _mx_encoding),
+        _weight(
+            "mx",
+            _mx["MXTensor"],
+            _check_microscaled,
+            _mx_scheme,
+            _mx_encoding,
+            requantize=requantize.mx,
+        ),
         _weight(
             "nvfp4",
             _nvfp4["NVFP4Tensor"],
             _check_microscaled,
             lambda t: "nvfp4",
             _nvfp4_encoding,
+            requantize=requantize.nvfp4,
         ),
         *affine.TYPES,
         _optimizer_state("8bit", "OptimState8bit", 1),
