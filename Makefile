@@ -5,15 +5,15 @@ VLLM ?= .venv/vllm
 GPU_PYTHON ?= $(PYTHON)
 DEVICE ?= cuda
 TOOLS := .venv/tools
-VISION := .venv/vision
 GPTQMODEL := .venv/gptqmodel
 CONDA := $(shell command -v micromamba)
+VISION := .venv/vision
 
 # Compiling only the modules that get imported takes a fraction of what pip would spend on all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-vllm test-gptqmodel stacks test-overlay test-tools test-tools-quick lint sweep bench
-.PHONY: test-vision test-export
+.PHONY: demo test test-gpu test-vllm test-gptqmodel stacks test-overlay test-tools test-tools-quick \
+	test-vision test-export lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -30,7 +30,8 @@ test-vllm: $(READY) $(VLLM)/.ready
 	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/pytest tests/runtimes/in_vllm/test_vllm.py
 
 test-gptqmodel: $(READY) $(GPTQMODEL)/.ready
-	PYTHONPATH=$(abspath $(GPTQMODEL)) $(BIN)/pytest tests/writers/in_gptqmodel/test_gptqmodel.py
+	TORCHDYNAMO_DISABLE=1 PYTHONPATH=$(abspath $(GPTQMODEL)) \
+		$(BIN)/pytest tests/writers/in_gptqmodel/test_gptqmodel.py
 
 # Older versions of the libraries. STACKS="middle old" picks some.
 stacks: $(READY) .venv/seaweedfs
