@@ -7,8 +7,10 @@ import diffusers
 import peft
 import pytest
 import torch
+import transformers
 from accelerate import cpu_offload
 from compressed_tensors.offload import offload_module
+from safetensors.torch import save_file
 from torch import nn
 from torchao import quantization as ao
 
@@ -168,12 +170,12 @@ def test_an_untrained_adapter_moves_nothing():
 
 ATTENTION, CONV1D = ["q_proj", "v_proj"], ["c_attn", "c_proj"]
 STATES = {
-    **dict.fromkeys(
-        ["builtin-w8a8", "builtin-nf4_convnet"], ["conv", "fc"]
-    ),
+    **dict.fromkeys(["builtin-w8a8", "builtin-nf4_convnet"], "conv|fc"),
     **dict.fromkeys(["builtin-fake_per_tensor", "quanto-qint4_hqq"], "0|3"),
     **dict.fromkeys(["builtin-int4_gpt2", "builtin-fake_nvfp4_gpt2"], CONV1D),
-    **dict.fromkeys(["bitsandbytes-nf4_gpt2", "bitsandbytes-int8_gpt2"], [*CONV1D, "wpe"]),
+    **dict.fromkeys(
+        ["bitsandbytes-nf4_gpt2", "bitsandbytes-int8_gpt2"], r".*\.(c_attn|c_proj|wpe)"
+    ),
     **dict.fromkeys(["modelopt-int8_gpt2", "modelopt-int4_awq_gpt2_compressed"], CONV1D),
     **dict.fromkeys(["modelopt-nvfp4_compressed", "modelopt-w4a8_sequential"], "0|3"),
     **dict.fromkeys(["modelopt-svdquant", "modelopt-int4_padded"], "0|3"),
@@ -373,6 +375,27 @@ def test_experts_that_were_quantized_from_file_to_file():
     report = qk.merge_adapters(model)
     assert ({layer.scheme for layer in report.layers}, report.lost < 0.2) == ({"nvfp4 g16"}, True)
     assert_restores(model, MIXTRAL)
+
+
+def test_portable_experts_that_lie_transposed():
+    gpt_oss = transformers.GptOssConfig(
+        vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1, head_dim=16,
+        num_attention_heads=4, num_key_value_heads=2, num_local_experts=2, num_experts_per_tok=1,
+    )  # fmt: skip
+    floats = transformers.GptOssForCausalLM(gpt_oss).bfloat16()
+    state = floats.state_dict()
+    for key in [key for key in state if key.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = state.pop(key).shape
+        grid = (experts, outputs, inputs // 32)
+        state[f"{key}_blocks"] = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+        state[f"{key}_scales"] = torch.full(grid, 118, dtype=torch.uint8)
+    gpt_oss.quantization_config = {"quant_method": "mxfp4"}
+    gpt_oss.architectures = ["GptOssForCausalLM"]
+    gpt_oss.save_pretrained("base")
+    save_file(state, "base/model.safetensors")
+    model = qk.load("base", portable=True)
+    report = qk.merge_adapters(adapted(model, [], target_parameters=["mlp.experts.down_proj"]))
+    assert ([layer.scheme for layer in report.layers], report.lost < 0.2) == (["mxfp4 g32"], True)
 
 
 def test_a_peft_model_inside_another_module():

@@ -35,7 +35,7 @@ def decoded(encoded: Encoded) -> torch.Tensor | None:
     if len(members) < len(inner):
         return None
     if encoded.encoding == joined.TURNED or found.get("turned"):
-        return members[0].T.to(encoded.dtype).contiguous()
+        return members[0].mT.to(encoded.dtype).contiguous()
     start = found.get("start", 0)
     rows = torch.cat([member.reshape(-1, shape[-1]) for member in members])
     return rows[start : start + math.prod(shape[:-1])].view(shape).to(encoded.dtype)

@@ -13,10 +13,10 @@ from quantkeep.quant.recipe import Recipe
 from quantkeep.tensors.layer import Rewrite
 from quantkeep.weights import schemes
 from quantkeep.weights.composed import COMPOSED
-from quantkeep.weights.description import Codes, Description
+from quantkeep.weights.description import Codes
 from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.encodings.quantkeep import ROWS, geometry_of
-from quantkeep.weights.joined import STACK, TURNED, WINDOW, base_of, window_of
+from quantkeep.weights.joined import STACK, TURNED, WINDOW, WOVEN, base_of, member_of, window_of
 from quantkeep.weights.labels import facts_of
 from quantkeep.weights.regroup import as_matrix
 from quantkeep.weights.schemes import SCHEMES, Scheme
@@ -61,11 +61,11 @@ def _pack_as(weight: Weight, values: torch.Tensor, growth: int | None) -> Quanti
             runs.append((_pack_as(member, rows[start : start + count].view(shape), None), 0, count))
             start += count
         return joined_rows(runs, weight.shape)
-    found = describe(weight)
-    if found.transposed and values.ndim != 2:
-        raise UnsupportedError(f"no built-in scheme lies as its {weight.scheme} does. {REMEDY}")
+    found, scheme = describe(weight), _scheme_of(weight)
+    if found.transposed and values.ndim > 2:
+        matrices = [pack(matrix, scheme, True, weight.key) for matrix in values.flatten(0, -3)]
+        return joined_rows([(matrix, 0, len(matrix)) for matrix in matrices], weight.shape)
     rows = as_rows(values, found.transposed)
-    scheme = _scheme_of(weight, found, rows.shape)
     whole = len(rows) > 1 and facts_of(weight.scheme).per_tensor
     divisor = None if growth is None or found.divisor is None else found.divisor / growth
     if not whole and divisor is None:
@@ -79,17 +79,19 @@ def _pack_as(weight: Weight, values: torch.Tensor, growth: int | None) -> Quanti
     return pack(values, scheme, found.transposed, weight.key, grids)
 
 
-def _scheme_of(weight: Weight, found: Description, shape: torch.Size) -> Scheme:
+def _scheme_of(weight: Weight) -> Scheme:
     """Another tool's weight takes the built-in scheme that has its kind of codes and its groups."""
     encoded = weight.base
     assert isinstance(encoded, Encoded)
-    while encoded.encoding in (WINDOW, TURNED):
-        encoded = base_of(encoded)
+    while encoded.encoding in (WINDOW, TURNED, STACK, WOVEN):
+        encoded = member_of(encoded, 0) if "members" in encoded.attributes else base_of(encoded)
     if encoded.encoding == ROWS:
         return geometry_of(encoded)[0]
     if encoded.encoding == "gguf.blocks" and encoded.attributes["type"].lower() in SCHEMES:
         return SCHEMES[encoded.attributes["type"].lower()]
-    matrix = as_matrix(found, tuple(shape))
+    found = describe(replace(weight, base=encoded, shape=encoded.shape))
+    columns = encoded.shape[-2] if found.transposed else math.prod(encoded.shape[1:])
+    matrix = as_matrix(found, (math.prod(encoded.shape) // columns, columns))
     first, size = matrix.first, matrix.first.block[1]
     name = {"int": f"int{matrix.bits}", "fp4": {16: "nvfp4", 32: "mxfp4"}.get(size), "fp8": "fp8"}
     chosen = name.get(matrix.element or "")
@@ -99,5 +101,5 @@ def _scheme_of(weight: Weight, found: Description, shape: torch.Size) -> Scheme:
         raise UnsupportedError(f"no built-in scheme has the codes of {weight.scheme}. {REMEDY}")
     scheme = SCHEMES[chosen]
     centred = not scheme.is_integer or (first.zero is None and first.offset is None)
-    whole_rows = size >= shape[1] and matrix.element != "fp4"
+    whole_rows = size >= columns and matrix.element != "fp4"
     return replace(scheme, group_size=None if whole_rows else size, symmetric=centred)

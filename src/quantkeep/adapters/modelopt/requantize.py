@@ -38,7 +38,12 @@ def _refit(quantizer: Any, values: torch.Tensor, growth: int | None) -> None:
         quantizer._buffers["_amax"] = old * growth
         return
     calibrator = _calib.MaxCalibrator(quantizer._num_bits, quantizer._axis, quantizer._unsigned)
-    observing = {"_calibrator": calibrator, "_if_calib": True, "_if_quant": False, "_fake_quant": True}
+    observing = {
+        "_calibrator": calibrator,
+        "_if_calib": True,
+        "_if_quant": False,
+        "_fake_quant": True,
+    }
     kept = {name: vars(quantizer)[name] for name in observing}
     vars(quantizer).update(observing)
     quantizer(values)
