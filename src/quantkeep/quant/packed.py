@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_exporting
 from torch.utils._pytree import tree_map_only
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.quant import products
+from quantkeep.quant import exported, products
 from quantkeep.quant.recipe import Recipe, decode, parse
-from quantkeep.quant.torchscript import refuse_in_torchscript_files
+from quantkeep.quant.torchscript import is_writing_onnx, refuse_in_torchscript_files
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float, span
 from quantkeep.weights.kernels.decode import is_ordinary
 from quantkeep.weights.labels import facts_of
@@ -213,7 +214,7 @@ def _by_kernel(func: Any, *args: Any) -> torch.Tensor | None:
         inputs, weight, bias = (*args, None)[:3]
     if not isinstance(weight, QuantizedTensor) or not (recipe := parse(weight._text)).kernels:
         return None
-    if isinstance(inputs, QuantizedTensor) or len(recipe.shape) != 2:
+    if isinstance(inputs, QuantizedTensor) or len(recipe.shape) != 2 or _is_exported(weight):
         return None
     (rows, columns), window = recipe.shape, weight._window
     if window and window != ((columns, rows), (1, columns), 0):
@@ -239,6 +240,8 @@ def _values(item: Any) -> Any:
     parts, (recipe, window) = parts_of(item), recipe_of(item)
     if window is None:
         return decode(parts, item._text)
+    if _is_exported(item):
+        return exported.viewed(decode(parts, item._text), *window)
     if window[0] == recipe.shape[::-1]:  # Each linear layer's forward asks for this.
         return decode(parts, item._text).as_strided(*window)
     (shape, strides, offset), row = window, math.prod(recipe.shape[1:])
@@ -249,6 +252,11 @@ def _values(item: Any) -> Any:
     # One expert of a stack should not cost the decoding of all.
     firsts, runs = zip(*chunks(recipe.weight(parts), wanted), strict=True)
     return torch.cat(runs).contiguous().as_strided(shape, strides, offset - firsts[0] * row)
+
+
+def _is_exported(tensor: QuantizedTensor) -> bool:
+    """The flag is the whole process's, and another thread may be running a real model."""
+    return is_exporting() and type(parts_of(tensor)[0]) is not torch.Tensor
 
 
 def _refuse_writing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -280,7 +288,8 @@ def _view(func: Any, tensor: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
             return QuantizedTensor(parts_of(tensor), tensor._text)
         if view.is_contiguous() and shape and shape[1:] == recipe.shape[1:]:
             first, rest = divmod(offset, math.prod(shape[1:]))
-            if not rest and recipe.splits_by_row:
+            # ONNX cannot slice 8-bit floats.
+            if not rest and recipe.splits_by_row and not _is_exported(tensor):
                 return with_rows(tensor, lambda part: part[first : first + shape[0]], shape[0])
         return QuantizedTensor(parts_of(tensor), tensor._text, (shape, view.stride(), offset))
 
@@ -312,6 +321,11 @@ def with_rows(
 
 def _alias(tensor: QuantizedTensor) -> QuantizedTensor:
     return QuantizedTensor(parts_of(tensor), tensor._text, tensor._window)
+
+
+def _detached(tensor: QuantizedTensor) -> torch.Tensor:
+    """The ONNX exporter of TorchScript detaches each weight, and then reads its memory."""
+    return _values(tensor) if is_writing_onnx() else _alias(tensor)
 
 
 def _transposed(tensor: QuantizedTensor) -> QuantizedTensor | None:
@@ -390,7 +404,7 @@ def _embedding(table: Any, indices: torch.Tensor, *options: Any) -> torch.Tensor
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
-    aten.detach.default: _alias,
+    aten.detach.default: _detached,
     aten.alias.default: _alias,
     aten.t.default: _transposed,
     aten.clone.default: _copy,
