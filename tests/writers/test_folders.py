@@ -1,5 +1,6 @@
 """bitsandbytes, GPTQ and AWQ folders, and ``tokenizer=``."""
 
+import copy
 import json
 from itertools import pairwise
 from pathlib import Path
@@ -83,6 +84,10 @@ def test_a_tokenizer_is_committed_with_the_weights(save):
     for kind in ("gpt-2", "llama-spm"):
         save(model, "source", tokenizer=tokenizer(kind))
         assert AutoTokenizer.from_pretrained("source")(MIXED) == tokenizer(kind)(MIXED)
+    plain = copy.deepcopy(tokenizer())
+    plain.chat_template = None
+    save(model, "source", tokenizer=plain)
+    assert AutoTokenizer.from_pretrained("source").chat_template is None
     Path("source/tokenizer.json").unlink()
     with pytest.raises(qk.CheckpointNotFoundError, match=r"tokenizer\.json"):
         qk.verify("source")

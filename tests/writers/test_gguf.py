@@ -71,6 +71,17 @@ def test_our_reader_gives_the_model_back(name):
     assert field("tokenizer.ggml.merges", "copy.gguf") == field("tokenizer.ggml.merges")
 
 
+@pytest.mark.parametrize(("name", "scheme"), [("gemma3", None), ("mixtral", "nvfp4")])
+def test_a_copy_over_an_earlier_result(name, scheme):
+    save(name, scheme)
+    qk.convert("source", "model.gguf")
+    for _ in range(2):
+        assert not qk.convert("model.gguf", "copy.gguf").errors
+    first, copy = (gguf.GGUFReader(path).tensors for path in ("model.gguf", "copy.gguf"))
+    assert [(x.name, x.data.tobytes()) for x in first] == [(x.name, x.data.tobytes()) for x in copy]
+    qk.convert("source", "model.gguf")
+
+
 def test_one_command_quantizes_and_exports(capsys):
     model = save("mistral", None)
     assert main(["quantize", "source", "source/model.gguf", "--scheme", "q8_0"]) == 0

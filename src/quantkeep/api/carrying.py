@@ -13,6 +13,7 @@ from quantkeep.container.side_files import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
     QUANTIZATION_FILES,
+    TOKENIZER_FILES,
     matches,
 )
 from quantkeep.container.swap import CONFIG, read_json
@@ -20,7 +21,7 @@ from quantkeep.container.system import Access
 from quantkeep.errors import CorruptCheckpointError, listing, warn
 from quantkeep.formats.detect import all_readers
 from quantkeep.formats.loose import Stored, find_loose
-from quantkeep.loaders.tokenizer import TOKENIZER_FILES, gguf_tokenizer_files
+from quantkeep.loaders.tokenizer import gguf_tokenizer_files
 from quantkeep.weights.source import Source
 from quantkeep.writers.plan import Options, Plan
 

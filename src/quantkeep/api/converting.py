@@ -23,7 +23,7 @@ from quantkeep.container.layout import (
 from quantkeep.container.origins import require_apart
 from quantkeep.container.reader import StrPath
 from quantkeep.container.remote import reporting
-from quantkeep.container.side_files import ADAPTER_CONFIG
+from quantkeep.container.side_files import ADAPTER_CONFIG, has_vocabulary
 from quantkeep.container.swap import read_json
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError, listing, masked
@@ -223,7 +223,7 @@ def _with_tokenizer(options: Options, job: _Job, read: list[Source]) -> Options:
                 f"{job.dst} is one file, with no place for a tokenizer. Give a folder."
             )
         given = tokenizers.given_files(job.tokenizer)
-    elif read[1:] and tokenizers.has_vocabulary(own := tokenizers.files_beside(read[1])):
+    elif read[1:] and has_vocabulary(own := tokenizers.files_beside(read[1])):
         given = own
 
     @cache

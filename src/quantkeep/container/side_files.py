@@ -41,12 +41,22 @@ FOUND_BY_LOADERS = (
     GENERATION_CONFIG,
 )
 """What loaders use just because it lies in the folder."""
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("tokenization_*.py", "chat_template.*", "additional_chat_templates/*"),
+)
 _PART_OF_A_MODEL = (*FOUND_BY_LOADERS, *WEIGHTS, "*.json", "*.py", "*.jinja")
 _MODEL_KEYS = ("model_type", "architectures", "_class_name", "quantization_config")
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name.lower(), pattern) for pattern in patterns)
+
+
+def has_vocabulary(names: Iterable[str]) -> bool:
+    return any(matches(name, _VOCABULARIES) for name in names)
 
 
 def is_model_config(config: Mapping[str, Any]) -> bool:
@@ -116,7 +126,9 @@ def plan_changes(folder: Path, heads: tuple[str, ...], new: SideFiles) -> Change
     old = _Folder(folder, heads)
     entries = folder.iterdir() if folder.is_dir() else ()
     present = {path.name for path in entries}
-    if new.manifest.converted:
+    # An earlier save's template or merges would be taken for those of a new tokenizer.
+    following = (GENERATION_CONFIG, *(TOKENIZER_FILES if has_vocabulary(new.contents) else ()))
+    if new.manifest.converted or following[1:]:
         present |= {name for name in old.manifest.files if is_within(folder, name)}
     for name in new.contents:
         digest, path = new.manifest.files[name], folder / name
@@ -133,7 +145,7 @@ def plan_changes(folder: Path, heads: tuple[str, ...], new: SideFiles) -> Change
         else:
             conflicts.append(name)
     for name in sorted(present - new.contents.keys()):
-        follows_weights = new.manifest.converted or name == GENERATION_CONFIG
+        follows_weights = new.manifest.converted or matches(name, following)
         if name.startswith(".") or name == CONFIG or not follows_weights:
             continue
         is_settings = name in QUANTIZATION_FILES and old.has_checkpoint

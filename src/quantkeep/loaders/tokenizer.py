@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer, from its folder or from a GGUF's header. No remote code is run."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +12,13 @@ from quantkeep.container.layout import as_path
 from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.origins import own_files
 from quantkeep.container.remote import is_remote, reporting
-from quantkeep.container.side_files import FOUND_BY_LOADERS, GENERATION_CONFIG, matches
+from quantkeep.container.side_files import (
+    FOUND_BY_LOADERS,
+    GENERATION_CONFIG,
+    TOKENIZER_FILES,
+    has_vocabulary,
+    matches,
+)
 from quantkeep.container.small_files import parse_json, read_small
 from quantkeep.container.swap import CONFIG
 from quantkeep.errors import (
@@ -28,12 +34,6 @@ from quantkeep.formats.detect import is_gguf
 from quantkeep.models.confine import confined
 from quantkeep.weights.source import Source
 
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
-TOKENIZER_FILES = (
-    *_VOCABULARIES,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("tokenization_*.py", "chat_template.*", "additional_chat_templates/*"),
-)
 _GPT2_SPLITS = (None, "default", "gpt-2")
 
 
@@ -72,10 +72,6 @@ def given_files(tokenizer: Any) -> dict[str, bytes]:
     if not has_vocabulary(found):
         raise UsageError(f"{masked(tokenizer)} holds no tokenizer. Give the folder that has one.")
     return _contents(found)
-
-
-def has_vocabulary(names: Iterable[str]) -> bool:
-    return any(matches(name, _VOCABULARIES) for name in names)
 
 
 def files_beside(source: Source) -> dict[str, bytes]:

@@ -61,7 +61,10 @@ class Source:
         if self.checkpoint is None:
             return not all(weight.is_plain for weight in self.weights.values())
         manifest = self.checkpoint.manifest
-        return bool(manifest.layers or manifest.updates or manifest.quantized)
+        # A GGUF's updates only undo the converter's row order and raised norms.
+        updates = (x.encoding or "" for records in manifest.updates.values() for x in records)
+        is_adapted = not all(encoding.startswith("gguf.") for encoding in updates)
+        return bool(manifest.layers or is_adapted or manifest.quantized)
 
     @cached_property
     def _shared_dtype(self) -> torch.dtype | None:

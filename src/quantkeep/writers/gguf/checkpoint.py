@@ -141,7 +141,9 @@ def _tensors(
     is_small = len(first.shape) < 2 or "ffn_gate_inp" in key
     if stored := None if is_small else _stored_type(weights, target):
         chooser.keep(weights)
-        return {key: _Tensor(stored, shape, partial(_stored_runs, weights, source))}
+        own = [x.base.attributes for x in weights if isinstance(x.base, Encoded)]
+        copy = _Tensor(stored, shape, partial(_stored_runs, weights, source))
+        return _with_factors(key, copy, [x for each in own for x in each.get("scales", ())])
     forms = [*blocks.FORMS]
     if takes_scales and key.startswith("blk.") and shape[-1] % blocks.NVFP4_VALUES == 0:
         forms.append(blocks.NVFP4)
@@ -158,11 +160,16 @@ def _tensors(
             made = (run + 1 for run in made) if target.raised else made
         return blocks.interleaved(made, target.head) if target.head else made
 
-    found = {key: _Tensor(choice.form.name if choice else CODE_BY_DTYPE[wide], shape, runs)}
-    if choice and choice.form == blocks.NVFP4:
-        factors = [1 / matrix.divisor for matrix in choice.matrices]
-        found[key.replace(".weight", ".scale")] = _numbers(factors)
-    return found
+    tensor = _Tensor(choice.form.name if choice else CODE_BY_DTYPE[wide], shape, runs)
+    scaled = choice.matrices if choice and choice.form == blocks.NVFP4 else ()
+    return _with_factors(key, tensor, [1 / matrix.divisor for matrix in scaled])
+
+
+def _with_factors(key: str, tensor: _Tensor, factors: Sequence[float]) -> dict[str, _Tensor]:
+    """A second scale for the matrix, or for each expert's."""
+    return {key: tensor} | (
+        {key.replace(".weight", ".scale"): _numbers(factors)} if factors else {}
+    )
 
 
 def _stored_type(weights: Sequence[Weight], target: Target) -> str | None:
