@@ -13,7 +13,7 @@ VISION := .venv/vision
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu test-vllm test-gptqmodel stacks test-overlay test-tools test-tools-quick \
-	test-vision test-export lint sweep bench
+	test-vision test-export lint sweep sweep-diffusers bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -66,6 +66,10 @@ lint: $(READY)
 # Each of transformers' architectures through quantizing, loading and exporting.
 sweep: $(READY)
 	$(BIN)/python -m tests.support.sweep
+
+# Each of diffusers' transformers and UNets through quanto and torchao, a save and a load.
+sweep-diffusers: $(READY)
+	$(BIN)/python -m tests.support.diffusers_sweep
 
 bench: $(READY) $(TOOLS)/.ready .venv/llama.cpp .venv/llama.cpp-source
 	$(BIN)/python -m benchmarks

@@ -161,7 +161,10 @@ def custom_calibrator(model):
 
 
 def patched_forward(model):
-    model[0].forward = types.MethodType(lambda self, x: x, model[0])
+    layer = nn.Linear(8, 8)
+    layer.forward = types.MethodType(lambda self, x: x, layer)
+    mtq.replace_quant_module(holder := nn.Sequential(layer))
+    model.append(holder[0])
 
 
 def another_mode(model):

@@ -7,6 +7,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.state import AcceleratorState
+from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from diffusers.models.attention_processor import AttnProcessor
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from optimum import quanto
@@ -66,8 +67,8 @@ def doubling(model):
     return model
 
 
-def casting(model):
-    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+def skipping(model):
+    apply_layer_skip(model, LayerSkipConfig([0], "transformer_blocks"))
     return model
 
 
@@ -86,9 +87,9 @@ def int8(model):
         (LLAMA, frozen, halved, r"lacks the attention function \(halved"),
         (FLUX, int8, patched, r"to_v' lacks 'forward' \(Lora\.forward\)"),
         (FLUX, frozen, doubling, "as 'processor' where Doubling was saved"),
-        (FLUX, lambda model: model, casting, "LayerwiseCastingHook.*float8_e4m3fn"),
+        (FLUX, frozen, skipping, "lacks the diffusers hook .TransformerBlockSkipHook"),
     ],
-    ids=["hook", "attention", "forward", "processor", "casting"],
+    ids=["hook", "attention", "forward", "processor", "skipping"],
 )
 def test_code_is_named_and_a_skeleton_must_supply_it(architecture, quantize, change, name):
     saved = change(quantize(architecture.build()))

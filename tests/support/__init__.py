@@ -39,6 +39,7 @@ def digest(tensor):
         with torch._C.DisableTorchFunctionSubclass():
             plain = tensor.dequantize() if tensor.is_quantized else tensor.detach()
             plain = plain.resolve_conj().resolve_neg().cpu()
+            plain = torch.view_as_real(plain) if plain.itemsize == 16 else plain
             width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[plain.itemsize]
             inside = hashlib.sha256(plain.view(width).numpy().tobytes()).hexdigest()[:16]
     return f"{type(tensor).__name__} {tensor.dtype} {list(tensor.shape)} {inside}"

@@ -4,17 +4,27 @@ They are no quantization, so they have no tag, and this module does not import t
 """
 
 import inspect
+import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
+from quantkeep.tensors.memory import DTYPE_BY_NAME
+
 CHECKPOINTING = "gradient_checkpointing"
 FUSED = "fused_projections"
+HOOKS = "diffusers hook"
 PROCESSOR = "processor"
 UNFUSED = "original_attn_processors"
+
+_CASTING = re.compile(
+    r"LayerwiseCastingHook\(compute_dtype=torch\.(\w+), storage_dtype=torch\.(\w+)\)"
+)
+_OVER_PEFT = "PeftInputAutocastDisableHook"
+_CASTING_KEYS = ("layerwise_casting", "peft_autocast_disable")
 
 
 def _is_from_diffusers(cls: type) -> bool:
@@ -66,3 +76,44 @@ def enable_checkpointing(model: nn.Module, wanted: Collection[int]) -> None:
                 owner.enable_gradient_checkpointing()
                 for module in off:
                     vars(module)[CHECKPOINTING] = id(module) in wanted
+
+
+def _casting_dtypes(name: str) -> list[torch.dtype]:
+    """The compute dtype and the storage dtype in a hook's recorded name, or none."""
+    found = _CASTING.fullmatch(name)
+    dtypes = [DTYPE_BY_NAME.get(text) for text in found.groups()] if found else []
+    floats = [dtype for dtype in dtypes if dtype and dtype.is_floating_point]
+    return floats if len(floats) == 2 and floats[0].itemsize > 1 else []
+
+
+def compute_dtype(hooks: Iterable[str]) -> torch.dtype | None:
+    return next((dtypes[0] for dtypes in map(_casting_dtypes, hooks) if dtypes), None)
+
+
+def is_casting(hook: str) -> bool:
+    return hook == _OVER_PEFT or bool(_casting_dtypes(hook))
+
+
+def add_casting(module: nn.Module, hooks: Iterable[str]) -> None:
+    """Give a module those of the named hooks of ``enable_layerwise_casting`` that it lacks."""
+    for name in filter(is_casting, hooks):
+        from diffusers.hooks import HookRegistry, layerwise_casting
+
+        if dtypes := _casting_dtypes(name):
+            hook = layerwise_casting.LayerwiseCastingHook(dtypes[1], dtypes[0], False)
+        else:
+            hook = layerwise_casting.PeftInputAutocastDisableHook()
+        registry = HookRegistry.check_if_exists_or_initialize(module)
+        if registry.get_hook(key := _CASTING_KEYS[not dtypes]) is None:
+            hook.initialize_hook = lambda module: module  # The tensors are as they were saved.
+            registry.register_hook(hook, key)
+            del hook.initialize_hook
+
+
+def remove_casting(model: nn.Module) -> None:
+    """Diffusers refuses this, as the weights would stay narrow. The caller has widened them."""
+    for module in model.modules():
+        registry = vars(module).get("_diffusers_hook")
+        if registry and (hook := registry.get_hook(_CASTING_KEYS[0])):
+            hook.deinitalize_hook = hook.deinitialize_hook = lambda module: module
+            registry.remove_hook(_CASTING_KEYS[0], recurse=False)

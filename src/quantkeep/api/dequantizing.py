@@ -1,5 +1,6 @@
 """The verbs that turn a live model into floats."""
 
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from quantkeep.adapters.diffusers_switches import remove_casting
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import join
-from quantkeep.errors import QuantkeepError
+from quantkeep.errors import QuantkeepError, UsageError
 from quantkeep.models.attachments import adopt, tensor_tables, unwrap
 from quantkeep.models.config import update_config
 from quantkeep.models.floats import float_nodes
 from quantkeep.models.groups import require_own_weights
+from quantkeep.models.pipelines import Models, gathered, handed_back
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.models.source import from_model, from_nodes, from_state
 from quantkeep.models.strip import require_strippable, strip
@@ -46,7 +49,7 @@ def dequantize(
     LoRA adapters merged. Use the return value: a PEFT wrapper gives way to the model inside it.
 
     Args:
-        model: A model of any library that has an adapter.
+        model: A model of any library that has an adapter, or a diffusers pipeline of such.
         dtype: The dtype of all float tensors. By default each has that of the float model.
         strict: Raise, instead of warning, where calibrated activation scales would be lost.
 
@@ -56,6 +59,7 @@ def dequantize(
     >>> type(dequantize(model)[0].weight)
     <class 'torch.nn.parameter.Parameter'>
     """
+    given, model = model, _as_module(model)
     require_float_dtype(dtype := dtype or outer_dtype(model))
     require_own_weights(model, "dequantize")
     registry = Registry()
@@ -71,7 +75,14 @@ def dequantize(
         values = {key: made[weight.identity] for key, weight in source.weights.items()}
         model = strip(model, nodes, registry, values)
         update_config(unwrap(model))
-    return model
+    remove_casting(model)
+    return handed_back(given, model)
+
+
+def _as_module(item: object) -> nn.Module:
+    if not isinstance(module := gathered(item), nn.Module):
+        raise UsageError(f"Expected a module or a pipeline, but got a {type(item).__name__}.")
+    return module
 
 
 def _held_tensors(nodes: list[Node]) -> dict[str, torch.Tensor]:
@@ -174,8 +185,8 @@ def dequantized_state_dict(
     >>> list(dequantized_state_dict(nn.Linear(8, 8)))
     ['weight', 'bias']
     """
-    require_float_dtype(dtype := dtype or outer_dtype(model))
-    return _FloatState(from_model(model).check_floats(strict).weights, dtype)
+    require_float_dtype(dtype := dtype or outer_dtype(_as_module(model)))
+    return _FloatState(from_model(_as_module(model)).check_floats(strict).weights, dtype)
 
 
 def dequantize_on_save(model: nn.Module) -> RemovableHandle:
@@ -188,7 +199,13 @@ def dequantize_on_save(model: nn.Module) -> RemovableHandle:
     >>> with dequantize_on_save(model):
     ...     state = model.state_dict()
     """
-    return unwrap(model).register_state_dict_post_hook(_give_floats)
+    whole = _as_module(model)
+    first, *rest = map(unwrap, whole.values() if isinstance(whole, Models) else [whole])
+    handle = first.register_state_dict_post_hook(_give_floats)
+    for other in rest:  # One handle takes the hook off all the models of a pipeline.
+        other._state_dict_hooks[handle.id] = _give_floats
+    handle.extra_dict_ref = tuple(weakref.ref(other._state_dict_hooks) for other in rest)
+    return handle
 
 
 def saves_floats(model: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,15 @@ from torch import nn
 
 from quantkeep.adapters.libraries import class_libraries
 from quantkeep.container.manifest import join
+from quantkeep.container.pipelines import is_delicate, naming
 from quantkeep.errors import UnsupportedError, UsageError, listing
 from quantkeep.formats.architecture import fused_groups
-from quantkeep.models import attachments
+from quantkeep.models import attachments, patches
 from quantkeep.models.architecture import of_model
 from quantkeep.models.config import update_config
 from quantkeep.models.groups import require_own_weights
 from quantkeep.models.offloaded import bring_back, fetch_weight, find_deferred
+from quantkeep.models.pipelines import Models, gathered, handed_back
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.quant import fake
 from quantkeep.quant.fake import FakeQuantized
@@ -30,7 +33,7 @@ from quantkeep.quant.packing import (
     stacked,
 )
 from quantkeep.quant.quantizer import TensorQuantizer, next_grids, scheme_of
-from quantkeep.quant.selection import Patterns, Selection
+from quantkeep.quant.selection import NOTHING_CHOSEN, NothingChosen, Patterns, Selection
 from quantkeep.tensors.memory import is_wide_float
 from quantkeep.weights.schemes import Scheme, find_scheme
 
@@ -57,7 +60,8 @@ def quantize(
     It works in place. If it raises, the model is unchanged.
 
     Args:
-        model: A float model.
+        model: A float model, or a diffusers pipeline. There, patterns may begin with a model's
+            name, and the VAE stays as it is unless it is included.
         scheme: ``int8`` or ``fp8``, with a scale for each output, or ``int4``, ``nf4``, ``mxfp4``
             or ``nvfp4``, with one for each group. ``q4_0`` and ``q8_0`` are llama.cpp's own.
         group_size: The inputs that share a scale, or -1 for all. Left out, int4 and nf4 take 64.
@@ -72,13 +76,14 @@ def quantize(
     """
     found = find_scheme(scheme, group_size)
     template = _input_template(activations, found)
+    given, model = model, gathered(model)
     layers, stacks = _layers(model, Selection(exclude, include, include_head))
     if template.enabled and not template.dynamic and calibrate is None:
         raise UsageError("Static activation scales need calibrate, or use a dynamic quantizer.")
     with rolled_back_on_error(model):
         if template.enabled:
             _add_input_quantizers(layers, template)
-        _calibrate(model, layers, calibrate)
+        _calibrate(model, layers, calibrate, given)
         deferred, made = find_deferred(model), dict[int, torch.Tensor]()
         weights = {path: partial(fetch_weight, x, deferred, path) for path, x in layers.items()}
         overall = shared_magnitudes(found, layers, lambda path: [weights[path]().detach()])
@@ -91,7 +96,7 @@ def quantize(
             experts = [pack(matrix, found, turned, key) for matrix in getattr(module, name)]
             module._parameters[name] = nn.Parameter(stacked(experts), requires_grad=False)
         _install(model, layers, {path: made[id(layer.weight)] for path, layer in layers.items()})
-    return model
+    return handed_back(given, model)
 
 
 def fake_quantize(
@@ -116,21 +121,22 @@ def fake_quantize(
     """
     found = find_scheme(scheme, group_size)
     template = _input_template(activations, found)
+    given, model = model, gathered(model)
     layers, _ = _layers(model, Selection(exclude, include, include_head))
     with rolled_back_on_error(model):
         deferred = find_deferred(model)
         for path, layer in layers.items():
             weight = fetch_weight(layer, deferred, path)
             layer.weight_quantizer = _weight_quantizer(found, layer, weight, path)
-            fake.set_class(layer, fake.fake_class(layer.__class__))
+            _set_class(layer, fake.fake_class(layer.__class__), path)
         ranges = {path: [layer.weight_quantizer.amax] for path, layer in layers.items()}
         for group in fused_groups(layers) if found.name == "nvfp4" else ():
             ceiling = _HEADROOM * largest_magnitude(x for path in group for x in ranges[path])
             for path in group:
                 layers[path].weight_quantizer.register_buffer("ceiling", ceiling.clone())
         _add_input_quantizers(layers, template)
-        _calibrate(model, layers, calibrate)
-    return model
+        _calibrate(model, layers, calibrate, given)
+    return handed_back(given, model)
 
 
 def freeze(model: nn.Module) -> nn.Module:
@@ -141,6 +147,7 @@ def freeze(model: nn.Module) -> nn.Module:
     >>> freeze(fake_quantize(nn.Linear(64, 8), "fp8")).weight.scheme
     'fp8 per-row'
     """
+    given, model = model, gathered(model)
     layers: dict[str, Any] = {
         k: m for k, m in model.named_modules() if isinstance(m, FakeQuantized)
     }
@@ -160,15 +167,15 @@ def freeze(model: nn.Module) -> nn.Module:
             tensor = pack(weight, scheme, fake.is_transposed(layer), key, grids)
             packed[path] = nn.Parameter(tensor, requires_grad=False)
     with rolled_back_on_error(model):
-        for layer in layers.values():
-            fake.set_class(layer, layer.float_class)
+        for path, layer in layers.items():
+            _set_class(layer, layer.float_class, path)
             layer.input_quantizer.freeze_range()
             del layer.weight_quantizer
             if not layer.input_quantizer.enabled:
                 fake.unhook_input(layer)
                 del layer.input_quantizer
         _install(model, layers, packed)
-    return model
+    return handed_back(given, model)
 
 
 def use_packed_kernels(model: nn.Module) -> nn.Module:
@@ -182,9 +189,9 @@ def use_packed_kernels(model: nn.Module) -> nn.Module:
     >>> model(torch.ones(1, 64)).shape
     torch.Size([1, 16])
     """
-    if not isinstance(model, nn.Module):
+    if not isinstance(whole := gathered(model), nn.Module):
         raise UsageError(f"Expected a module, but got a {type(model).__name__}.")
-    for layer in model.modules():
+    for layer in whole.modules():
         weight = layer._parameters.get("weight")
         is_linear = isinstance(layer, nn.Linear) or fake.is_transposed(layer)
         if is_linear and isinstance(weight, QuantizedTensor):
@@ -192,10 +199,31 @@ def use_packed_kernels(model: nn.Module) -> nn.Module:
     return model
 
 
-def _layers(
-    model: nn.Module, selection: Selection
-) -> tuple[dict[str, Any], dict[str, tuple[nn.Module, str, bool]]]:
-    """Return the chosen layers, and for each stack of experts its module, name and orientation."""
+_Chosen = tuple[dict[str, Any], dict[str, tuple[nn.Module, str, bool]]]
+"""The layers, and for each stack of experts its module, name and orientation."""
+
+
+def _pipeline_layers(models: Models, selection: Selection) -> _Chosen:
+    roots = {name: attachments.unwrap(model) for name, model in models.items()}
+    paths = {
+        name: [*(path for path, x in root.named_modules() if x._parameters), *of_model(root).stacks]
+        for name, root in roots.items()
+    }
+    spared = [name for name, root in roots.items() if is_delicate(name, type(root).__name__)]
+    chosen: _Chosen = {}, {}
+    for name, own in selection.by_model(paths, spared).items():
+        with naming(name), suppress(NothingChosen):
+            layers, stacks = _layers(models[name], own)
+            chosen[0].update({join(name, path): layer for path, layer in layers.items()})
+            chosen[1].update({join(name, key): stack for key, stack in stacks.items()})
+    if not any(chosen):
+        raise NothingChosen(NOTHING_CHOSEN)
+    return chosen
+
+
+def _layers(model: nn.Module, selection: Selection) -> _Chosen:
+    if isinstance(model, Models):
+        return _pipeline_layers(model, selection)
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected a module, but got a {type(model).__name__}.")
     require_own_weights(model, "quantize")
@@ -227,6 +255,12 @@ def _layers(
             "Dequantize the model first, or exclude them."
         )
     return layers, stacks
+
+
+def _set_class(layer: nn.Module, cls: type[nn.Module], path: str) -> None:
+    patch = patches.lift(layer)
+    fake.set_class(layer, cls)
+    patches.put_back(patch, layer, path)
 
 
 def _is_float(layer: nn.Module) -> bool:
@@ -271,7 +305,9 @@ def _add_input_quantizers(layers: dict[str, Any], template: TensorQuantizer) -> 
         add_input_quantizer(layer, copy.deepcopy(template), path)
 
 
-def _calibrate(model: nn.Module, layers: dict[str, Any], calibrate: Calibrate | None) -> None:
+def _calibrate(
+    model: nn.Module, layers: dict[str, Any], calibrate: Calibrate | None, given: object
+) -> None:
     """The float model runs in eval mode, so that no norm's statistics move."""
     found = [
         m for layer in layers.values() for m in layer.children() if isinstance(m, TensorQuantizer)
@@ -286,7 +322,8 @@ def _calibrate(model: nn.Module, layers: dict[str, Any], calibrate: Calibrate | 
         quantizer.enable_calib() if quantizer in inputs else quantizer.disable()
     try:
         with torch.no_grad():
-            calibrate(model.eval())
+            model.eval()
+            calibrate(given)
     finally:
         for module, training in modes.items():
             module.training = training

@@ -35,7 +35,7 @@ _TRAINING_STATE = (
     *("optimizer*.pt", "optimizer*.bin", "scheduler*.pt", "scheduler*.bin", "scaler.pt"),
     *("rng_state*.pth", "random_states*.pkl", "training_args.bin", "events.out.tfevents.*"),
 )
-_TORCH_HEADS = tuple(
+TORCH_HEADS = tuple(
     f"{stem}.bin{index}"
     for stem in ("pytorch_model", "diffusion_pytorch_model")
     for index in ("", ".index.json")
@@ -59,7 +59,7 @@ def torch_heads(names: Collection[str]) -> list[str]:
     """
     if any(name in names for name in known_heads()):
         return []
-    if usual := [name for name in _TORCH_HEADS if name in names]:
+    if usual := [name for name in TORCH_HEADS if name in names]:
         return usual[:1]
     if other_heads(names) or not any(name.endswith("config.json") for name in names):
         return []

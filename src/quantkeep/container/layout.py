@@ -68,7 +68,8 @@ def other_heads(names: Iterable[str]) -> list[str]:
     """The files that could head a checkpoint where none has a usual name."""
     # Hidden files are no checkpoints: macOS keeps each file's attributes in a `._` twin.
     visible = sorted(name for name in names if not name.startswith("."))
-    return [name for name in visible if name.lower().endswith(f"{SUFFIX}.index.json")] or [
+    index = re.compile(rf"{re.escape(SUFFIX)}\.index(\.\w+)?\.json$", re.IGNORECASE)
+    return [name for name in visible if index.search(name)] or [
         name
         for name in visible
         if name.lower().endswith(SUFFIX) and not re.search(r"-\d+-of-\d+\.", name)

@@ -87,15 +87,15 @@ def _diffusers(
     checkpoint: Checkpoint,
     options: dict[str, Any],
 ) -> Skeletons:
-    def build(settings: dict[str, Any], buffers: bool = True) -> Any:
+    def build(settings: dict[str, Any]) -> Any:
         def construct(settings: dict[str, Any]) -> Any:
-            with without_weights(buffers):
+            with without_weights(buffers=True):
                 return cls.from_config(settings)
 
         return build_confined(construct, settings, checkpoint.path, checkpoint)
 
     old, new = safe_config(saved), safe_config(edited) | _constructor_options(cls, options)
-    skeleton = build(old, bool(checkpoint.manifest.state))
+    skeleton = build(old)
     if old == new:
         return Skeletons(skeleton)
     return Skeletons(skeleton, Refit(build(old), build(new)))

@@ -78,7 +78,8 @@ def restore_model(
         shapes = partial(weight_shapes, checkpoint)
         checkpoint, hidden = as_portable(described(checkpoint, shapes))
     elif checkpoint.manifest.state and (
-        checkpoint.manifest.floats
+        any(key != name for key, name in (checkpoint.manifest.floats or {}).items())
+        or checkpoint.manifest.turned
         or checkpoint.pickled
         or StoredFiles(checkpoint).method not in (None, "quantkeep")
     ):
@@ -190,6 +191,9 @@ def _build_model(checkpoint: Checkpoint) -> nn.Module:
         return build_skeleton(saved, checkpoint.path, False, checkpoint)
     config = {} if checkpoint.sealed else StoredFiles(checkpoint).config
     match config:
+        case {"_class_name": str(name)}:
+            found = ModelConfig("diffusers", name, config)
+            return build_skeleton(found, checkpoint.path, True, checkpoint).eval()
         case {"architectures": [str(name), *_]}:
             found = ModelConfig("transformers", name, config)
             return build_skeleton(found, checkpoint.path, True, checkpoint).eval()

@@ -6,6 +6,7 @@ import msgspec
 import torch
 
 from quantkeep.adapters.builtin import TENSOR_TAG
+from quantkeep.container.layers import geometry_of
 from quantkeep.container.manifest import (
     LayerRecord,
     Manifest,
@@ -33,7 +34,8 @@ def as_portable(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
     for key, weight in weights.items():
         source.check(weight)
         name, wanted = names[key], source.running_dtype(key)
-        if name is None or weight.updates or weight.turned or wanted != weight.dtype:
+        as_stored = name is not None and geometry_of(checkpoint, name)[0] == dtype_name(wanted)
+        if name is None or weight.updates or weight.turned or not as_stored:
             name = made.setdefault(weight.identity, f"{key} (portable)")
             records[name] = _wrapper(manifest, weight, names[key], wanted)
         values[key] = {"tensor": name}

@@ -8,6 +8,7 @@ from types import MethodType
 
 import torch
 
+from quantkeep.adapters.diffusers_switches import HOOKS
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.hub import locate
 from quantkeep.container.manifest import (
@@ -24,6 +25,7 @@ from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.formats.detect import described
 from quantkeep.loaders.opening import open_stored
 from quantkeep.models import code
+from quantkeep.models.casting import as_computed
 from quantkeep.models.config import weight_shapes
 from quantkeep.tensors.loader import TensorLoader
 from quantkeep.tensors.memory import DTYPE_BY_NAME
@@ -121,7 +123,8 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     # A model's classes give its tensors their meaning, and a reader has seen to another tool's.
     if manifest.state and manifest.floats is None:
         refuse_loose(weights, checkpoint.path, "Save the model itself")
-    return weights
+    hooks = ((x.float_path, x.record.code.get(HOOKS, ())) for x in places(manifest.modules))
+    return as_computed(weights, hooks)
 
 
 def float_names(checkpoint: Checkpoint) -> Mapping[str, str | None]:

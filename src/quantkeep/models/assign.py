@@ -40,6 +40,9 @@ def records_for(
     if base in modules[0][1]._modules and not any(key.startswith(f"{base}.") for key in entries):
         own = modules[0][1].state_dict().keys()
         entries = {k if k in own else f"{base}.{k}": value for k, value in entries.items()}
+    # Diffusers' older files, as of Stable Diffusion's VAE, have other names for attention.
+    if rename := getattr(modules[0][1], "_fix_state_dict_keys_on_load", None):
+        rename(entries)
     where = loader.checkpoint.path
 
     # Savers store a tied weight once, under any one of its keys.

@@ -1,5 +1,6 @@
 """What running a model attaches to it: wrappers and hooks that belong to no checkpoint."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -136,7 +137,9 @@ def detach_hooks(module: nn.Module) -> Any:
     """Take offloading hooks off a module without running them, and return accelerate's."""
     attributes = vars(module)
     hook = attributes.get("_hf_hook")
-    if hook is not None or "_original_forward_func" in attributes:
+    if hook is not None and _is_covered(attributes.get("forward")):
+        del attributes["_hf_hook"]  # The patch calls accelerate's wrapper, which has to stay.
+    elif hook is not None or "_original_forward_func" in attributes:
         own = own_attributes(module)
         for name in attributes.keys() - MODULE_BASICS - own.keys():
             del attributes[name]
@@ -145,11 +148,19 @@ def detach_hooks(module: nn.Module) -> Any:
     return hook
 
 
+def _is_covered(forward: Any) -> bool:
+    """Whether a hooked module's forward is a patch or a hook of diffusers, over accelerate's."""
+    function = forward.func if isinstance(forward, functools.partial) else forward
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return forward is not None and not home.startswith(("accelerate.", "torch."))
+
+
 def attach_accelerate(module: nn.Module, hook: Any) -> None:
     """Put back a hook that is initialized already. Doing that again would move the weights."""
     from accelerate.hooks import ModelHook, add_hook_to_module
 
-    add_hook_to_module(module, ModelHook())
+    if "_old_forward" not in vars(module):
+        add_hook_to_module(module, ModelHook())
     vars(module)["_hf_hook"] = hook
 
 

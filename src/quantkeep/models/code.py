@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from xxhash import xxh3_64_hexdigest
 
-from quantkeep.adapters.diffusers_switches import UNFUSED
+from quantkeep.adapters.diffusers_switches import HOOKS, UNFUSED
 from quantkeep.adapters.libraries import SCALARS, class_libraries, libraries_in
 from quantkeep.adapters.mentions import mentioned_by, mentioned_by_framework
 from quantkeep.container.limits import MAX_NESTING
@@ -65,8 +65,8 @@ def code_of(module: nn.Module, attributes: Mapping[str, Any], mentioned: Collect
         held = vars(module)[table]
         if held and (hooks := list(filter(_may_change_output, held.values()))):
             code[slot] = [_name(hook, module) for hook in hooks]
-    if "_diffusers_hook" in attributes and (hooks := _diffusers_hooks(module)):
-        code["diffusers hook"] = hooks
+    if "_diffusers_hook" in attributes and (hooks := diffusers_hooks(module)):
+        code[HOOKS] = hooks
     if "generation_config" in attributes or "name_or_path" in attributes:
         code |= _registered_functions(module)
     return code
@@ -131,6 +131,11 @@ def _digest(tensor: torch.Tensor) -> str:
     return xxh3_64_hexdigest(b"".join((p * 1024).round().long().numpy().tobytes() for p in rounded))
 
 
+def patch_of(module: nn.Module) -> Any:
+    """Return what took the place of a module's forward from outside, or ``None``."""
+    return _patch(module, vars(module)["forward"]) if "forward" in vars(module) else None
+
+
 def _patch(module: nn.Module, method: Any, name: str = "forward") -> Any:
     """Return what took a method's place, from inside the wrappers of autocast and the like."""
     originals = [vars(cls).get(name) for cls in type(module).__mro__]
@@ -154,10 +159,10 @@ def _may_change_output(hook: Any) -> bool:
     return not (package_of(hook) in _RUNTIMES or libraries_in(hook) or only_watches(hook))
 
 
-def _diffusers_hooks(module: nn.Module) -> list[str]:
+def diffusers_hooks(module: nn.Module) -> list[str]:
     return [
         name_of(hook)
-        for hook in vars(module)["_diffusers_hook"].hooks.values()
+        for hook in getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values()
         if not type(hook).__module__.endswith(_PLACING_HOOKS)
     ]
 

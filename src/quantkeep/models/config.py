@@ -6,12 +6,13 @@ import math
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from quantkeep.adapters.diffusers_classes import diffusers_class
 from quantkeep.adapters.libraries import class_libraries, own_class
 from quantkeep.container.layout import Names
 from quantkeep.container.local_paths import without_local_paths
@@ -20,6 +21,7 @@ from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import LibraryError, UnsupportedError
 from quantkeep.formats.detect import foreign_config
 from quantkeep.models.confine import Refused, build_confined
+from quantkeep.models.pipelines import Models
 from quantkeep.tensors.memory import dtype_name, is_wide_float
 
 QUANT_METHOD = "quantkeep"
@@ -48,8 +50,15 @@ def file_names(library: str | None, variant: str | None = None) -> Names:
 
 def float_dtype(model: nn.Module) -> torch.dtype | None:
     """Prefer plain parameters, since a packed one may disguise its bytes as floats."""
-    floats = [p for p in model.parameters() if is_wide_float(p.dtype)]
-    return next((p.dtype for p in sorted(floats, key=lambda p: type(p) is not nn.Parameter)), None)
+    # A class of diffusers keeps these in float32, whatever dtype its model was loaded in.
+    is_diffusers = library_of_model(model) == "diffusers"
+    wide = set((is_diffusers and getattr(model, "_keep_in_fp32_modules", None)) or ())
+    floats = [
+        (not wide.isdisjoint(key.split(".")), type(p) is not nn.Parameter, at, p.dtype)
+        for at, (key, p) in enumerate(model.named_parameters())
+        if is_wide_float(p.dtype)
+    ]
+    return min(floats)[-1] if floats else None
 
 
 def safe_config(recorded: ModelConfig) -> dict[str, Any]:
@@ -86,7 +95,8 @@ def config_of(model: Any) -> ModelConfig | None:
     classes = [cls for cls in type(model).__mro__ if _is_architecture(cls)]
     name = classes[0].__name__
     if library == "diffusers":
-        config = plain_config({k: v for k, v in model.config.items() if not k.startswith("_")})
+        settings = getattr(model, "config", {})  # A class with no arguments may register none.
+        config = plain_config({k: v for k, v in settings.items() if not k.startswith("_")})
         version = sys.modules["diffusers"].__version__
         return ModelConfig(
             library, name, config | {"_class_name": name, "_diffusers_version": version}
@@ -120,6 +130,8 @@ def _custom_classes(model: nn.Module) -> list[str]:
 
 def update_config(model: Any) -> None:
     """Make a dequantized model's config say what is now true of its dtype and its ties."""
+    for child in model.values() if isinstance(model, Models) else ():
+        update_config(child)
     if library_of_model(model) != "transformers":
         return
     if dtype := float_dtype(model):
@@ -159,7 +171,8 @@ def build_skeleton(
 
     def build(settings: dict[str, Any]) -> nn.Module | None:
         construct = _transformers if recorded.library == "transformers" else _diffusers
-        with without_weights(buffers):
+        # Diffusers' constructors compute tables that they keep as plain attributes.
+        with without_weights(buffers or recorded.library == "diffusers"):
             return construct(recorded, settings)
 
     try:
@@ -184,10 +197,13 @@ def build_skeleton(
     return model
 
 
-def without_weights(buffers: bool) -> AbstractContextManager[object]:
+@contextmanager
+def without_weights(buffers: bool) -> Iterator[None]:
     """Build on the meta device. A state dict lacks some ``buffers``, so those can be computed."""
     if not buffers:
-        return torch.device("meta")
+        with torch.device("meta"):
+            yield
+        return
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -195,7 +211,10 @@ def without_weights(buffers: bool) -> AbstractContextManager[object]:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    # Some constructors draw a parameter's values before they register it.
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    with hook, torch.random.fork_rng(devices=[]):
+        yield
 
 
 def weight_shapes(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -219,8 +238,10 @@ def _transformers(recorded: ModelConfig, settings: dict[str, Any]) -> nn.Module 
     # The module's name comes from the library's own class, and the stored name only selects.
     home = importlib.import_module(config_class.__module__.replace("configuration_", "modeling_"))
     cls = _classes(vars(home).values(), PreTrainedModel).get(recorded.class_name)
-    if cls is None:
-        return None
+    if cls is None:  # Diffusers has some of its own, such as the safety checker.
+        cls = diffusers_class(recorded.class_name, PreTrainedModel)
+        if cls is None or cls.config_class is not config_class:
+            return None
     model = cls._from_config(config_class.from_dict(settings), **implementations(recorded))
     if recorded.generation_config is not None:
         model.generation_config = GenerationConfig.from_dict(dict(recorded.generation_config))
@@ -228,10 +249,9 @@ def _transformers(recorded: ModelConfig, settings: dict[str, Any]) -> nn.Module 
 
 
 def _diffusers(recorded: ModelConfig, settings: dict[str, Any]) -> nn.Module | None:
-    from diffusers import models
+    from diffusers import ModelMixin
 
-    exported = (getattr(models, name) for name in models.__all__ if name == recorded.class_name)
-    cls = _classes(exported, models.ModelMixin).get(recorded.class_name)
+    cls = diffusers_class(recorded.class_name, ModelMixin)
     return cls and cls.from_config(settings)
 
 

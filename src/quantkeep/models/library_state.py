@@ -1,7 +1,8 @@
 """The completeness check: finding what quantization libraries left on a module."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,7 +30,7 @@ def find_library_state(module: nn.Module) -> list[LibraryState]:
         LibraryState("class", cls.__qualname__, name) for name in sorted(class_libraries(cls))
     ]
     for name, value in without_autocast(module).items():
-        if type(value) not in SCALARS:
+        if type(value) not in SCALARS and not _leads_to_patched(module, value):
             library_state += [
                 LibraryState("attribute", name, found) for found in sorted(libraries_in(value))
             ]
@@ -39,6 +40,15 @@ def find_library_state(module: nn.Module) -> list[LibraryState]:
     for _, key, hook in hooks(module):
         library_state += [LibraryState("hook", key, found) for found in sorted(libraries_in(hook))]
     return library_state
+
+
+def _leads_to_patched(module: nn.Module, value: Any) -> bool:
+    """A LoRA that patches a layer's forward keeps that layer, which is another model's to save."""
+    items = value if type(value) in (list, tuple) else [value]
+    owners = [item.__self__ if type(item) is MethodType else item for item in items]
+    return all(
+        isinstance(x, nn.Module) and x is not module and "forward" in vars(x) for x in owners
+    )
 
 
 def require_complete(
@@ -61,11 +71,12 @@ def require_complete(
     ]
     if rebuilt and not any(claim.in_place for claim in claims):
         # The skeleton does not supply this module, so whatever its code reads must be stored.
-        of_libraries = {left.key for left in library_state}
+        # A patched forward is recorded by name, as on any other module.
+        passed = {"forward", *(left.key for left in library_state)}
         missed += [
             f"the attribute {name!r}"
             for name, value in without_autocast(module).items()
-            if name not in attributes | of_libraries
+            if name not in attributes | passed
             and (name in mentioned_by(type(module)) or isinstance(value, torch.Tensor))
         ]
     if missed:

@@ -17,6 +17,7 @@ from quantkeep.adapters.registry import Registry
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models.attachments import HOOK_TABLES, MODULE_BASICS, PICKLING_METHODS, all_tensors
 from quantkeep.models.pickled_tensors import carried, needs_carrier
+from quantkeep.models.pipelines import gathered
 from quantkeep.models.unpicklable import find_unpicklable, rehearse
 from quantkeep.models.walk import activate_adapters
 
@@ -38,6 +39,7 @@ def make_picklable(model: _Model) -> _Model:
     >>> model.qconfig = get_default_qat_qconfig()
     >>> data = pickle.dumps(make_picklable(prepare_qat(model)))
     """
+    given, model = model, gathered(model)
     registry = Registry()
     by_module = activate_adapters(model, registry)
     if any(left.library == "torch_ao" for found in by_module.values() for left in found):
@@ -56,7 +58,7 @@ def make_picklable(model: _Model) -> _Model:
             f"These cannot be pickled: {listing(offenders)}. Remove them, or use functions and "
             "classes that are defined at the top of a module."
         )
-    return model
+    return given
 
 
 def _replace_closures(model: nn.Module) -> None:

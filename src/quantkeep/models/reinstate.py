@@ -48,11 +48,10 @@ class Reinstatement:
             path = place.float_path if self.portable else place.path
             if (module := _find(model, path, None if fits else place.record)) is not None:
                 with self.loader.blame(describe(place.path)):
-                    for name in place.record.code.get(switches.PROCESSOR, [])[:1]:
-                        switches.set_processor(module, name)
+                    needed = self._switch_on(module, place.record.code)
                     found = [*setter.set_all(module, place)]
-                    if place.record.code:
-                        found += code.missing_code(module, place.record.code)
+                    if needed:
+                        found += code.missing_code(module, needed)
                 problems += [f"{describe(place.path)} {problem}" for problem in found]
         if setter.checkpointed:
             with self.loader.blame("gradient checkpointing"):
@@ -60,6 +59,16 @@ class Reinstatement:
                 transformers_switches.reinstate(model, setter.checkpointed)
         if problems:
             self._report(problems)
+
+    def _switch_on(self, module: nn.Module, saved: code.Code) -> code.Code:
+        """Supply the code that is diffusers' own, and return all that the module must have."""
+        for name in saved.get(switches.PROCESSOR, [])[:1]:
+            switches.set_processor(module, name)
+        hooks = saved.get(switches.HOOKS, [])
+        if hooks and self.portable:  # Its weights cast themselves.
+            return saved | {switches.HOOKS: [x for x in hooks if not switches.is_casting(x)]}
+        switches.add_casting(module, hooks)
+        return saved
 
     def _places(self) -> Iterator[Place]:
         seen: set[int] = set()

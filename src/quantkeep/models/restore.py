@@ -25,7 +25,7 @@ from quantkeep.errors import (
     listing,
     warn,
 )
-from quantkeep.models import attachments
+from quantkeep.models import attachments, patches
 from quantkeep.models.attachments import unwrap
 from quantkeep.models.attributes import carry_unsaved
 from quantkeep.models.library_state import describe
@@ -198,9 +198,12 @@ class _Restore:
         previous = {} if replaced is None else attachments.all_tensors(replaced)
         if replaced is not None and not self._shapes_fit(place, replaced, tensors):
             return None
+        patch = patches.lift(replaced) if replaced is not None and record.adapters else None
         with self.loader.blame(what):
             module = self._module(place, old, parent_is_new)
         if module is None:
+            if patch:
+                vars(replaced).update(patch.attributes)
             return None
         self._install(module, record, tensors, previous, kept=module is old)
         self.successors |= {id(t): (t, tensors[k]) for k, t in previous.items() if k in tensors}
@@ -209,6 +212,7 @@ class _Restore:
             self._finish(place, module, device)
         if replaced is not None:
             self._hand_over(replaced, module)
+            patches.put_back(patch, module, place.path)
         return module
 
     def _note_missing(self, place: Place) -> None:

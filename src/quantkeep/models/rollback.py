@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from quantkeep.models.attachments import tensor_tables
+from quantkeep.models.patches import references_to
 
 
 @contextmanager
@@ -34,6 +35,7 @@ def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
         for parameter in model.parameters()
         if type(parameter) is nn.Parameter and not parameter.is_meta
     ]
+    references = [found for module, *_ in modules for found in references_to(module)]
     try:
         yield
     except BaseException:
@@ -45,6 +47,8 @@ def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
             _refill(container, contents)
         for parameter, data, requires_grad, grad in parameters:
             parameter.data, parameter.requires_grad, parameter.grad = data, requires_grad, grad
+        for value, point_at in references:
+            point_at(value)
         raise
 
 

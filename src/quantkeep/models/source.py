@@ -11,6 +11,7 @@ from torch import nn
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models import code
+from quantkeep.models.casting import as_computed
 from quantkeep.models.config import config_of
 from quantkeep.models.floats import FloatView, float_view
 from quantkeep.models.offloaded import find_deferred
@@ -40,7 +41,9 @@ def from_nodes(nodes: list[Node], registry: Registry) -> Source:
     saver = TensorSaver(registry, deferred=deferred)
     view = float_view(nodes, saver)
     found = config_of(float_root(nodes))
-    weights, patched = _Live(saver, deferred).weights(view), code.patched_nodes(nodes)
+    hooks = ((node.float_path, code.diffusers_hooks(node.module)) for node in nodes)
+    weights = as_computed(_Live(saver, deferred).weights(view), hooks)
+    patched = code.patched_nodes(nodes)
     return Source(lambda: weights, view.calibrated, found, deferred.release, patched=patched)
 
 

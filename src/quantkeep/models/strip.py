@@ -8,8 +8,9 @@ from torch import nn
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError
-from quantkeep.models import attachments
+from quantkeep.models import attachments, patches
 from quantkeep.models.attributes import carry_attributes
+from quantkeep.models.code import patch_of
 from quantkeep.models.floats import float_nodes
 from quantkeep.models.library_state import describe
 from quantkeep.models.walk import Node, children
@@ -21,6 +22,11 @@ def require_strippable(nodes: list[Node], registry: Registry) -> None:
             raise UnsupportedError(
                 f"Cannot dequantize {describe(node.path)} in place, because it is offloaded. "
                 "Use save(..., dequantize=True)."
+            )
+        if any(claim.transparent for claim in node.claims.values()) and patch_of(node.module):
+            raise UnsupportedError(
+                f"Cannot dequantize {describe(node.path)} in place: its forward is patched, and "
+                "the patch would go with this wrapper. Use save(..., dequantize=True)."
             )
         for tag in node.claims:
             kind = registry.module_type(tag)
@@ -64,7 +70,7 @@ def _strip(node: Node, kept: Mapping[str, Node], registry: Registry) -> nn.Modul
     module = old = node.module
     if not node.claims and all(join(node.path, name) in kept for name in _names(old)):
         return module
-    hook = attachments.detach_hooks(old)
+    hook, patch = attachments.detach_hooks(old), patches.lift(old)
     kinds = {tag: registry.module_type(tag) for tag in node.claims}
     for tag, kind in sorted(kinds.items(), key=lambda item: item[1].rebuild is not None):
         before = dict(vars(old))
@@ -78,16 +84,19 @@ def _strip(node: Node, kept: Mapping[str, Node], registry: Registry) -> nn.Modul
         for table in attachments.HOOK_TABLES:
             for key in claim.hooks:
                 vars(old)[table].pop(key, None)
+    is_wrapper = any(claim.transparent for claim in node.claims.values())
     if module is old:
         internal = {name for claim in node.claims.values() for name in claim.internal}
         internal |= {name for name in _names(old) if join(node.path, name) not in kept}
         for held in (old._parameters, old._buffers, old._modules):
             for name in internal:
                 held.pop(name, None)
-    elif not any(claim.transparent for claim in node.claims.values()):
+    elif not is_wrapper:
         module.train(old.training)
         attachments.copy_user_hooks(old, module)
         carry_attributes(old, module, {n for c in node.claims.values() for n in c.attributes})
+    if module is old or not is_wrapper:  # A wrapper's hooks go with it.
+        patches.put_back(patch, module, node.path)
     if hook is not None and "_hf_hook" not in vars(module):
         attachments.attach_accelerate(module, hook)
     return module

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from quantkeep.quant import exported, products
 from quantkeep.quant.recipe import Recipe, decode, parse
 from quantkeep.quant.torchscript import is_writing_onnx, refuse_in_torchscript_files
 from quantkeep.tensors.memory import DTYPE_BY_NAME, is_wide_float, span
+from quantkeep.weights.description import FLOAT8
 from quantkeep.weights.kernels.decode import is_ordinary
 from quantkeep.weights.labels import facts_of
 from quantkeep.weights.weight import chunks, fill
@@ -24,6 +25,18 @@ aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.linear.default}
 Window = tuple[tuple[int, ...], tuple[int, ...], int]
 """The shape, strides and offset of a view of the float values."""
+
+
+def _also_as_a_parameter(new: Callable[..., Any]) -> Any:
+    """Accelerate makes a parameter that it has moved with ``type(old)(moved, requires_grad=)``."""
+
+    @wraps(new)
+    def either(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if "requires_grad" in kwargs:
+            return nn.Parameter(*args, **kwargs)
+        return new(cls, *args, **kwargs)
+
+    return either
 
 
 class QuantizedTensor(torch.Tensor):
@@ -44,6 +57,7 @@ class QuantizedTensor(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    @_also_as_a_parameter
     def __new__(
         cls, parts: Sequence[torch.Tensor], recipe: str, window: Window | None = None
     ) -> "QuantizedTensor":
@@ -343,7 +357,8 @@ def _copy(
     **options: Any,
 ) -> QuantizedTensor | None:
     dtype = dtype or tensor.dtype
-    if not is_wide_float(dtype):
+    # Diffusers' layerwise casting takes a parameter to FP8 and back, at each forward.
+    if not (is_wide_float(dtype) or (dtype in FLOAT8 and isinstance(tensor, nn.Parameter))):
         return None
     if tensor._window and memory_format not in (None, torch.preserve_format):
         return None

@@ -73,10 +73,10 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     ) -> "Recipe":
         """Return the recipe of this weight after updates, transposing and a cast."""
         name = dtype_name(dtype)
+        if self.uncast is not self:
+            return self.uncast.composed(dtype, updates, turned)
         if self.encoding == COMPOSED and not (updates or turned):
-            if self.uncast is self:
-                return msgspec.structs.replace(self, dtype=name)
-            return self.uncast.composed(dtype)
+            return msgspec.structs.replace(self, dtype=name)
         if self.encoding and name == self.dtype and not (updates or turned):
             return self
         roles = [f"+{at}.{role}" for at, update in enumerate(updates) for role in update.roles]

@@ -214,6 +214,7 @@ def _decode(
 def _finished(
     weight: Weight, values: torch.Tensor, first: int, dtype: torch.dtype | None
 ) -> torch.Tensor:
+    values = values.to(weight.dtype)  # A plain weight may rest in a narrower one.
     for update in weight.updates:
         values = _decoder(weight, update.encoding)(update, values, first).to(weight.dtype)
     cast = values.to(weight.dtype_for(dtype))

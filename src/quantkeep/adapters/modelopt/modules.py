@@ -82,12 +82,8 @@ def _classes(module: nn.Module) -> tuple[type, ...]:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    """AWQ and accelerate leave the class's own methods bound on the instance. Those don't count."""
-    attributes = vars(module)
-    forward = attributes.get("_old_forward", attributes.get("forward"))
-    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
-        return True
-    earlier = attributes.get("_forward_pre_dm")
+    """Whether ModelOpt took over a patch as it converted. AWQ leaves the class's own method."""
+    earlier = vars(module).get("_forward_pre_dm")
     return earlier is not None and not _is_own_method(module, earlier, _classes(module))
 
 
@@ -109,8 +105,8 @@ def _capture(module: Any) -> Claim | None:
         )
     if _is_patched(module):
         raise UnsupportedError(
-            f"{what} its forward was replaced, and a function cannot be stored. Remove the patch "
-            "before quantizing, and apply it again after loading."
+            f"{what} its forward was replaced before ModelOpt converted it, and a function cannot "
+            "be stored. Quantize first, and then apply the patch."
         )
     state = {
         "class": origin.__name__,
@@ -119,7 +115,7 @@ def _capture(module: Any) -> Claim | None:
         "settings": _settings(module),
         "flags": present(module, _FLAGS),
     }
-    attributes = {*_FLAGS, *_made_by_modelopt(module)}
+    attributes = {*_FLAGS, *_made_by_modelopt(module)} - {"forward"}  # A patch is named as code.
     return Claim(
         state,
         attributes,
