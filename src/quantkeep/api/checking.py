@@ -1,9 +1,13 @@
 """``check``: whether the serving runtimes will load a checkpoint, and compute what it says."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from quantkeep.api.reports import model_path
 from quantkeep.container.hub import locate
 from quantkeep.container.layers import layer_reports
+from quantkeep.container.manifest import join
+from quantkeep.container.pipelines import Component, find_pipeline
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.errors import CorruptCheckpointError, QuantkeepError, masked, unforeseen
 from quantkeep.formats.architecture import PLAIN_TYPES, from_names
@@ -13,7 +17,7 @@ from quantkeep.formats.gguf_header import read_contents
 from quantkeep.formats.loose import Stored
 from quantkeep.formats.protocol import StoredFiles
 from quantkeep.loaders.opening import open_stored
-from quantkeep.runtimes import objections, runtime_named, takers
+from quantkeep.runtimes import diffusers, objections, runtime_named, takers
 from quantkeep.runtimes.schemes import config_of, is_quantized
 from quantkeep.runtimes.served import Objection, Served, no_loader
 
@@ -39,13 +43,16 @@ class CheckReport:
     objections: tuple[Objection, ...]
     caveats: tuple[str, ...] = ()
     """What could not be checked here."""
+    models: dict[str, "CheckReport"] = field(default_factory=dict)
+    """For a pipeline, each model's own report. The other fields then cover them all."""
 
 
 def check(path: StrPath, *, runtime: str | None = None, revision: str | None = None) -> CheckReport:
     """Say whether a runtime will load a checkpoint, and compute what the files say.
 
     The rules come from the runtimes' loaders. They read the config, the headers and a few scales,
-    and need neither a GPU nor the runtime. The checkpoint may be any tool's.
+    and need neither a GPU nor the runtime. The checkpoint may be any tool's. A model of diffusers,
+    and each one in a pipeline, is put before its own library's loader.
 
     Args:
         runtime: ``"transformers"``, ``"vllm"``, ``"sglang"``, ``"llama.cpp"`` or ``"mlx"``. By
@@ -58,7 +65,27 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
         'Save the model itself, or open the folder that has its config.'
     """
     asked = [] if runtime is None else [runtime_named(runtime).name]
-    checkpoint, damage = open_stored(locate(path, revision, download=False)), None
+    located = locate(path, revision, download=False, pipeline="whole")
+    if not (pipeline := find_pipeline(located)):
+        return _check(located, masked(path), asked)
+    pipeline.warn_of_absent()
+
+    def check_model(model: Component) -> CheckReport:
+        return _check(model.path, model_path(path, model.name), asked, "transformers")
+
+    models = pipeline.each(check_model)
+    found = tuple(
+        replace(objection, layers=tuple(join(name, x) for x in objection.layers) or (name,))
+        for name, report in models.items()
+        for objection in report.objections
+    )
+    versions = {name: x for report in models.values() for name, x in report.runtimes.items()}
+    caveats = dict.fromkeys(caveat for report in models.values() for caveat in report.caveats)
+    return CheckReport(masked(path), "pipeline", versions, found, tuple(caveats), models)
+
+
+def _check(located: Path, path: str, asked: list[str], usual: str | None = None) -> CheckReport:
+    checkpoint, damage = open_stored(located), None
     try:
         weights = described(checkpoint)
     except CorruptCheckpointError as error:  # The rules may say more of why than a reader can.
@@ -69,7 +96,12 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
             if is_gguf(checkpoint.files[0])
             else _as_served(checkpoint, weights)
         )
-        asked = asked or takers(served)
+        if not asked and (method := diffusers.format_of(served)):
+            found = diffusers.objections(served)
+            if damage and not found:
+                raise damage
+            return CheckReport(path, method, {diffusers.NAME: diffusers.VERSION}, tuple(found))
+        asked = asked or ([usual] if usual else takers(served))
         found = [objection for name in asked for objection in objections(name, served)]
     except QuantkeepError:
         raise
@@ -89,7 +121,7 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
     if served.architecture.modules is None and served.format == "compressed-tensors":
         caveats.append(_NO_TRANSFORMERS)
     versions = {name: runtime_named(name).version for name in asked}
-    return CheckReport(masked(path), served.format, versions, tuple(found), tuple(caveats))
+    return CheckReport(path, served.format, versions, tuple(found), tuple(caveats))
 
 
 def _names_layers_otherwise(served: Served) -> bool:

@@ -1,24 +1,29 @@
 """``diff``."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import msgspec
 
 from quantkeep.api.outputs import OutputDiff, plan_trial, read_text, run_trial
+from quantkeep.api.reports import model_path
 from quantkeep.container.checksums import Watch, verify_checksums
 from quantkeep.container.hub import locate
-from quantkeep.container.manifest import Inline, StateRecord, Value
+from quantkeep.container.manifest import Inline, StateRecord, Value, join
+from quantkeep.container.pipelines import Pipeline, find_pipeline, naming
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.references import Dependencies
+from quantkeep.container.swap import read_json
 from quantkeep.container.system import collector_paused
-from quantkeep.errors import UsageError, masked
+from quantkeep.errors import UsageError, listing, masked
 from quantkeep.loaders.beyond_weights import (
     APART,
     SAME,
     Gap,
     activation_gap,
     activations,
+    config_differences,
     gap_of,
     other_differences,
 )
@@ -66,6 +71,8 @@ class DiffReport:
     """The path of the one side that quantizes activations, where the other has none to compare."""
     outputs: OutputDiff | None = None
     """How their predictions differ, if there was a text. It has no bearing on ``equal``."""
+    models: dict[str, "DiffReport"] = field(default_factory=dict)
+    """For pipelines, the report of each model that both have. The other fields cover them all."""
 
 
 def diff(
@@ -79,7 +86,8 @@ def diff(
     """Compare two checkpoints of any readable formats by their dequantized values, streaming.
 
     Activation scales, config settings and non-persistent buffers are compared where both sides
-    hold them. ``extra`` is no part of the model, and is not compared.
+    hold them. ``extra`` is no part of the model, and is not compared. Two pipelines are compared
+    model by model, and by their schedulers' settings.
 
     Args:
         a: The reference, such as the float model.
@@ -99,15 +107,74 @@ def diff(
     if window is not None and (text is None or type(window) is not int or window < 2):
         raise UsageError(f"A window needs a text, and at least 2 tokens. It is {window!r}.")
     content = None if text is None else read_text(text)
-    first, second = (_open(path, content is not None, progress) for path in (a, b))
+    paths = masked(a), masked(b)
+    located = [locate(path, tokenizer=content is not None, pipeline="whole") for path in (a, b)]
+    ours, theirs = map(find_pipeline, located)
+    if not (either := ours or theirs):
+        return _diff(paths, located, progress, content, window)
+    if not (ours and theirs) or content is not None:
+        raise UsageError(
+            f"{paths[not ours]} holds a pipeline, which is compared only with another, and on no "
+            f"text. Give the path of one of its models: {listing(either.models)}."
+        )
+    return _diff_pipelines(paths, ours, theirs, progress)
+
+
+def _diff(
+    paths: tuple[str, str],
+    located: list[Path],
+    progress: Progress,
+    content: str | None = None,
+    window: int | None = None,
+) -> DiffReport:
+    first, second = (_open(path, progress) for path in located)
     sources = first[0], second[0]
     watches = [Watch(side.checkpoint) for side in sources if side.checkpoint]
     trial = None if content is None else plan_trial(sources, content, window)
-    report = _compare((masked(a), masked(b)), *first, *second, progress)
+    report = _compare(paths, *first, *second, progress)
     outputs = run_trial(trial, progress) if trial else None
     for watch in watches:
         watch.require_unchanged()
     return replace(report, outputs=outputs)
+
+
+def _diff_pipelines(
+    paths: tuple[str, str], ours: Pipeline, theirs: Pipeline, progress: Progress
+) -> DiffReport:
+    models, layers, compared = {}, list[LayerDiff](), 0
+    for name in (name for name in ours.models if name in theirs.models):
+        shown = model_path(paths[0], name), model_path(paths[1], name)
+        with naming(name):
+            report = _diff(shown, [ours.models[name].path, theirs.models[name].path], progress)
+        layers += [
+            replace(x, name=join(name, x.name), position=compared + x.position)
+            for x in report.layers
+        ]
+        models[name], compared = report, compared + report.compared
+    for name in config_differences(_settings(ours), _settings(theirs), ""):
+        layers.append(LayerDiff(name[1:], compared, ("value", "value"), ((), ()), *APART))
+        compared += 1
+    ours.require_unchanged()
+    theirs.require_unchanged()
+    missing = [name for name in ours.components if name not in theirs.components]
+    missing += [join(name, key) for name, report in models.items() for key in report.missing]
+    extra = [name for name in theirs.components if name not in ours.components]
+    extra += [join(name, key) for name, report in models.items() for key in report.extra]
+    equal = not (missing or extra or any(layer.max_error for layer in layers))
+    layers.sort(key=lambda layer: layer.snr_db)
+    lone = next(filter(None, (report.activations_only_in for report in models.values())), None)
+    return DiffReport(
+        paths, equal, compared, (*missing,), (*extra,), (*layers,), lone, None, models
+    )
+
+
+def _settings(pipeline: Pipeline) -> dict[str, object]:
+    """The pipeline's own, and its schedulers'. Tokenizers are not compared, as for one model."""
+    found = {key: x for key, x in pipeline.index.items() if not isinstance(x, list)}
+    for name, part in pipeline.components.items():
+        if not part.is_model and (config := read_json(part.path / "scheduler_config.json")):
+            found[name] = config | {"class": part.class_name}
+    return found
 
 
 @collector_paused()
@@ -162,8 +229,8 @@ def _compare(
 
 
 @collector_paused()
-def _open(path: StrPath, tokenizer: bool, progress: Progress) -> tuple[Source, dict[str, Value]]:
-    source = open_source(locate(path, tokenizer=tokenizer))
+def _open(path: Path, progress: Progress) -> tuple[Source, dict[str, Value]]:
+    source = open_source(path)
     assert source.checkpoint is not None
     verify_checksums(source.checkpoint, progress=progress)
     checkpoint, values = _without_values(source.checkpoint)

@@ -1,15 +1,17 @@
 """From one checkpoint to another: ``convert``, and the command's other writers."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from quantkeep.api.carrying import with_belongings
+from quantkeep.api.pipelines import convert_pipeline, denoiser_of, require_folder
 from quantkeep.container.checksums import Watch, verify_checksums
 from quantkeep.container.hub import locate
 from quantkeep.container.layout import (
@@ -21,18 +23,21 @@ from quantkeep.container.layout import (
     require_writable_format,
 )
 from quantkeep.container.origins import require_apart
+from quantkeep.container.pipelines import Pipeline, find_pipeline, is_delicate, naming
 from quantkeep.container.reader import StrPath
 from quantkeep.container.remote import reporting
 from quantkeep.container.side_files import ADAPTER_CONFIG
 from quantkeep.container.swap import read_json
 from quantkeep.container.system import collector_paused
-from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError, listing, masked
+from quantkeep.errors import QuantkeepError, UnsupportedError, UsageError, listing, masked, warn
+from quantkeep.formats.architecture import path_of
 from quantkeep.loaders import lora, tokenizer as tokenizers
 from quantkeep.loaders.source import open_source
+from quantkeep.models.published import published
 from quantkeep.progress import Progress
 from quantkeep.quant.inputs import dynamic_inputs
-from quantkeep.quant.selection import Patterns, Selection
-from quantkeep.runtimes import runtime_named
+from quantkeep.quant.selection import NOTHING_CHOSEN, NothingChosen, Patterns, Selection
+from quantkeep.runtimes import diffusers, runtime_named
 from quantkeep.versions import blaming_old_libraries
 from quantkeep.weights.schemes import find_scheme
 from quantkeep.weights.source import Source
@@ -40,8 +45,13 @@ from quantkeep.writers import TARGETS, planner_for, quantized
 from quantkeep.writers.floats import require_float_dtype
 from quantkeep.writers.plan import ConvertReport, Options, Plan, write_plan
 
-_WITHOUT_ADAPTERS = ("gguf", "mlx")
+_COMFY = "comfy-fp8"
+_WITHOUT_ADAPTERS = ("gguf", "mlx", _COMFY)
 """The targets whose runtimes would pass over PEFT's files, and run the base alone."""
+
+
+_Planner = Callable[..., Plan]
+"""Takes a source and the options, and where it rounds floats a selection too."""
 
 
 class _Job(NamedTuple):
@@ -52,6 +62,8 @@ class _Job(NamedTuple):
     tokenizer: Any
     base: StrPath | None = None
     shard_limit: int = 5 * 10**9
+    selection: Selection | None = None
+    """Of the layers to round."""
 
 
 def convert(
@@ -73,10 +85,13 @@ def convert(
     The whole job is planned before anything is written, and the source is only read.
 
     Args:
-        src: A checkpoint of quantkeep or of another tool: a folder, a file or a hub id.
-        dst: A folder, a ``.gguf`` file, or for ``float`` and ``quantkeep`` a ``.safetensors`` file.
+        src: A checkpoint of quantkeep or of another tool: a folder, a file or a hub id. A
+            diffusers pipeline gives a whole pipeline, or for ``comfy-fp8`` its denoiser.
+        dst: A folder, a ``.gguf`` file, or for ``float``, ``quantkeep`` and ``comfy-fp8`` a
+            ``.safetensors`` file.
         to: ``"float"``, ``"quantkeep"``, ``"compressed-tensors"``, ``"gguf"``, ``"mlx"``,
-            ``"awq"``, ``"gptq"`` or ``"bitsandbytes"``. A ``.gguf`` destination needs none.
+            ``"awq"``, ``"gptq"``, ``"bitsandbytes"`` or ``"comfy-fp8"``.
+            A ``.gguf`` destination needs none.
         base: The model to merge into, where ``src`` is a LoRA that PEFT saved.
         tokenizer: One to take in the place of the source's: itself, its folder or its hub id.
         dtype: The dtype of float tensors. Codes and scales are never cast.
@@ -121,17 +136,22 @@ def quantize_checkpoint(
 ) -> ConvertReport:
     """Do what ``quantize`` does from file to file, a few rows at a time."""
     found, selection = find_scheme(scheme, group_size), Selection(exclude, include, include_head)
-    job = quantized.Job(found, selection, dynamic_inputs(found) if activations else None)
+    inputs = dynamic_inputs(found) if activations else None
     to, path = _destination(to, as_path(dst), "quantkeep")
     target = planner_for(to)
+    if to == _COMFY and (found != find_scheme("fp8", None) or activations):
+        raise UsageError(f"{to} holds only the scheme fp8, with no groups and no activations.")
 
-    def planner(source: Source, options: Options) -> Plan:
+    def planner(source: Source, options: Options, selection: Selection) -> Plan:
+        if to == _COMFY:  # It rounds by itself, with one scale for a layer.
+            return target(source, options, selection)
+        job = quantized.Job(found, selection, inputs)
         if to == "quantkeep":
             return quantized.plan(source, job)
         return target(quantized.rounded(source, job), options)
 
-    options = Options(None, allow_lossy, runtime)
-    return _run(_Job(src, path, to, revision, tokenizer), planner, options, progress)
+    job = _Job(src, path, to, revision, tokenizer, selection=selection)
+    return _run(job, planner, Options(None, allow_lossy, runtime), progress)
 
 
 def _destination(to: str | None, dst: Path, usual: str | None) -> tuple[str, Path]:
@@ -141,6 +161,8 @@ def _destination(to: str | None, dst: Path, usual: str | None) -> tuple[str, Pat
             raise UsageError(f"Say what to convert to (--to). The targets are {listing(TARGETS)}.")
         if to != "gguf":
             require_writable_format(dst)
+            if to == _COMFY and not is_single_file(dst):
+                return to, dst / "model_fp8_scaled.safetensors"
         elif not names_gguf(dst):
             if is_single_file(dst) or dst.is_file():
                 raise UsageError(f"{dst} is no name for a GGUF. End it in .gguf, or give a folder.")
@@ -150,23 +172,93 @@ def _destination(to: str | None, dst: Path, usual: str | None) -> tuple[str, Pat
 
 @collector_paused()
 @blaming_old_libraries()
-def _run(
-    job: _Job, planner: Callable[[Source, Options], Plan], options: Options, progress: Progress
-) -> ConvertReport:
+def _run(job: _Job, planner: _Planner, options: Options, progress: Progress) -> ConvertReport:
     """Open, plan, check, and only then write."""
     if options.runtime is not None:
         runtime_named(options.runtime)
-    dst, (source, adapter) = job.dst, _sources(job)
+    part: Any = "denoiser" if job.to == _COMFY else "whole"
+    path, left_out = locate(job.src, job.revision, everything=True, pipeline=part), list[str]()
+    if (pipeline := find_pipeline(path)) and job.base is None:
+        if job.to != _COMFY:
+            return _run_pipeline(pipeline, job, planner, options, progress)
+        denoiser = denoiser_of(pipeline)
+        path, left_out = denoiser.path, [f"{x}/" for x in pipeline.components if x != denoiser.name]
+    source, adapter = _sources(job, path)
+    if pipeline and job.selection:  # Patterns may begin with the model's name.
+        if not (own := job.selection.by_model({path.name: _layer_paths(source)}, ())):
+            raise NothingChosen(NOTHING_CHOSEN)
+        job = job._replace(selection=own[path.name])
+    plan = _planned(job, source, adapter, planner, options, progress)
+    if not (plan.report.converted or source.is_quantized):
+        _refuse_swapped(source.path, job.dst)
+    written = write_plan(plan, job.dst, job.shard_limit, progress=progress)
+    return replace(plan.report, size_after=written, left_out=(*plan.report.left_out, *left_out))
+
+
+def _run_pipeline(
+    pipeline: Pipeline, job: _Job, planner: _Planner, options: Options, progress: Progress
+) -> ConvertReport:
+    """A model that has nothing to round, or for a packed target nothing packed, is copied."""
+    require_folder(job.dst, pipeline.models)
+    if job.tokenizer is not None:
+        raise UsageError(f"{pipeline.path} is a pipeline, which keeps its own tokenizers.")
+    pipeline.warn_of_absent()
+    sources = pipeline.each(lambda model: open_source(model.path))
+    chosen: Mapping[str, Selection | None]
+    if job.selection:
+        spared = [name for name, x in pipeline.models.items() if is_delicate(name, x.class_name)]
+        layers = pipeline.each(lambda model: _layer_paths(sources[model.name]))
+        chosen = job.selection.by_model(layers, spared)
+    else:
+        takes_floats = job.to in ("float", "quantkeep")
+        chosen = {name: None for name, x in sources.items() if takes_floats or x.is_quantized}
+    plans = {}
+    for name, selection in chosen.items():
+        own = job._replace(dst=job.dst / name, selection=selection)
+        with naming(sources[name].path), suppress(NothingChosen):
+            plans[name] = _planned(own, sources[name], None, planner, options, progress)
+    if not plans:
+        raise UsageError(
+            NOTHING_CHOSEN
+            if job.selection
+            else f"{pipeline.path} holds only floats. For {job.to}, use `quantkeep quantize`."
+        )
+    if not (job.selection or any(source.is_quantized for source in sources.values())):
+        for name, source in sources.items():
+            _refuse_swapped(source.path, job.dst / name)
+    by_diffusers = [name for name in plans if pipeline.models[name].library == "diffusers"]
+    if by_diffusers and job.to not in ("float", "quantkeep", *diffusers.METHODS):
+        warn(
+            f"Diffusers has no loader for {job.to}, and will not load {listing(by_diffusers)}. "
+            "Open the result with quantkeep.load and portable=True."
+        )
+    return convert_pipeline(pipeline, job.dst, plans, job.shard_limit, progress)
+
+
+def _layer_paths(source: Source) -> list[str]:
+    source = published(source)
+    return [*dict.fromkeys(map(path_of, source.weights)), *source.architecture.stacks]
+
+
+def _planned(
+    job: _Job,
+    source: Source,
+    adapter: Source | None,
+    planner: _Planner,
+    options: Options,
+    progress: Progress,
+) -> Plan:
+    """Plan one model with all that belongs to it, and verify what it will be read from."""
+    dst = job.dst
     read = [each for each in (source, adapter) if each and each.checkpoint]
     with reporting("save", dst):
         for each in read:
             require_apart(each.path, each.files, dst)
         options = _with_tokenizer(replace(options, single_file=is_single_file(dst)), job, read)
+    planner = partial(planner, selection=job.selection) if job.selection else planner
     plan = planner(lora.merged(adapter, source) if adapter else source, options)
     if options.runtime and not plan.served:
         raise UsageError(f"{options.runtime} cannot load quantkeep's layout. Choose a target.")
-    if not (plan.report.converted or source.is_quantized):
-        _refuse_swapped(source.path, dst)
     checkpoints = [each.checkpoint for each in read if each.checkpoint]
     watches = list(map(Watch, checkpoints))
 
@@ -179,15 +271,13 @@ def _run(
     with reporting("read", source.path):
         plan = with_belongings(plan, source, dst, options, bool(adapter) or _holds_lora(source))
         size = sum(file.stat().st_size for each in read for file in each.files)
-    plan = replace(plan, require_unchanged=require_unchanged)
-    written = write_plan(plan, dst, job.shard_limit, progress=progress)
     base = masked(job.base or job.src) if adapter else None
-    return replace(plan.report, size_before=size, size_after=written, base=base)
+    report = replace(plan.report, size_before=size, base=base)
+    return replace(plan, require_unchanged=require_unchanged, report=report)
 
 
-def _sources(job: _Job) -> tuple[Source, Source | None]:
+def _sources(job: _Job, path: Path) -> tuple[Source, Source | None]:
     """Return the model, and the adapter to merge into it."""
-    path = locate(job.src, job.revision, everything=True)
     with reporting("read", path):
         file = lora.adapter_file(path)
     if job.base is not None:

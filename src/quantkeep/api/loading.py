@@ -1,25 +1,31 @@
 """``load``, ``load_state_dict`` and ``load_extra``."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from torch import nn
 
 from quantkeep.container.hub import locate
+from quantkeep.container.manifest import join
+from quantkeep.container.pipelines import Pipeline, find_pipeline
 from quantkeep.container.reader import Checkpoint, StrPath, open_checkpoint
 from quantkeep.container.remote import is_remote
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import (
     UnsupportedError,
     UsageError,
+    listing,
 )
 from quantkeep.loaders.folder import restore_folder
 from quantkeep.loaders.opening import open_pickled, open_stored
+from quantkeep.loaders.pipeline import restore_pipeline
 from quantkeep.loaders.state import (
     decode_extra,
     decode_state,
 )
 from quantkeep.models.parallel import for_this_rank, is_sharded, spans_ranks
+from quantkeep.models.pipelines import is_live_pipeline
 from quantkeep.models.placement import Device
 from quantkeep.progress import Progress
 from quantkeep.tensors.types import Trusted
@@ -81,7 +87,8 @@ def load(
     is unchanged. The model owns its memory, so nothing that happens to the files can touch it.
 
     Args:
-        path: A folder, a ``.safetensors`` file, a URL or a hub id.
+        path: A folder, a ``.safetensors`` file, a URL or a hub id. A diffusers pipeline's folder
+            gives the pipeline, and ``model`` is then a pipeline too, if there is one.
         model: The float architecture, with any weights or on the meta device. Without it, the
             model is built from the saved transformers or diffusers config. If it is sharded, every
             rank makes this call, and reads only its own part.
@@ -115,7 +122,7 @@ def load(
     >>> load("checkpoint", nn.Linear(4, 4, device="meta")).weight.device
     device(type='cpu')
     """
-    if not (model is None or isinstance(model, nn.Module)):
+    if not (model is None or isinstance(model, nn.Module) or is_live_pipeline(model)):
         raise UsageError(
             f"load takes a path and then a module, but got a {type(model).__name__}. "
             "For a state dict, use load_state_dict."
@@ -125,7 +132,7 @@ def load(
     if into is not None and not with_extra:
         raise UsageError("into is for the extra, and so needs with_extra=True.")
     trusted = tuple(trusted)
-    if model is not None and (is_sharded(model) or spans_ranks(into)):
+    if isinstance(model, nn.Module) and (is_sharded(model) or spans_ranks(into)):
         if device is not None or device_map is not None or portable:
             raise UsageError("A sharded model takes no device, device_map or portable.")
         options = {"strict": strict, "verify": verify, "progress": progress}
@@ -134,22 +141,49 @@ def load(
         return both if with_extra else both[0]
     if spans_ranks(into):
         raise UsageError("To fill sharded tensors, pass the model that they belong to.")
-    checkpoint = open_stored(locate(path, revision))
-    with collector_paused():  # First, so that its failure leaves the model as it was.
-        extra = decode_extra(for_this_rank(checkpoint), trusted, progress) if with_extra else {}
-    restored = restore_folder(
-        _mapped(checkpoint, mmap),
-        model,
-        device=device,
-        device_map=device_map,
-        max_memory=max_memory,
-        strict=strict,
-        verify=verify,
-        trusted=trusted,
-        portable=portable,
-        progress=progress,
-    )
+    settings: dict[str, Any] = {
+        "device": device,
+        "device_map": device_map,
+        "max_memory": max_memory,
+        "strict": strict,
+        "verify": verify,
+        "trusted": trusted,
+        "portable": portable,
+        "progress": progress,
+    }
+    pipeline = find_pipeline(located := locate(path, revision, pipeline="whole"))
+    _require_same_kind(located, pipeline, model)
+    # The extra comes first, so that its failure leaves the model as it was.
+    if pipeline:
+        extra = _pipeline_extra(pipeline, trusted, progress) if with_extra else {}
+        restored = restore_pipeline(
+            pipeline, model, lambda folder: _mapped(open_stored(folder), mmap), **settings
+        )
+    else:
+        checkpoint = open_stored(located)
+        with collector_paused():
+            extra = decode_extra(for_this_rank(checkpoint), trusted, progress) if with_extra else {}
+        restored = restore_folder(_mapped(checkpoint, mmap), model, **settings)
     return (restored, extra) if with_extra else restored
+
+
+def _require_same_kind(path: Path, pipeline: Pipeline | None, model: object) -> None:
+    if pipeline and isinstance(model, nn.Module):
+        raise UsageError(
+            f"{path} holds a pipeline, and a {type(model).__name__} is one model. Give the path "
+            f"of its subfolder: {listing(pipeline.models)}."
+        )
+    if not pipeline and is_live_pipeline(model):
+        raise UsageError(f"{path} holds no pipeline. Pass the one model that it holds.")
+
+
+def _pipeline_extra(
+    pipeline: Pipeline, trusted: Iterable[Trusted], progress: Progress
+) -> dict[str, Any]:
+    """It was committed with one of the models."""
+    trusted = tuple(trusted)
+    found = pipeline.each(lambda model: decode_extra(open_stored(model.path), trusted, progress))
+    return next(filter(None, found.values()), {})
 
 
 def load_state_dict(
@@ -166,7 +200,8 @@ def load_state_dict(
     """Return a saved state dict, or a saved model's parameters and persistent buffers.
 
     Tensor subclasses are rebuilt, and memory is shared as it was. Any safetensors file opens. The
-    arguments are those of ``load``, and ``into`` is as in ``load_extra``.
+    arguments are those of ``load``, and ``into`` is as in ``load_extra``. A pipeline's keys begin
+    with its models' names.
 
     >>> import torch
     >>> from quantkeep import save
@@ -177,8 +212,9 @@ def load_state_dict(
     options: dict[str, Any] = {"device": device, "verify": verify, "progress": progress}
     if spans_ranks(into):
         return _sharded().load_state(path, revision, into, trusted, **options)
-    with collector_paused():
-        path = locate(path, revision)
+    trusted = tuple(trusted)
+
+    def state_of(path: Path) -> dict[str, Any]:
         checkpoint = _mapped(for_this_rank(open_pickled(path) or open_checkpoint(path)), mmap)
         if checkpoint.pickled:
             raise UnsupportedError(
@@ -186,6 +222,13 @@ def load_state_dict(
                 "rebuilds. Use quantkeep.load with portable=True, or torch.load."
             )
         return decode_state(checkpoint, trusted=trusted, **options)
+
+    with collector_paused():
+        if not (pipeline := find_pipeline(located := locate(path, revision, pipeline="whole"))):
+            return state_of(located)
+        pipeline.warn_of_absent()
+        states = pipeline.each(lambda model: state_of(model.path))
+        return {join(name, key): x for name, state in states.items() for key, x in state.items()}
 
 
 def load_extra(
@@ -210,9 +253,9 @@ def load_extra(
     with collector_paused():
         if spans_ranks(into):
             return _sharded().load_extra(path, revision, into, trusted, progress=progress)
-        return decode_extra(
-            for_this_rank(open_checkpoint(locate(path, revision))), trusted, progress
-        )
+        if pipeline := find_pipeline(located := locate(path, revision, pipeline="whole")):
+            return _pipeline_extra(pipeline, trusted, progress)
+        return decode_extra(for_this_rank(open_checkpoint(located)), trusted, progress)
 
 
 def _mapped(checkpoint: Checkpoint, mmap: bool) -> Checkpoint:

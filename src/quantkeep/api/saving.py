@@ -2,20 +2,23 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from quantkeep.api.pipelines import plan_pipeline
 from quantkeep.container.layout import as_path, is_single_file, parse_size
 from quantkeep.container.reader import StrPath
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import UsageError
 from quantkeep.loaders.tokenizer import given_files
 from quantkeep.models.parallel import spans_ranks
+from quantkeep.models.pipelines import gathered, is_live_pipeline
 from quantkeep.progress import Progress
 from quantkeep.writers.floats import plan_floats, require_float_dtype
-from quantkeep.writers.plan import write_in_background, write_plan
+from quantkeep.writers.plan import Plan, write_in_background, write_plan
 from quantkeep.writers.quantkeep import (
     plan_save,
 )
@@ -42,7 +45,8 @@ def save(
     new one is there, whole.
 
     Args:
-        model_or_state_dict: A module, quantized or not, or a mapping with string keys.
+        model_or_state_dict: A module, quantized or not, a mapping with string keys, or a
+            diffusers pipeline.
         path: A folder, or one file if it ends in ``.safetensors``. Either may be a URL.
         max_shard_size: The most tensor bytes in each of a folder's files.
         extra: More state to commit with the weights, such as an optimizer's. See ``load_extra``.
@@ -68,16 +72,19 @@ def save(
     """
     limit, earlier = parse_size(max_shard_size), None if reuse is None else as_path(reuse)
     _check_export(dequantize, dtype, extra, collective)
+    planner = partial(_plan, dequantize, dtype, strict)
+    if is_live_pipeline(model_or_state_dict):
+        _check_pipeline(model_or_state_dict, extra, tokenizer, collective)
+        with collector_paused():
+            whole = plan_pipeline(model_or_state_dict, as_path(path), planner, extra)
+            return whole.write(limit, durable, progress, earlier)
     files = _tokenizer_files(tokenizer, path)
     if _is_collective(collective, dequantize, model_or_state_dict, extra):
         from quantkeep.distributed.saving import save_together
 
         return save_together(model_or_state_dict, extra, path, durable, progress, earlier, files)
     with collector_paused():
-        if not dequantize:
-            plan = plan_save(model_or_state_dict, extra)
-        else:
-            plan = plan_floats(model_or_state_dict, dtype, strict)
+        plan = planner(model_or_state_dict, extra)
         plan.side_files.update(files)
         write_plan(plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier)
     return None
@@ -111,19 +118,36 @@ def save_async(
     """
     limit, earlier = parse_size(max_shard_size), None if reuse is None else as_path(reuse)
     _check_export(dequantize, dtype, extra, collective)
+    planner = partial(_plan, dequantize, dtype, strict)
+    if is_live_pipeline(model_or_state_dict):
+        _check_pipeline(model_or_state_dict, extra, tokenizer, collective)
+        with collector_paused():
+            whole = plan_pipeline(model_or_state_dict, as_path(path), planner, extra)
+            return whole.start(limit, durable, progress, earlier)
     files = _tokenizer_files(tokenizer, path)
     if _is_collective(collective, dequantize, model_or_state_dict, extra):
         from quantkeep.distributed.saving import start_together
 
         return start_together(model_or_state_dict, extra, path, durable, progress, earlier, files)
     with collector_paused():
-        if not dequantize:
-            plan = plan_save(model_or_state_dict, extra)
-        else:
-            plan = plan_floats(model_or_state_dict, dtype, strict)
+        plan = planner(model_or_state_dict, extra)
         plan.side_files.update(files)
         return write_in_background(
             plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier
+        )
+
+
+def _plan(dequantize: bool, dtype: Any, strict: bool, source: Any, extra: Any) -> Plan:
+    return plan_floats(source, dtype, strict) if dequantize else plan_save(source, extra)
+
+
+def _check_pipeline(pipeline: Any, extra: object, tokenizer: Any, collective: bool | None) -> None:
+    if tokenizer is not None:
+        raise UsageError("A pipeline is saved with its own tokenizers. Leave tokenizer out.")
+    if _is_collective(collective, False, gathered(pipeline), extra):
+        raise UsageError(
+            "Ranks save one model together, and not a pipeline. Save the model that trains, or "
+            "with DDP let one rank save the pipeline, with collective=False."
         )
 
 

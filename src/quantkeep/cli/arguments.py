@@ -23,6 +23,7 @@ _EXAMPLES = {
         "gptq/ served/ --to compressed-tensors",
         "trained/ model.gguf",
         "adapter/ merged/ --base owner/model --to mlx",
+        "pipeline/ fp8.safetensors --to comfy-fp8 --allow-lossy",
     ],
     "env": [""],
 }
@@ -92,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--exclude", action="append", metavar="GLOB", help="layers to leave as floats; repeatable"
     )
     quantize.add_argument(
-        "--include", action="append", metavar="GLOB", help="routers or vision layers to take too"
+        "--include", action="append", metavar="GLOB", help="routers, towers or a VAE to take too"
     )
     quantize.add_argument("--include-head", action="store_true", help="take the output head too")
     quantize.add_argument(

@@ -48,17 +48,9 @@ def inspection(report: InspectReport, every: bool) -> str:
         )
         for layer in (report.layers if every else _folded(report.layers))
     ]
-    quantized = sum(layer.quantized for layer in report.layers)
-    rows.append(
-        (
-            f"total: {_counted(len(report.layers), 'layer')}",
-            f"{quantized} quantized",
-            _counted(report.weights, "weight"),
-            naturalsize(report.nbytes),
-            _bits(report.bits_per_weight),
-            "",
-        )
-    )
+    rows.append(_total("total", report))
+    if report.models:
+        rows[-1:-1] = [("",) * 6, *(_total(name, own) for name, own in report.models.items())]
     origin = "written by another tool"
     if report.format_version is not None:
         libraries = ", ".join(f"{name} {version}" for name, version in report.libraries.items())
@@ -70,7 +62,20 @@ def inspection(report: InspectReport, every: bool) -> str:
     return "\n".join(lines)
 
 
+def _total(title: str, report: InspectReport) -> tuple[str, str, str, str, str, str]:
+    return (
+        f"{title}: {_counted(len(report.layers), 'layer')}",
+        f"{sum(layer.quantized for layer in report.layers)} quantized",
+        _counted(report.weights, "weight"),
+        naturalsize(report.nbytes),
+        _bits(report.bits_per_weight),
+        "",
+    )
+
+
 def verification(report: VerifyReport) -> str:
+    if report.models:
+        return "\n".join(map(verification, report.models.values()))
     extent = f"{_counted(report.tensors, 'tensor')} in {_counted(report.files, 'file')}"
     verdict = (
         "OK, every checksum matches"
@@ -84,6 +89,8 @@ def verification(report: VerifyReport) -> str:
 
 
 def verdicts(report: "CheckReport") -> str:
+    if report.models:
+        return "\n".join(map(verdicts, report.models.values()))
     lines = [f"{report.path}: {report.format}"]
     titles: dict[str | None, str] = {name: f"{name} {x}" for name, x in report.runtimes.items()}
     for runtime, title in (titles or {None: "every runtime"}).items():
@@ -101,15 +108,12 @@ def verdicts(report: "CheckReport") -> str:
 
 
 def conversion(destination: str, verb: str, report: "ConvertReport") -> str:
-    converted, kept = (
-        _counted(len(report.converted), "weight"),
-        _counted(len(report.kept), "tensor"),
-    )
-    sizes = f"{naturalsize(report.size_before)} -> {naturalsize(report.size_after)}"
-    lines = [f"{masked(destination)}: {verb} {converted} and kept {kept}, {sizes}"]
+    lines = [f"{masked(destination)}: {_outcome(verb, report)}"]
+    lines += [f"  {name}: {_outcome(verb, own)}" for name, own in report.models.items()]
     lines += [f"merged the adapter into {report.base}"] * bool(report.base)
     # A tokenizer and the like go without saying.
     notable = [n for n in report.carried if "/" in n or matches(n, WEIGHTS)]
+    notable = [name for name in notable if name.partition("/")[0] not in report.models]
     if tops := dict.fromkeys("".join(name.partition("/")[:2]) for name in notable):
         lines.append(f"carried over {listing(tops)}")
     if report.left_out:
@@ -125,6 +129,12 @@ def conversion(destination: str, verb: str, report: "ConvertReport") -> str:
         lines.append(f"{_counted(len(worst), 'weight')} changed, the worst by at most:")
         lines += _table([(f"  {key}", f"{error:.3g}") for key, error in worst[:_WORST]], right=(1,))
     return "\n".join(map(printable, [*lines, *report.notes]))
+
+
+def _outcome(verb: str, report: "ConvertReport") -> str:
+    converted = _counted(len(report.converted), "weight")
+    sizes = f"{naturalsize(report.size_before)} -> {naturalsize(report.size_after)}"
+    return f"{verb} {converted} and kept {_counted(len(report.kept), 'tensor')}, {sizes}"
 
 
 def comparison(report: "DiffReport", every: bool) -> str:
@@ -146,10 +156,8 @@ def comparison(report: "DiffReport", every: bool) -> str:
         lines += ["", *_table([("layer", "scheme", "max error", "SNR"), *rows], right=(2, 3))]
         lines += [f"and {len(changed) - len(shown):,} more (--all)"] * (len(shown) < len(changed))
         lines.append("")
-    verdict = f"{len(changed):,} of" if changed else "the values are equal in all"
-    lines.append(
-        f"{verdict} {_counted(report.compared, 'shared tensor')}{' differ' * bool(changed)}"
-    )
+    lines += [f"{name}: {_agreement(own)}" for name, own in report.models.items()]
+    lines.append(_agreement(report))
     if outputs := report.outputs:
         extent = f"{_counted(outputs.tokens, 'token')}, in windows of {outputs.window:,}"
         lines += ["", f"on the text ({outputs.task}: {extent})"]
@@ -163,6 +171,12 @@ def comparison(report: "DiffReport", every: bool) -> str:
                     "not be run, so these figures leave its cost out"
                 )
     return "\n".join(map(printable, lines)).strip()
+
+
+def _agreement(report: "DiffReport") -> str:
+    changed = sum(bool(layer.max_error) for layer in report.layers)
+    verdict = f"{changed:,} of" if changed else "the values are equal in all"
+    return f"{verdict} {_counted(report.compared, 'shared tensor')}{' differ' * bool(changed)}"
 
 
 def output_figures(outputs: "OutputDiff") -> list[tuple[str, str]]:

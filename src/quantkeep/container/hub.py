@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
-from quantkeep.container import belongings
+from quantkeep.container import belongings, pipelines
 from quantkeep.container.layout import (
     SUFFIX,
     TORCH_SUFFIXES,
@@ -64,6 +64,7 @@ def locate(
     tokenizer: bool = False,
     download: bool = True,
     pickled: bool = True,
+    pipeline: Literal["whole", "denoiser"] | None = None,
     **options: Any,
 ) -> Path:
     """Return a path to read, after downloading the weights and their settings if it is a hub id.
@@ -71,6 +72,7 @@ def locate(
     ``everything`` brings all that belongs to the model too, and ``tokenizer`` that alone. Without
     ``download``, weights that are not in the cache stay on the hub, and are read by ranges. Without
     ``pickled``, files of ``torch.save`` and GGUF are passed over. The id may go on to name a file.
+    ``pipeline`` says what the caller takes of one.
     """
     named = None if subfolder else _names_a_file(path)
     if not (named or is_hub_id(path)):
@@ -82,6 +84,11 @@ def locate(
         snapshot = _find_snapshot(repository, revision, subfolder, everything, options)
         if named and head not in snapshot.names:
             raise _no_such_file(str(path), snapshot)
+        if pipeline and not named and pipelines.is_pipeline(snapshot.names):
+            wanted, weights = pipelines.files_to_fetch(
+                snapshot.tree, lambda x: snapshot.fetch([x]) / x, everything, pipeline == "whole"
+            )
+            return snapshot.opened(wanted, weights, download)
         weights = [head := head or _choose_head(snapshot, variant, pickled)]
         patterns = (*_SETTINGS, *(FOUND_BY_LOADERS if tokenizer else ()))
         wanted = [name for name in snapshot.names if matches(name, patterns)]
@@ -90,11 +97,7 @@ def locate(
             wanted, weights = [], [x for x in gguf_parts(head) if x in snapshot.names] or weights
         elif head.endswith(".json"):
             weights += set(read_index(snapshot.fetch([head]) / head).weight_map.values())
-        is_whole = download or weights[-1].endswith(TORCH_SUFFIXES)  # Pickles have no header.
-        if is_whole or snapshot.is_mirrored or all(map(snapshot.is_cached, weights)):
-            folder = snapshot.fetch([*wanted, *weights])
-        else:
-            folder = snapshot.in_place([*wanted, weights[-1]])
+        folder = snapshot.opened(wanted, weights, download)
         return folder / head if named or is_gguf else folder
 
 
@@ -132,6 +135,12 @@ class _Snapshot:
     @property
     def names(self) -> list[str]:
         return [name for name in self.tree if "/" not in name]
+
+    def opened(self, wanted: list[str], weights: list[str], download: bool) -> Path:
+        download |= any(name.endswith(TORCH_SUFFIXES) for name in weights)  # They have no header.
+        if download or self.is_mirrored or all(map(self.is_cached, weights)):
+            return self.fetch([*wanted, *weights])
+        return self.in_place([*wanted, weights[-1]])
 
     def fetch(self, names: list[str]) -> Path:
         from huggingface_hub import hf_hub_download, snapshot_download

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -83,9 +83,17 @@ class Luggage:
 
 
 def travelling(
-    source: Path, weights: Sequence[Path], keys: Iterable[str], dst: Path, stale: Sequence[str]
+    source: Path,
+    weights: Sequence[Path],
+    keys: Iterable[str],
+    dst: Path,
+    stale: Sequence[str],
+    apart: Container[str] = (),
 ) -> Luggage:
-    """Sort a source's files. ``keys`` are its tensors, and ``stale`` what the result replaces."""
+    """Sort a source's files. ``keys`` are its tensors, and ``stale`` what the result replaces.
+
+    The subfolders that are ``apart`` are the caller's to sort.
+    """
     config = weights[0].parent / CONFIG
     if not source.is_dir() and not weights[0].name.startswith(("model", "diffusion", "pytorch")):
         return Luggage()
@@ -101,7 +109,7 @@ def travelling(
             f"A save to {source} is under way or was interrupted, so its files may be those of two "
             "models. `quantkeep verify` says how to mend it."
         )
-    walk = _Walk(source, weights, belongings.modules_of(keys), dst, stale)
+    walk = _Walk(source, weights, belongings.modules_of(keys), dst, stale, apart)
     walk.visit(source, "", True, ())
     if walk.outside:
         warn(
@@ -123,6 +131,7 @@ class _Walk:
     modules: set[str]
     dst: Path
     stale: Sequence[str]
+    apart: Container[str]
     files: dict[str, Path] = field(default_factory=dict)
     replaced: list[str] = field(default_factory=list)
     outside: list[str] = field(default_factory=list)
@@ -143,7 +152,7 @@ class _Walk:
         for path in files if belongs else ():
             self._take(path, prefix + path.name, is_model)
         if belongs or prefix.count("/") < belongings.PART_DEPTH:
-            for path in (path for path in paths if path.is_dir()):
+            for path in (p for p in paths if p.is_dir() and prefix + p.name not in self.apart):
                 self._enter(path, f"{prefix}{path.name}/", belongs, (*above, _real(folder)))
         if not belongs and len(self.files) == count:
             self.unknown[unknown:] = [prefix] * bool(files or self.unknown[unknown:])

@@ -227,6 +227,10 @@ def find_head(path: Path, variant: str | None = None) -> Path:
     if not path.is_dir():
         raise CheckpointNotFoundError(f"{path} does not exist. Check the path.")
     others = other_heads(file.name for file in path.iterdir())
+    if not others and (path / "model_index.json").exists():
+        raise CheckpointNotFoundError(
+            f"{path} holds a pipeline, and this takes one model. Give the path of its subfolder."
+        )
     if variant is None and len(others) == 1:
         return path / others[0]
     if variant is None and others:

@@ -166,7 +166,7 @@ def _scales_in(value: Value, wanted: bool = False) -> Iterator[float | str]:
 def other_differences(first: Source, second: Source) -> Iterator[tuple[str, bool]]:
     """Yield the name of each setting and saved value that both have, and whether it differs."""
     if (old := first.model_config) and (new := second.model_config):
-        yield from ((name, True) for name in _config_differences(old.config, new.config, "config"))
+        yield from ((name, True) for name in config_differences(old.config, new.config, "config"))
     if first.checkpoint and second.checkpoint:
         ours, theirs, pair = (
             _saved(first.checkpoint),
@@ -176,13 +176,13 @@ def other_differences(first: Source, second: Source) -> Iterator[tuple[str, bool
         yield from ((k, not pair.same(ours[k], theirs[k])) for k in ours if k in theirs)
 
 
-def _config_differences(old: Mapping[str, Any], new: Mapping[str, Any], at: str) -> Iterator[str]:
+def config_differences(old: Mapping[str, Any], new: Mapping[str, Any], at: str) -> Iterator[str]:
     for key, ours in old.items():
         theirs = new.get(key)
         if ours is None or theirs is None or _INCIDENTAL.search(key):
             continue
         if isinstance(ours, dict) and isinstance(theirs, dict):
-            yield from _config_differences(ours, theirs, f"{at}.{key}")
+            yield from config_differences(ours, theirs, f"{at}.{key}")
         elif not _same_setting(ours, theirs):
             yield f"{at}.{key}"
 

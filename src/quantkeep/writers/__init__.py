@@ -14,6 +14,7 @@ TARGETS = {
     "awq": "awq",
     "gptq": "gptq",
     "bitsandbytes": "bitsandbytes",
+    "comfy-fp8": "comfy",
 }
 """The values of ``to``, each with the module that has its ``plan(source, options) -> Plan``."""
 

@@ -92,6 +92,8 @@ class ConvertReport:
     """The model that an adapter was merged into."""
     notes: tuple[str, ...] = ()
     """What to know before running the result."""
+    models: dict[str, "ConvertReport"] = field(default_factory=dict)
+    """For a pipeline, each model's own report. The other fields then cover them all."""
 
 
 def _nothing() -> None:
@@ -136,9 +138,9 @@ class Plan:
         # A suffix gives a chunk's offsets, or the digest of a rank's own tensor.
         return {blob.key for blob in self.blobs if re.split("[@#]", blob.key)[0] in names}
 
-    def copied(self) -> "Plan":
+    def copied(self, blobs: list[Blob] | None = None) -> "Plan":
         """Take the tensors as they are now. The copy is valid until the next is made."""
-        blobs = snapshot(self.blobs)
+        blobs = snapshot(self.blobs) if blobs is None else blobs
         self.require_unchanged()
         return replace(self, blobs=blobs, require_unchanged=_nothing)
 
