@@ -3,6 +3,7 @@
 import ast
 import copy
 import re
+import runpy
 
 import modelopt.torch.quantization as mtq
 import pytest
@@ -44,6 +45,16 @@ def test_qlora_is_killed_and_resumes():
     output = run_python(ROOT / "examples" / "qlora.py", "base")
     assert "same losses: True" in output
     assert len(set(ast.literal_eval(re.search(r"resumed: +(.*)", output)[1]))) == 4
+
+
+def test_a_diffusion_lora_from_the_cache_to_comfyui(capsys):
+    runpy.run_path(str(ROOT / "examples" / "diffusion.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert "cached vae: 32.0 bits" in output
+    assert "killed in step 4, with 3 steps saved\nresumed exactly: True" in output
+    assert "the keys are diffusers' own again: True" in output
+    reported, found = map(float, re.search(r"([\d.]+) reported, ([\d.]+)", output).groups())
+    assert 0 < reported == found < 0.02
 
 
 def test_the_whole_trip_from_the_command_line():
