@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 	test-vision test-export lint sweep sweep-diffusers bench
 
 demo: $(READY)
-	$(BIN)/python examples/demo.py
+	@$(BIN)/python examples/demo.py
 
 test: $(READY) $(if $(CONDA),.venv/seaweedfs .venv/llama.cpp)
 	$(BIN)/pytest -n 2 --dist loadfile $(if $(CONDA),,--ignore tests/writers/test_llama_cpp.py)

@@ -1,5 +1,6 @@
 """Quantize a model with torchao, save it in shards, restore it in a new process, export it."""
 
+import logging
 import multiprocessing
 import sys
 import tempfile
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import quantkeep as qk
 from quantkeep.cli.main import main as quantkeep
@@ -16,6 +16,7 @@ from quantkeep.cli.main import main as quantkeep
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 
+logging.disable(logging.WARNING)  # As it is imported, torchao lists each GPU kernel that it lacks.
 transformers.logging.disable_progress_bar()
 
 
@@ -58,6 +59,8 @@ def answer(model, prompt, tokenizer):
 
 
 def main(name):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
     model, tokenizer = fetch(name)
     prompt = torch.tensor([list(QUESTION.encode())])
     if tokenizer:
@@ -67,6 +70,7 @@ def main(name):
         )
         prompt = prompt["input_ids"]
     quantize_(model.model, Int8WeightOnlyConfig())
+    print("Quantized the linear layers to int8 with torchao.")
     with torch.no_grad():
         extra = {"prompt": prompt, "logits": model(prompt).logits}
 
