@@ -299,6 +299,17 @@ def test_a_pipeline_is_saved_under_offloading_and_wrappers():
     torch.testing.assert_close(picture(plainly("floats")), expected)
 
 
+def test_a_lora_is_loaded_over_quanto_under_dequantize_on_save():
+    trained, pipeline = frozen(flux_pipeline()), frozen(flux_pipeline())
+    config = peft.LoraConfig(target_modules=["to_q"], init_lora_weights=False)
+    trained.transformer.add_adapter(config)
+    trained.save_lora_weights("lora", peft.get_peft_model_state_dict(trained.transformer))
+    with qk.dequantize_on_save(pipeline):
+        pipeline.load_lora_weights("lora")
+    qk.save(pipeline, "saved")
+    assert torch.equal(picture(qk.load("saved")), picture(trained))
+
+
 def test_later_saves_share_the_frozen_models():
     pipeline = qk.load("packed")
     for _ in range(2):

@@ -230,7 +230,8 @@ def _with_plain_adapters(nodes: list[Node]) -> list[Node]:
 def _give_floats(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     registry = Registry()
     nodes = _with_plain_adapters(claim_modules(model, registry))
-    weights = from_nodes(nodes, registry).check_floats(strict=False).weights
+    # PEFT reads the state dict while the adapter that it is loading is still on the meta device.
+    weights = from_nodes(nodes, registry, unfilled=True).check_floats(strict=False).weights
     for key in [key for key in state if key.startswith(prefix)]:
         del state[key]
     made: dict[Hashable, torch.Tensor] = {}

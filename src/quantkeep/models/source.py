@@ -36,10 +36,14 @@ def from_model(model: nn.Module) -> Source:
 
 
 @blaming_old_libraries()
-def from_nodes(nodes: list[Node], registry: Registry) -> Source:
+def from_nodes(nodes: list[Node], registry: Registry, unfilled: bool = False) -> Source:
+    """With ``unfilled``, a float parameter that has no data yet stays a meta tensor."""
     deferred = find_deferred(nodes[0].module)
     saver = TensorSaver(registry, deferred=deferred)
     view = float_view(nodes, saver)
+    for entry in view.entries.values() if unfilled else ():
+        if type(entry) is nn.Parameter and entry.is_meta:
+            deferred.fetchers.setdefault(id(entry), entry.detach)
     found = config_of(float_root(nodes))
     hooks = ((node.float_path, code.diffusers_hooks(node.module)) for node in nodes)
     weights = as_computed(_Live(saver, deferred).weights(view), hooks)
