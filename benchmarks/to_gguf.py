@@ -59,7 +59,9 @@ def convert_cost(source, destination):
 def random_gptq(root, layers):
     """A Llama with TinyLlama's layers, of which 22 make a billion parameters."""
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4}
-    config = transformers.LlamaConfig(49152, **sizes, num_hidden_layers=1, tie_word_embeddings=True)
+    config = transformers.LlamaConfig(
+        vocab_size=49152, **sizes, num_hidden_layers=1, tie_word_embeddings=True
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     qk.quantize(model, "q4_0")
     model.model.layers.extend(copy.deepcopy(model.model.layers[0]) for _ in range(layers - 1))

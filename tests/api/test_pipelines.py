@@ -83,7 +83,7 @@ def test_other_targets_take_the_quantized_models(monkeypatch):
     quantizer = diffusers.quantizers.bitsandbytes.BnB4BitDiffusersQuantizer
     monkeypatch.setattr(quantizer, "validate_environment", lambda *arguments, **options: None)
     monkeypatch.setattr(quantizer, "update_device_map", lambda self, given: {"": "cpu"})
-    flags = "--scheme nf4 --to bitsandbytes --allow-lossy --exclude wo"  # T5 keeps that in floats.
+    flags = "--scheme nf4 --to bitsandbytes --allow-lossy"
     assert main(["quantize", "float", "nf4", *flags.split()]) == main(["check", "nf4"]) == 0
     expected = picture(qk.load("nf4", portable=True))
     torch.testing.assert_close(picture(plainly("nf4", torch_dtype=torch.float32)), expected)

@@ -7,7 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GPT2Config,
+    T5Config,
+    T5ForConditionalGeneration,
+    T5PreTrainedModel,
+)
 
 import quantkeep as qk
 from tests.support import files_of
@@ -38,6 +45,22 @@ def test_plain_transformers_runs_a_bitsandbytes_export(build, options):
     loaded = AutoModelForCausalLM.from_pretrained("out", attn_implementation="eager")
     assert loaded.is_loaded_in_4bit
     assert gap(loaded(IDS).logits[0], model(IDS).logits[0]) < 1e-4
+
+
+@pytest.mark.usefixtures("without_repacking")
+def test_a_layer_that_transformers_keeps_wide_stays_floats(monkeypatch):
+    config = T5Config(vocab_size=64, d_model=64, d_ff=64, d_kv=16, num_heads=4, num_layers=1)
+    qk.save(model := qk.quantize(T5ForConditionalGeneration(config).eval(), "nf4"), "source")
+    assert not qk.convert("source", "out", to="bitsandbytes").errors
+    runs = (T5ForConditionalGeneration.from_pretrained("out"), model)
+    assert gap(*(x(IDS, decoder_input_ids=IDS).logits[0] for x in runs)) < 1e-4
+    with monkeypatch.context() as patch:
+        patch.setattr(T5PreTrainedModel, "_keep_in_fp32_modules", None)
+        qk.convert("source", "packed", to="bitsandbytes")
+    (objection,) = qk.check("packed", runtime="transformers").objections
+    assert (len(objection.layers), objection.silent) == (2, False)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        T5ForConditionalGeneration.from_pretrained("packed")
 
 
 def test_bitsandbytes_has_no_layer_for_experts():

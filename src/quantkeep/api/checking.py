@@ -55,8 +55,9 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
     and each one in a pipeline, is put before its own library's loader.
 
     Args:
-        runtime: ``"transformers"``, ``"vllm"``, ``"sglang"``, ``"llama.cpp"`` or ``"mlx"``. By
-            default, all that have a loader for the format. That none has is an objection too.
+        runtime: ``"transformers"``, ``"vllm"``, ``"sglang"``, ``"gptqmodel"``, ``"llama.cpp"`` or
+            ``"mlx"``. By default, all that have a loader for the format. That none has is an
+            objection too.
 
     Example:
         >>> import torch, quantkeep as qk

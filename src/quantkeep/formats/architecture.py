@@ -64,6 +64,8 @@ class Architecture:
     """The layers of single experts, where transformers' table knows only whole stacks."""
     initialized: frozenset[str] = frozenset()
     """The layers whose ``weight`` transformers reads as it starts the modules around them."""
+    wide: frozenset[str] = frozenset()
+    """The layers that transformers keeps in float32, and so never gives to most quantizers."""
     modules: Mapping[str, str] | None = field(default_factory=dict)
     """Transformers' path for each layer that it renames, or ``None`` if that is not known."""
 

@@ -4,13 +4,14 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from quantkeep.adapters.libraries import libraries_in
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import LibraryError, listing
-from quantkeep.integrations import loading, saving, skeletons, training, writing
+from quantkeep.integrations import loading, saving, sentences, skeletons, training, writing
 from quantkeep.integrations.call import Call, Checkpointing
 from quantkeep.tensors.types import Trusted
 from quantkeep.versions import installed_version, is_too_old, supported
@@ -53,6 +54,8 @@ _SITES = (
     _Site("accelerate", "Accelerator", "save_state", (), training.save_state),
     _Site("accelerate", "Accelerator", "load_state", (), training.load_state),
 )
+_SENTENCE_HOMES = ("base.modules.module", "models.Module")
+_SENTENCE_METHODS = {"save_torch_weights": sentences.save, "load_torch_weights": sentences.load}
 
 _trusted: list[Trusted] = []
 _checkpointing = [Checkpointing()]
@@ -65,8 +68,8 @@ def enable_huggingface_checkpointing(
 ) -> None:
     """Make ``save_pretrained`` and ``from_pretrained`` exact for quantized models.
 
-    It covers transformers, diffusers, PEFT, the ``Trainer`` and ``Accelerator.save_state``, as far
-    as they are installed. Float models and other tools' checkpoints take their usual path, and
+    It covers transformers, diffusers, PEFT, sentence-transformers, the ``Trainer`` and
+    ``Accelerator.save_state``, as far as they are installed. Float models and other tools' checkpoints take their usual path, and
     a model that its library's own layout holds is saved in that layout. Calling it again only
     replaces the arguments.
 
@@ -88,10 +91,8 @@ def enable_huggingface_checkpointing(
         if not sites:
             raise LibraryError("There is nothing to enable. Run `pip install transformers`.")
         for site, owner in [(each, cls) for each in sites for cls in _owners(each)]:
-            original = vars(owner)[site.method]
-            wrapper = _wrap(original, site.handler)
-            setattr(owner, site.method, wrapper)
-            _wrapped.append((owner, site.method, original, wrapper))
+            _attach(owner, site.method, site.handler)
+    _follow_imports()
     _trusted[:] = classes
     _checkpointing[0] = Checkpointing(background, reuse)
 
@@ -104,6 +105,21 @@ def disable_huggingface_checkpointing() -> None:
         if vars(owner).get(name) is wrapper:
             setattr(owner, name, original)
     _trusted.clear()
+
+
+def _attach(owner: type, method: str, handler: Callable[[Call], Any]) -> None:
+    original = vars(owner)[method]
+    setattr(owner, method, wrapper := _wrap(original, handler))
+    _wrapped.append((owner, method, original, wrapper))
+
+
+def _follow_imports() -> None:
+    """Sentence-transformers is slow to import. Where it is used, it calls transformers first."""
+    homes = (sys.modules.get(f"sentence_transformers.{home}") for home in _SENTENCE_HOMES)
+    owner: Any = next((home.Module for home in homes if home and hasattr(home, "Module")), None)
+    if owner and all(owner is not wrapped for wrapped, *_ in _wrapped):
+        for method in _SENTENCE_METHODS.keys() & vars(owner).keys():
+            _attach(owner, method, _SENTENCE_METHODS[method])
 
 
 def _owners(site: _Site) -> list[type]:
@@ -144,6 +160,9 @@ def _wrap(original: Any, handler: Callable[[Call], Any]) -> Any:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = Call(function, args, kwargs, tuple(_trusted), _checkpointing[0])
-        return handler(call) if _wrapped else call.proceed()
+        if not _wrapped:
+            return call.proceed()
+        _follow_imports()
+        return handler(call)
 
     return classmethod(wrapper) if isinstance(original, classmethod) else wrapper

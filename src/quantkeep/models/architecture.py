@@ -32,7 +32,7 @@ from quantkeep.models.moves import (
 from quantkeep.quant.fake import is_transposed
 
 _KINDS = ("linears", "convolutions", "stacks", "transposed", "embeddings")
-_ROLES = ("heads", "routers", "vision", "initialized")
+_ROLES = ("heads", "routers", "vision", "initialized", "wide")
 
 
 def of_model(model: Any) -> Architecture:
@@ -108,7 +108,9 @@ def _of_files(model: Any, shapes: Shapes) -> Architecture | None:
     # A tied head is not stored, and has a name all the same.
     absent = saving_moves(model, {key: own[key] for key in own if key not in moves})
     moves |= {x.sources[0]: Move(x.shape, (key,)) for key, x in absent.items() if not x.compute}
-    found = _on_disk(replace(live, initialized=_initialized(model, live)), moves, shapes)
+    ends = tuple(model._keep_in_fp32_modules or ())
+    wide = frozenset(path for path in live.linears if path.endswith(ends))
+    found = _on_disk(replace(live, initialized=_initialized(model, live), wide=wide), moves, shapes)
     if live.stacks and keeps_stacks(model):
         apart = frozenset(filter(is_one_expert, map(path_of, shapes)))
         found = replace(found, unstacked=apart, merged=frozenset())

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from quantkeep.formats.architecture import is_one_expert
+from quantkeep.formats.checks import FLOATS
 from quantkeep.formats.compressed_tensors_config import word
 from quantkeep.runtimes.names import Targets, floats_in_blocks, module_names
 from quantkeep.runtimes.schemes import (
@@ -91,6 +92,10 @@ _TAKEN_FOR_PACKED = Fault(
     "These are floats, which it skips for packed layers that it never fills.",
     "Name only the packed ones in modules_in_block_to_quantize, as `convert --to gptq` does.",
     silent=True,
+)
+_WIDE = Fault(
+    "It keeps these layers as floats whatever the config says, and they hold codes.",
+    "Run `quantkeep convert` to the same format, which makes them floats.",
 )
 _BFLOAT16 = Fault(
     "It decodes these to bfloat16, and the config gives the model another dtype.",
@@ -206,6 +211,14 @@ def _qweights(served: Served) -> Iterator[Finding]:
             yield _NO_WEIGHT._replace(remedy="Load it with GPTQModel."), [path]
 
 
+def _kept_wide(served: Served) -> Iterator[Finding]:
+    for path in sorted(served.architecture.wide):
+        if f"{path}.qweight" in served.tensors:
+            yield _WIDE.silent_if(True), [path]
+        elif (weight := served.tensors.get(f"{path}.weight")) and weight.dtype not in FLOATS:
+            yield _WIDE.silent_if(weight.dtype == "I8"), [path]  # Four bits have another shape.
+
+
 def _gptq_list(served: Served) -> Iterator[Finding]:
     """Optimum replaces each layer whose name ends as listed, and knows no ``dynamic``."""
     listed = served.quantization.get("modules_in_block_to_quantize") or [[""]]
@@ -227,10 +240,10 @@ RUNTIME = Runtime(
         "float": [_misnamed_experts],
         "compressed-tensors": [_modules, _experts, _misnamed_experts, no_group_order, cache_scales],
         "gptq": [Setting("bits", (2, 3, 4, 8)), _qweights, _gptq_list],
-        "awq": [_qweights],
+        "awq": [_qweights, _kept_wide],
         "fp8": [Setting("activation_scheme", ("dynamic", "static", None)), _OTHER_SCALES],
         **{method: [] for method in ("mxfp8", "fbgemm_fp8", "auto-round", "mxfp4")},
-        "bitsandbytes": [],
+        "bitsandbytes": [_kept_wide],
         "torchao": [],
         "gguf": [],
     },

@@ -39,7 +39,7 @@ def packable(chooser: Chooser, conv1d: bool) -> dict[str, Weight]:
     The others keep their values, as floats.
     """
     found, layers = {}, chooser.source.architecture
-    never = layers.heads | layers.routers | layers.recut
+    never = layers.heads | layers.routers | layers.recut | layers.wide
     for key, weight in chooser.source.weights.items():
         path = path_of(key)
         if weight.is_plain or 0 in weight.shape or path in never:
