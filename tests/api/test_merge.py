@@ -322,6 +322,31 @@ def test_a_diffusers_pipeline_with_weighted_adapters(name):
     assert_restores(model, FLUX)
 
 
+CPU = torch.device("cpu")
+HOOKS = {
+    "leaves": lambda model: model.enable_group_offload(CPU, offload_type="leaf_level"),
+    "blocks": lambda model: model.enable_group_offload(CPU, num_blocks_per_group=1),
+    "casting": lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32),
+}
+
+
+@pytest.mark.parametrize("hooks", HOOKS)
+@pytest.mark.parametrize("scheme", [None, "int8"])
+@torch.no_grad()
+def test_under_the_hooks_of_diffusers(scheme, hooks):
+    model = qk.quantize(FLUX.build(), scheme) if scheme else FLUX.build()
+    model.add_adapter(config(["to_q", "to_v", "proj_out"]))
+    HOOKS[hooks](model.eval())
+    expected = FLUX.run(model)
+    model.disable_adapters()
+    plain = FLUX.run(model)
+    model.enable_adapters()
+    qk.merge_adapters(model)
+    assert_bare(model)
+    assert distance(FLUX.run(model) - plain, expected - plain) < 0.1
+    assert_restores(model, FLUX)
+
+
 def test_casts_kernels_hooks_and_compiling_stay():
     base = qk.use_packed_kernels(qk.quantize(BF16.build(), "int4").float())
     kind, calls = type(base[0].weight), []
@@ -485,7 +510,7 @@ def disabled():
         (disabled, "no active LoRA"),
         (lambda: peft.get_peft_model(packed(), peft.LoHaConfig(target_modules=["0"])), "LOHA"),
         (lambda: adapted(nn.Sequential(nn.MultiheadAttention(8, 2)), ["0"]), "MultiheadAttention"),
-        (lambda: cpu_offload(adapted(MLP.build()), "cpu"), "offloaded"),
+        (lambda: cpu_offload(adapted(packed()), "cpu"), "offloaded"),
         (lambda: adapted(SMALL.build(), ATTENTION, **ACTIVATED), "ALoraLinearVariant"),
         (portable_2_bits, "no built-in scheme"),
         (shared, "runs elsewhere"),

@@ -14,6 +14,7 @@ from quantkeep.models.config import update_config
 from quantkeep.models.groups import require_own_weights
 from quantkeep.models.merging import Merger, Outcome
 from quantkeep.models.parallel import is_sharded
+from quantkeep.models.pipelines import Models, gathered
 from quantkeep.models.rollback import rolled_back_on_error
 from quantkeep.models.tuners import has_adapters
 from quantkeep.models.unwrapping import Unwrapping, require_unshared
@@ -114,13 +115,12 @@ def merge_adapters(model: Any) -> MergeReport:
 
 def _models_of(model: Any) -> tuple[nn.Module, list[nn.Module]]:
     """Return one module around all that is to change, and the models that the caller holds."""
-    if isinstance(model, nn.Module):
-        return model, [unwrap(model)]
-    if not isinstance(components := getattr(model, "components", None), dict):
+    if isinstance(root := gathered(model), Models):
+        adapted = {name: item for name, item in root.items() if has_adapters(item)}
+        return Models(adapted), list(map(unwrap, adapted.values()))
+    if not isinstance(root, nn.Module):
         raise UsageError(f"Expected a module or a pipeline, but got a {type(model).__name__}.")
-    models = {name: item for name, item in components.items() if isinstance(item, nn.Module)}
-    adapted = {name: item for name, item in models.items() if has_adapters(item)}
-    return nn.ModuleDict(adapted), list(map(unwrap, adapted.values()))
+    return root, [unwrap(root)]
 
 
 def _shares(outcomes: Collection[Outcome]) -> tuple[float, float]:

@@ -12,8 +12,9 @@ from quantkeep.adapters.peft_merging import open_wrapper
 from quantkeep.container.manifest import join
 from quantkeep.errors import UnsupportedError
 from quantkeep.models import attachments
+from quantkeep.models.code import patched_nodes
 from quantkeep.models.library_state import describe
-from quantkeep.models.walk import children, walk
+from quantkeep.models.walk import Node, children, walk
 from quantkeep.tensors.layer import Layer
 
 
@@ -52,7 +53,7 @@ class Unwrapping:
     def _visit(self, module: nn.Module, path: str) -> nn.Module:
         with naming(path):
             opened = open_wrapper(module)
-            if opened and "forward" in attachments.without_autocast(module):
+            if opened and patched_nodes([Node(path, path, module, {}, False)]):
                 raise UnsupportedError(
                     "its forward is patched, and the patch would go with PEFT's wrapper. Remove "
                     "it, and patch the merged layer"
