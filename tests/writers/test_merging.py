@@ -101,6 +101,21 @@ def test_conv1d_and_a_model_that_transformers_renames():
         shutil.rmtree("out")
 
 
+@pytest.mark.usefixtures("without_repacking")
+@pytest.mark.parametrize("base", ["float", "nf4"])
+def test_a_lora_that_was_trained_over_bitsandbytes_in_a_conv1ds_place(base):
+    config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("start")
+    four = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    packed = transformers.GPT2LMHeadModel.from_pretrained("start", quantization_config=four)
+    packed.save_pretrained("nf4")
+    qk.convert("nf4", "float", to="float")
+    model = trained(packed, target_modules=["c_attn", "c_proj"])
+    qk.convert("adapter", "out", base=base, to="float")
+    merged = transformers.GPT2LMHeadModel.from_pretrained("out")
+    torch.testing.assert_close(merged(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
+
+
 def test_a_quantized_base(capsys):
     base = qk.quantize(language_model("llama"), "q4_0")
     qk.save(base, "base", tokenizer=tokenizer())

@@ -69,9 +69,9 @@ def enable_huggingface_checkpointing(
     """Make ``save_pretrained`` and ``from_pretrained`` exact for quantized models.
 
     It covers transformers, diffusers, PEFT, sentence-transformers, the ``Trainer`` and
-    ``Accelerator.save_state``, as far as they are installed. Float models and other tools' checkpoints take their usual path, and
-    a model that its library's own layout holds is saved in that layout. Calling it again only
-    replaces the arguments.
+    ``Accelerator.save_state``, as far as they are installed. Float models and other tools'
+    checkpoints take their usual path, and a model that its library's own layout holds is saved in
+    that layout. Calling it again only replaces the arguments.
 
     Args:
         trusted: As in ``load``.

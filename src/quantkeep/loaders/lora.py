@@ -19,9 +19,9 @@ from quantkeep.errors import (
     QuantkeepError,
     UnsupportedError,
 )
-from quantkeep.formats.architecture import is_embedding, path_of
+from quantkeep.formats.architecture import Architecture, is_embedding, path_of
 from quantkeep.formats.patterns import Patterns
-from quantkeep.models.architecture import model_for
+from quantkeep.models.architecture import architecture_of, model_for
 from quantkeep.models.experts import is_turned
 from quantkeep.models.moves import Move, loading_moves
 from quantkeep.weights.encodings import Encoded, FetchedParts
@@ -106,6 +106,17 @@ class _Merging:
         shapes = {key: weight.float_shape for key, weight in self.weights.items()}
         moves = loading_moves(self._model, shapes) if self._model is not None else {}
         return {key: Move(shape, (key,)) for key, shape in shapes.items()} | moves
+
+    @cached_property
+    def _layers(self) -> Architecture:
+        shapes = {key: weight.float_shape for key, weight in self.base.weights.items()}
+        return architecture_of(self.base.model_config, shapes, self.base.checkpoint)
+
+    def _is_conv1d(self, weight: Weight) -> bool:
+        """PEFT's flag is of the last layer that it adapted, and is off over bitsandbytes."""
+        if self.base.model_config is None:
+            return bool(self.settings.get("fan_in_fan_out"))
+        return path_of(weight.key) in self._layers.transposed
 
     def run(self) -> dict[str, Any]:
         """Change the weights, and return the config that is then true."""
@@ -208,7 +219,7 @@ class _Merging:
             return self._add_to_stack(bare, module.count(".base_layer"), parts)
         weight, a, b = self._whole(f"{bare}.weight"), parts["a0"], parts["b0"]
         embeds = "lora_embedding" in a.key
-        transposed = embeds or (len(a.shape) == 2 and bool(self.settings.get("fan_in_fan_out")))
+        transposed = embeds or (len(a.shape) == 2 and self._is_conv1d(weight))
         shape = (b.shape[0], *a.shape[1:])
         if (shape[::-1] if transposed else shape) != weight.float_shape or a.shape[0] != b.shape[1]:
             raise self._mismatch(

@@ -97,7 +97,8 @@ class Source:
             layers = listing([path or "the root module" for path in self.calibrated], 1000)
             message = f"Floats cannot hold the calibrated activation scales of {layers}."
             if strict:
-                raise UnsupportedError(f"{message} Without strict, they are left out.")
+                remedy = "To leave them out, drop strict, or give a conversion --allow-lossy."
+                raise UnsupportedError(f"{message} {remedy}")
             warn(f"{message} They are left out.")
         return self
 
