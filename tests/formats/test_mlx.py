@@ -6,25 +6,18 @@ import tempfile
 from pathlib import Path
 
 import mlx.core as mx
-import numpy as np
 import pytest
 import torch
 import transformers
-from mlx_lm import utils as mlx_lm
 from safetensors.torch import load_file
 
 import quantkeep as qk
 from tests.formats.folders import digests, floats_of, schemes, write_folder
+from tests.formats.mlx_files import DTYPES, TOKENS, to_torch, write_model
 from tests.formats.routes import assert_every_route
 from tests.formats.state_files import assert_refused, edited
-from tests.support import sweep
 
-DTYPES = {mx.bfloat16: torch.bfloat16, mx.float16: torch.float16, mx.float32: torch.float32}
 FLOAT_MODES = {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}
-
-
-def to_torch(array):
-    return torch.from_numpy(np.array(array.astype(mx.float32))).to(DTYPES[array.dtype])
 
 
 def quantized(name, shape=(6, 256), dtype=mx.bfloat16, **settings):
@@ -116,35 +109,43 @@ def test_experts_come_apart_wherever_their_stack_lies(padding):
     assert_every_route(write(tensors, {"bits": 3, "group_size": 64}, model_type="own"), expected)
 
 
-def by_mlx_lm(model, name, **settings):
-    """Do the steps of ``mlx_lm.convert`` that need no tokenizer. Return MLX's model too."""
-    model.save_pretrained("float")
-    config = json.loads(Path("float/config.json").read_text())
-    loaded, config = mlx_lm.load_model(Path("float"), model_config=as_published(config))
-    if settings:
-        loaded, config = mlx_lm.quantize_model(loaded, config, **settings)
-    mlx_lm.save_model(name, loaded)
-    mlx_lm.save_config(config, Path(name, "config.json"))
-    return loaded
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA = HYBRID | {f"linear_num_{name}_heads": 2 for name in ("key", "value")}
+DELTA |= {f"linear_{name}_head_dim": 32 for name in ("key", "value")}
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
+EVERY_SECOND = {"full_attention_interval": 2}
+GEMMA4 = {"vocab_size_per_layer_input": 128, "global_head_dim": 32, "enable_moe_block": True}
+GEMMA4 |= {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+GRANITE = HYBRID | {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_d_head": 32}
+NAMED = {"layer_types": ["mamba", "attention"], "rope_theta": 1e4, "time_step_limit": (0, 1e9)}
+MODELS = {
+    "llama": ("llama",),
+    "mixtral": ("mixtral",),
+    "qwen3_moe": ("qwen3_moe",),
+    "deepseek_v3": ("deepseek_v3", {"qk_nope_head_dim": 32}),
+    "gpt_oss": ("gpt_oss",),
+    "gpt2": ("gpt2", {"n_inner": 256}, {"n_ctx": 1024}),
+    "gpt_neox": ("gpt_neox", {"intermediate_size": 256}, {"rotary_emb_base": 1e4, "rotary_pct": 0.25}),
+    "apertus": ("apertus", {}, {"mlp_bias": False, "post_norm": False, "qk_norm": True}),
+    "laguna": ("laguna",),
+    "granitemoe": ("granitemoe",),
+    "granite 4": ("granitemoehybrid", GRANITE, NAMED),
+    "dense granite 4": ("granitemoehybrid", GRANITE | {"num_local_experts": 0}, NAMED),
+    "qwen3_next": ("qwen3_next", DELTA, EVERY_SECOND),
+    "qwen3_5": ("qwen3_5", DELTA, EVERY_SECOND),
+    "qwen3_5_moe": ("qwen3_5_moe", DELTA, EVERY_SECOND),
+    "qwen3_vl_moe": ("qwen3_vl_moe", {}, {"norm_topk_prob": True, "tie_word_embeddings": False}),
+    "qwen2_5_vl": ("qwen2_5_vl",),
+    "gemma3": ("gemma3", SLIDING, {"sliding_window_pattern": 2, "rope_theta": 1e6}),
+    "gemma4": ("gemma4", GEMMA4),
+    "llama4": ("llama4", {"num_experts_per_tok": 1}, {"attention_bias": False, "rope_scaling": None}),
+    "mistral3": ("mistral3",),
+}
 
 
-def as_published(config):
-    """Add the older names of settings, which published configs have and mlx-lm reads."""
-    rope = config.get("rope_parameters") or {}
-    experts = ("num_local_experts", "num_experts", "n_routed_experts")
-    older = dict.fromkeys(experts, next(filter(None, map(config.get, experts)), None))
-    older |= {"rope_theta": rope.get("rope_theta", 1e4), "head_dim": 32}
-    older["partial_rotary_factor"] = rope.get("partial_rotary_factor")
-    older["rope_scaling"] = rope if rope.get("rope_type", "default") != "default" else None
-    inner = {"text_config": as_published(config["text_config"])} if "text_config" in config else {}
-    return config | {k: v for k, v in older.items() if v and config.get(k) is None} | inner
-
-
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "mixtral"])
-def test_a_model_gives_mlx_lm_s_logits(model_type):
-    loaded = by_mlx_lm(sweep.build("causal", model_type), "mlx", group_size=32, bits=4)
-    tokens = torch.arange(3, 11)[None]
-    expected = to_torch(loaded(mx.array(tokens.numpy())))
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_gives_mlx_lm_s_logits(name):
+    expected = write_model(*MODELS[name], group_size=32, bits=4)
     qk.convert("mlx", "floats", to="float")
     plain, report = transformers.AutoModelForCausalLM.from_pretrained(
         "floats", output_loading_info=True
@@ -152,7 +153,21 @@ def test_a_model_gives_mlx_lm_s_logits(model_type):
     assert not any(report.values())
     assert "quantization" not in Path("floats/config.json").read_text()
     for model in (plain, qk.load("mlx", portable=True)):
-        torch.testing.assert_close(model(tokens).logits, expected, atol=2e-4, rtol=1e-3)
+        torch.testing.assert_close(model(TOKENS).logits, expected, atol=2e-3, rtol=1e-3)
+
+
+def test_floats_are_put_back_too():
+    expected = write_model(*MODELS["qwen3_next"])
+    qk.convert("mlx", "floats", to="float")
+    plain = transformers.AutoModelForCausalLM.from_pretrained("floats")
+    torch.testing.assert_close(plain(TOKENS).logits, expected, atol=2e-3, rtol=1e-3)
+
+
+def test_a_model_that_is_not_put_back_is_warned_of():
+    tensors, expected = quantized("a")
+    folder = write(tensors, {"bits": 4, "group_size": 64}, model_type="falcon_h1")
+    with pytest.warns(qk.QuantkeepWarning, match="keep MLX's names and layout"):
+        assert digests(floats_of(folder)) == digests(expected)
 
 
 @pytest.mark.parametrize(

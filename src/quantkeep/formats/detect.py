@@ -108,7 +108,7 @@ def described(checkpoint: Checkpoint, shapes: Shapes = lambda config: {}) -> Che
         _refuse_unread(StoredFiles(checkpoint), manifest.layers)
         return checkpoint
     files = StoredFiles(replace(checkpoint, homes=checkpoint.unchunked), shapes)
-    if stacked := with_stacks(files, lambda apart: described(apart, shapes)):
+    if not is_mlx(files) and (stacked := with_stacks(files, lambda x: described(x, shapes))):
         return replace(checkpoint, manifest=stacked)
     found = _read(files)
     taken = found.taken

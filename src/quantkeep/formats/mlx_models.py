@@ -4,10 +4,11 @@ They stack experts, put a convolution's channels last, cut some layers in two, a
 norms, and leave out vision towers. All of it is undone in the manifest, by views of what is stored.
 """
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -34,6 +35,10 @@ _RENAMES: dict[str, _Renames] = {
     **dict.fromkeys(("mixtral", "phimoe", "minimax", "minimax_m2"), _EXPERT_NUMBERS),
     "lfm2_moe": _NUMBERED,
     "nemotron_h": ((r"(\d)\.fc1", r"\1.up_proj"), (r"(\d)\.fc2", r"\1.down_proj")),
+    "laguna": ((r"gate\.proj\.", "gate."), (r"gate(?=\.e_score)", "experts")),
+    "bailing_moe": ((r"gate\.gate_proj\.", "gate."),),
+    "exaone_moe": ((r"gate\.(?=e_score)", ""),),
+    "granitemoehybrid": ((r"\.mlp\.down_proj\.", ".shared_mlp.output_linear."),),
     "gpt2": ((r"^model\.", "transformer."),),
     "gptj": ((r"^model\.", "transformer."),),
     "gpt_neox": (
@@ -65,10 +70,29 @@ _TEXT_TYPES = {
 }
 """Language models that transformers has no class for, and the plain ones that mlx-lm runs."""
 _REWORKED = (
-    *("deepseek_v41", "deepseek_v41_text", "falcon_h1", "kimi_k3", "muse_spark"),
-    *("prism_hadamard_qwen35", "rwkv7", "step3p5"),
+    *("bailing_hybrid", "dbrx", "deepseek_v41", "deepseek_v41_text", "falcon_h1", "kimi_k3"),
+    *("kimi_linear", "minimax_m3_vl", "muse_glimmer", "muse_spark", "nanochat", "rwkv7", "step3p5"),
 )
-"""Model types whose values mlx-lm changes in other ways."""
+"""Model types that mlx-lm changes in other ways."""
+
+
+class _Stacks(NamedTuple):
+    """How a model holds its experts, if transformers takes them only as whole stacks."""
+
+    names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    turned: bool = False
+    """They are inputs by outputs."""
+    alternate: bool = False
+    """The outputs of gate and up take turns."""
+
+
+_GRANITE = _Stacks(("input_linear.weight", "output_linear.weight"))
+_WHOLE_STACKS = {
+    "gpt_oss": _Stacks(turned=True, alternate=True),
+    **dict.fromkeys(("llama4", "llama4_text", "qwen3_vl_moe"), _Stacks(turned=True)),
+    **dict.fromkeys(("gemma4", "gemma4_text", "mistral4"), _Stacks()),
+    **dict.fromkeys(("granitemoe", "granitemoehybrid"), _GRANITE),
+}
 
 
 @dataclass
@@ -90,11 +114,18 @@ class _Model:
         return name
 
     def take_layer(self, key: str) -> LayerRecord:
-        if (weight := self.weights.pop(key, None)) is None:
+        if isinstance(layer := self.weights.get(key), LayerRecord):
+            del self.weights[key]
+            return layer
+        return records.float_layer(self.named(view := self.take_floats(key)), view)
+
+    def take_floats(self, key: str) -> View:
+        if not isinstance(view := self.weights.pop(key, None), View):
             raise self.files.error(key, "is missing, though the rest of its layer is there")
-        if isinstance(weight, View):
-            return records.float_layer(self.named(weight), weight)
-        return weight
+        return view
+
+    def stems(self, ending: str) -> list[str]:
+        return [key.removesuffix(ending) for key in self.weights if key.endswith(ending)]
 
     def rewrite(self, change: Callable[[str, Any], dict[str, Any]]) -> None:
         """Put what ``change`` returns in the place of each weight."""
@@ -122,10 +153,10 @@ def as_transformers(files: StoredFiles, manifest: Manifest) -> Manifest:
     config = manifest.model_config.config
     if (kind := str(config.get("model_type"))) in _REWORKED:
         warn(
-            f"{files.checkpoint.path} is a {kind!r} model, whose values mlx-lm rearranges in a way "
-            "that is not undone. Its tensors keep MLX's names and layout, and it has no config."
+            f"{files.checkpoint.path} is a {kind!r} model, which mlx-lm rearranges in a way that "
+            "is not undone. Its tensors keep MLX's names and layout, and transformers needs others."
         )
-        return msgspec.structs.replace(manifest, model_config=None)
+        return manifest
     model = _Model(files, {}, dict(manifest.tensors))
     for key, name in (manifest.floats or {}).items():
         model.weights[key] = manifest.layers[key] if name is None else model.view(name)
@@ -133,17 +164,20 @@ def as_transformers(files: StoredFiles, manifest: Manifest) -> Manifest:
         key.endswith("conv1d.weight") and x.shape[-1:] == (1,) for key, x in model.weights.items()
     )
 
-    _join_latent_attention(model)
-    if kind == "gpt_oss":
-        _join_gpt_oss(model)
-    model.rewrite(lambda key, weight: _unstacked(model, key, weight))
-    model.rewrite(lambda key, weight: {key: _in_torch_order(files, key, weight)})
     if any(map(_TOWER.match, model.weights)):
         model.rename(_WITH_TOWERS.get(kind, ()))
     elif any(key.startswith(("language_model.", "model.language_model.")) for key in model.weights):
         model.rename(_TO_TEXT)
         config = _of_the_language_model(config, tied="lm_head.weight" not in model.weights)
-    model.rename(_RENAMES.get(str(config.get("model_type")), ()))
+        kind = config["model_type"]
+    _join_latent_attention(model)
+    if kind in _WHOLE_STACKS:
+        _join_experts(model, _WHOLE_STACKS[kind])
+    for stem in model.stems(".mlp.gate_proj.weight") if kind == "granitemoehybrid" else ():
+        model.weights[f"{stem}.shared_mlp.input_linear.weight"] = _gate_and_up(model, f"{stem}.mlp")
+    model.rewrite(lambda key, weight: _unstacked(model, key, weight))
+    model.rewrite(lambda key, weight: {key: _in_torch_order(files, key, weight)})
+    model.rename(_RENAMES.get(kind, ()))
     return _manifest_of(model, manifest, config, raised)
 
 
@@ -193,6 +227,8 @@ def _unstacked(model: _Model, key: str, weight: LayerRecord | View) -> dict[str,
 
 
 def _in_torch_order(files: StoredFiles, key: str, weight: LayerRecord | View) -> Any:
+    if isinstance(weight, View) and not weight.shape and ".act_fn.alpha_" in key:
+        return records.unsqueezed(weight)
     if not isinstance(weight, View) or not key.endswith(".weight"):
         return weight
     rank = len(weight.shape)
@@ -206,7 +242,7 @@ def _in_torch_order(files: StoredFiles, key: str, weight: LayerRecord | View) ->
 
 def _join_latent_attention(model: _Model) -> None:
     """A head's rows of ``kv_b_proj`` are its ``embed_q``, transposed, and its ``unembed_out``."""
-    for stem in [k.removesuffix("embed_q.weight") for k in model.weights if ".embed_q.w" in k]:
+    for stem in model.stems("embed_q.weight"):
         keys, values = (model.take_layer(f"{stem}{x}.weight") for x in ("embed_q", "unembed_out"))
         match keys.shape, values.shape:
             case (heads, rank, key_size), (count, size, width) if (heads, rank) == (count, width):
@@ -217,29 +253,30 @@ def _join_latent_attention(model: _Model) -> None:
         model.weights[f"{stem}kv_b_proj.weight"] = joined
 
 
-def _join_gpt_oss(model: _Model) -> None:
-    """Its stacks are inputs by outputs, and the outputs of gate and up take turns."""
-    ending = "experts.gate_proj.weight"
-    for stem in [k.removesuffix("gate_proj.weight") for k in model.weights if k.endswith(ending)]:
-        gate, up, down = (
-            model.take_layer(f"{stem}{x}_proj.weight") for x in ("gate", "up", "down")
-        )
-        if gate.shape != up.shape or not len(gate.shape) == len(down.shape) == 3:
-            raise model.files.error(f"{stem}gate_proj.weight", "does not fit the other stacks")
-        experts, outputs, inputs = gate.shape
-        both = records.woven([gate, up], [1, 1], (experts, 2 * outputs, inputs))
-        model.weights[f"{stem}gate_up_proj"] = records.turned(both)
-        model.weights[f"{stem}down_proj"] = records.turned(down)
-        biases = [model.take_layer(f"{stem}{x}_proj.bias") for x in ("gate", "up")]
-        for bias in biases:  # As a column, each value is a row.
-            view = model.view(bias.parts["weight"])
-            bias.shape = (*view.shape, 1)
-            column = View(view.base, view.dtype, bias.shape, (*view.strides, 1))
-            bias.parts = {"weight": model.named(column)}
-        shape = (experts, 2 * outputs)
-        model.weights[f"{stem}gate_up_proj_bias"] = records.woven(biases, [1, 1], shape)
-        bias = model.take_layer(f"{stem}down_proj.bias")
-        model.weights[f"{stem}down_proj_bias"] = model.view(bias.parts["weight"])
+def _gate_and_up(model: _Model, stem: str, alternate: bool = False) -> LayerRecord:
+    gate, up = (model.take_layer(f"{stem}.{name}_proj.weight") for name in ("gate", "up"))
+    if gate.shape != up.shape or len(gate.shape) < 2:
+        raise model.files.error(f"{stem}.gate_proj.weight", "does not fit its up_proj")
+    *stack, rows, columns = gate.shape
+    return records.woven([gate, up], [1 if alternate else rows] * 2, (*stack, 2 * rows, columns))
+
+
+def _join_experts(model: _Model, stacks: _Stacks) -> None:
+    for stem in model.stems(".gate_proj.weight"):
+        if not (match := _STACK.fullmatch(f"{stem}.gate_proj.weight")):
+            continue
+        both, down = (f"{match[1]}.{name}" for name in stacks.names)
+        model.weights[both] = _gate_and_up(model, stem, stacks.alternate)
+        model.weights[down] = model.take_layer(f"{stem}.down_proj.weight")
+        for key in (both, down) if stacks.turned else ():
+            model.weights[key] = records.turned(model.take_layer(key))
+        if stacks.alternate and f"{stem}.gate_proj.bias" in model.weights:
+            model.weights[f"{down}_bias"] = model.take_floats(f"{stem}.down_proj.bias")
+            halves = [model.take_floats(f"{stem}.{name}_proj.bias") for name in ("gate", "up")]
+            columns = [records.unsqueezed(half) for half in halves]  # So each value is a row.
+            layers = [records.float_layer(model.named(column), column) for column in columns]
+            shape = (*halves[0].shape[:-1], 2 * math.prod(halves[0].shape[-1:]))
+            model.weights[f"{both}_bias"] = records.woven(layers, [1, 1], shape)
 
 
 def _of_the_language_model(config: Config, tied: bool) -> Config:
@@ -250,6 +287,8 @@ def _of_the_language_model(config: Config, tied: bool) -> Config:
         config = {key: config[key] for key in shared if key in config} | inner
     kind = _TEXT_TYPES.get(outer) or str(config.get("model_type", f"{outer}_text"))
     config = config | {"model_type": kind, "tie_word_embeddings": tied}
+    if outer == "qwen3_vl_moe":  # Its own class has no such setting.
+        config.setdefault("norm_topk_prob", True)
     for name in ("rope_scaling", "rope_parameters") if outer in _TEXT_TYPES else ():
         if isinstance(rope := config.get(name), dict):  # For text, its three axes are one.
             plain = {k: "default" if v == "mrope" else v for k, v in rope.items()}

@@ -40,6 +40,11 @@ def permuted(view: View, order: Sequence[int]) -> View:
     return View(view.base, view.dtype, shape, strides, view.offset)
 
 
+def unsqueezed(view: View) -> View:
+    """``view[..., None]``."""
+    return View(view.base, view.dtype, (*view.shape, 1), (*view.strides, 1), view.offset)
+
+
 def float_layer(name: str, view: View) -> LayerRecord:
     """Floats, to be joined with other layers."""
     parts = {"weight": name}
