@@ -151,8 +151,8 @@ def test_another_quantizer_is_refused_by_name(path):
     with pytest.raises(qk.UnsupportedError, match="FineGrainedFP8HfQuantizer"):
         qk.save(model, path)
     model = DIT.build()
-    model.hf_quantizer = DiffusersAutoQuantizer.from_config(diffusers.GGUFQuantizationConfig())
-    with pytest.raises(qk.UnsupportedError, match="GGUFQuantizer"):
+    model.hf_quantizer = DiffusersAutoQuantizer.from_config(diffusers.BFLQuantizationConfig())
+    with pytest.raises(qk.UnsupportedError, match="BFLQuantizer"):
         qk.save(model, path)
     assert not path.exists()
 

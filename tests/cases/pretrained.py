@@ -1,8 +1,11 @@
 """Models that transformers or diffusers quantized while loading them."""
 
+import itertools
 import tempfile
+from dataclasses import replace
 
 import diffusers
+import gguf
 import torch
 import transformers
 from compressed_tensors.compressors import ModelCompressor
@@ -12,7 +15,9 @@ from torchao import quantization as q
 from tests.cases import Case, lazy, mixtures
 from tests.cases.compressed_tensors import float_weights as compressed_weights, unhooked
 from tests.cases.torchao_tensors import INTX, int4_cpu
+from tests.formats.gguf_files import Type, write as write_gguf
 from tests.support.architectures import GPT2, LLAMA, LLAMA_BF16, T5, Architecture
+from tests.support.diffusion import FLUX
 
 
 def dit():
@@ -59,6 +64,20 @@ def compressed_tensors(model, run):
         return type(model).from_pretrained(folder)
 
 
+def from_gguf(model, run):
+    """Each linear layer gets the next type of block."""
+    kinds = itertools.cycle(["Q8_0", "Q4_0", "Q5_1", "BF16", "Q4_1", "Q5_0"])
+    tensors = {key: value.float().numpy() for key, value in model.state_dict().items()}
+    for key, values in tensors.items():
+        if values.ndim == 2 and not values.shape[1] % 32:
+            tensors[key] = gguf.quantize(values, kind := Type[next(kinds)]), kind
+    config = diffusers.GGUFQuantizationConfig(compute_dtype=model.dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_config(folder)
+        path = write_gguf(f"{folder}/model.gguf", "flux", tensors)
+        return type(model).from_single_file(path, config=folder, quantization_config=config)
+
+
 def reloaded(quantize):
     """A checkpoint that is quantized already takes another path through the quantizer."""
 
@@ -71,7 +90,14 @@ def reloaded(quantize):
 
 
 def float_weights(model):
-    return mixtures.float_weights(model) | compressed_weights(model)
+    from diffusers.quantizers.gguf.utils import GGUFLinear, dequantize_gguf_tensor
+
+    blocks = {
+        f"{path}.weight": dequantize_gguf_tensor(module.weight).to(module.compute_dtype)
+        for path, module in model.named_modules()
+        if isinstance(module, GGUFLinear)
+    }
+    return mixtures.float_weights(model) | compressed_weights(model) | blocks
 
 
 INT8 = q.Int8WeightOnlyConfig()
@@ -104,4 +130,5 @@ CASES = [
     Case("bitsandbytes_int8_gpt2", LLM_INT8, GPT2, weight_only=False),
     Case("diffusers_torchao", loaded(diffusers.TorchAoConfig, INT8), DIT),
     Case("diffusers_quanto", loaded(diffusers.QuantoConfig, "int8"), DIT),
+    Case("diffusers_gguf", from_gguf, replace(FLUX, library="diffusers")),
 ]

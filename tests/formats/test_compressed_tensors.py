@@ -266,7 +266,7 @@ ROTATION = {"config_groups": {"r4": {"type": "hadamard", "apply": [{"location": 
         ("group", {"targets": [r"re:(.?|.?){40}\d"]}, "nests repetitions"),
         ("group", {"targets": ["up"]}, "'down.weight_packed' belongs"),
         ("config", {"config_groups": {"W4A16": ["Linear"]}}, "only names a preset"),
-        ("config", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse format"),
+        ("config", {"sparsity_config": {"format": "sparse-novel"}}, "sparse format"),
         ("config", {"transform_config": ROTATION}, "'r4' rotates activations"),
     ],
 )

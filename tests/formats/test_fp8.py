@@ -130,12 +130,13 @@ def test_fp4_experts_lie_beside_fp8_layers():
     assert digests(floats_of(folder)) == digests(expected)
 
 
-def test_static_scales_are_recorded_and_never_lost_silently():
+@pytest.mark.parametrize("name", ["input_scale", "act_scale"])
+def test_static_scales_are_recorded_and_never_lost_silently(name):
     tensors = quantize("a.weight", randn(8, 32), None)
-    tensors |= {"a.input_scale": torch.tensor(0.5), "attention.k_scale": torch.tensor(0.1)}
+    tensors |= {f"a.{name}": torch.tensor(0.5), "attention.k_scale": torch.tensor(0.1)}
     folder = write_folder(tensors, config(activation_scheme="static"))
     layer = layer_of(folder)
-    assert layer.parts["activation_scale"] == "a.input_scale"
+    assert layer.parts["activation_scale"] == f"a.{name}"
     assert not layer.attributes["activation"]["dynamic"]
     with pytest.raises(qk.UnsupportedError, match="activation scales of a, attention"):
         floats_of(folder)

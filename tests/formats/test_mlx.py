@@ -117,6 +117,7 @@ EVERY_SECOND = {"full_attention_interval": 2}
 GEMMA4 = {"vocab_size_per_layer_input": 128, "global_head_dim": 32, "enable_moe_block": True}
 GEMMA4 |= {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 GRANITE = HYBRID | {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_d_head": 32}
+GRANITE |= {"position_embedding_type": "rope"}
 NAMED = {"layer_types": ["mamba", "attention"], "rope_theta": 1e4, "time_step_limit": (0, 1e9)}
 MODELS = {
     "llama": ("llama",),
@@ -125,7 +126,11 @@ MODELS = {
     "deepseek_v3": ("deepseek_v3", {"qk_nope_head_dim": 32}),
     "gpt_oss": ("gpt_oss",),
     "gpt2": ("gpt2", {"n_inner": 256}, {"n_ctx": 1024}),
-    "gpt_neox": ("gpt_neox", {"intermediate_size": 256}, {"rotary_emb_base": 1e4, "rotary_pct": 0.25}),
+    "gpt_neox": (
+        "gpt_neox",
+        {"intermediate_size": 256},
+        {"rotary_emb_base": 1e4, "rotary_pct": 0.25},
+    ),
     "apertus": ("apertus", {}, {"mlp_bias": False, "post_norm": False, "qk_norm": True}),
     "laguna": ("laguna",),
     "granitemoe": ("granitemoe",),
@@ -137,8 +142,12 @@ MODELS = {
     "qwen3_vl_moe": ("qwen3_vl_moe", {}, {"norm_topk_prob": True, "tie_word_embeddings": False}),
     "qwen2_5_vl": ("qwen2_5_vl",),
     "gemma3": ("gemma3", SLIDING, {"sliding_window_pattern": 2, "rope_theta": 1e6}),
-    "gemma4": ("gemma4", GEMMA4),
-    "llama4": ("llama4", {"num_experts_per_tok": 1}, {"attention_bias": False, "rope_scaling": None}),
+    "gemma4": ("gemma4", GEMMA4, {"global_head_dim": 32}),
+    "llama4": (
+        "llama4",
+        {"num_experts_per_tok": 1, "num_hidden_layers": 4},
+        {"attention_bias": False, "rope_scaling": None},
+    ),
     "mistral3": ("mistral3",),
 }
 

@@ -15,6 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import quantkeep as qk
 from tests.cases.modelopt import float_weights, recipe
+from tests.formats import test_fp8 as fp8
+from tests.formats.folders import write_folder
 from tests.formats.test_compressed_tensors import check, edit_tensors, layers, refused
 from tests.support.architectures import gpt2, llama, tokens
 
@@ -228,3 +230,51 @@ def test_bad_configs(exported, name, changes, message):
         json.dumps({"quantization": json.loads(path.read_text())["quantization"] | changes})
     )
     refused(path.parent, message)
+
+
+def test_weights_alone_may_keep_their_input_scales(exported):
+    path = exported("NVFP4") / "hf_quant_config.json"
+    path.write_text(path.read_text().replace('"NVFP4"', '"W4A16_NVFP4"'))
+    assert not check(path.parent, decoded(path.parent)).dropped
+
+
+BLOCKS = [128, 128]
+
+
+@pytest.mark.parametrize(
+    ("settings", "algorithm", "block", "scale"),
+    [
+        ({"quant_method": "fp8", "moe_quant_algo": "NVFP4"}, None, BLOCKS, "scale"),
+        ({"quant_method": "fp8", "quantized_layers": {}}, None, BLOCKS, "weight_scale_inv"),
+        ({}, {"quant_algo": "MXFP8"}, [1, 32], "weight_scale_inv"),
+        ({}, {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128}, BLOCKS, "weight_scale_inv"),
+        ({}, {"quant_algo": "FP8_PB_WO", "group_size": 64}, [64, 64], "weight_scale_inv"),
+        ({}, {"quant_algo": "FP8_PB"}, BLOCKS, "weight_scale_inv"),
+    ],
+)
+def test_nvidia_s_releases_keep_their_other_layers_as_they_came(
+    exported, settings, algorithm, block, scale
+):
+    source = exported("NVFP4")
+    tensors = {k: v for k, v in load_file(source / "model.safetensors").items() if DOWN in k}
+    expected = {f"{DOWN}.weight": decoded(source)[f"{DOWN}.weight"]}
+    powers = {"scale_fmt": "ue8m0"} if scale == "scale" or block[0] == 1 else {}
+    codes, scales = fp8.quantize("a.weight", fp8.randn(256, 384), block, **powers).values()
+    expected["a.weight"] = fp8.dequantize(codes, scales)
+    tensors |= {
+        "a.weight": codes,
+        f"a.{scale}": scales.view(torch.uint8) if block[0] == 1 else scales,
+    }
+    if scale == "scale":
+        experts = (fp8.randn(8, 192) * 60).to(torch.int8), scales.flatten().repeat(16).view(8, 12)
+        tensors |= dict(zip(("mtp.0.w1.weight", "mtp.0.w1.scale"), experts, strict=True))
+        expected["mtp.0.w1.weight"] = fp8.dequantize(*experts)
+    listed = {"model.layers.0.mlp": {"quant_algo": "NVFP4", "group_size": 16}}
+    listed |= {"a": algorithm} if algorithm else {}
+    mixed = {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": listed,
+    }
+    folder = write_folder(tensors, fp8.config(**mixed | settings))
+    assert check(folder, expected).dropped == (DOWN,)

@@ -78,6 +78,40 @@ def test_a_trainer_s_file_is_listed():
     assert shapes == {"state_dict.weight": (2, 4), "state_dict.bias": (2,)}
 
 
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda state: {"module": state},
+        lambda state: {"state_dict": state, "epoch": 3, "loss": torch.ones(())},
+        lambda state: {"model": state, "ema": MLP.build(seed=1).state_dict()},
+        lambda state: {"G": state, "optimizer": {"state": {"0.weight": {"step": torch.ones(())}}}},
+        lambda state: {"state": {"model": state, "seed": 1}},
+    ],
+)
+def test_the_state_dict_in_a_trainer_s_file(around):
+    torch.save(contents := around(state := MLP.build().state_dict()), "last.ckpt")
+    with pytest.warns(qk.QuantkeepWarning, match="Only the state dict under"):
+        assert_reads("last.ckpt", state)
+    assert digests(qk.load("last.ckpt", MLP.build(device="meta")).state_dict()) == digests(state)
+    qk.convert("last.ckpt", "copy", to="quantkeep")
+    assert qk.load_state_dict("copy").keys() == contents.keys()
+    assert qk.diff("last.ckpt", "copy").equal
+    assert qk.diff("last.ckpt", "floats").equal
+
+
+def test_a_trainer_s_quantized_state_dict():
+    torch.save({"model": (model := small("int8")).state_dict(), "step": 1}, "last.pt")
+    with pytest.warns(qk.QuantkeepWarning, match="Only the state dict under 'model'"):
+        assert_reads("last.pt", qk.dequantized_state_dict(model))
+
+
+def test_several_state_dicts_need_a_choice():
+    torch.save({name: MLP.build().state_dict() for name in ("G", "D")}, "gan.pt")
+    assert_refused("gan.pt", r"under 'G', 'D'.*torch\.load\(path\)\['G'\]")
+    qk.convert("gan.pt", "copy", to="quantkeep")
+    assert qk.diff("gan.pt", "copy").equal
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_bitsandbytes(bits):
     torch.manual_seed(0)
@@ -174,8 +208,8 @@ def test_what_the_process_allows_makes_no_difference():
     torch.save({"weight": torch.ones(2), "arguments": argparse.Namespace()}, "model.pt")
     with torch.serialization.safe_globals([argparse.Namespace]):
         assert_refused("model.pt", r"model\.pt .*never fully unpickled.*argparse\.Namespace")
-    torch.save({"model": small("int8").state_dict()}, "nested.pt")
-    assert_refused("nested.pt", r"nested\.pt: 'model' holds a Int8Tensor.*by itself")
+    torch.save({"models": [small("int8").state_dict()]}, "nested.pt")
+    assert_refused("nested.pt", r"nested\.pt: 'models' holds a Int8Tensor.*by itself")
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 """diffusers: what a quantizing ``from_pretrained`` leaves on a model and in its config.
 
-The quantized layers themselves belong to the adapters of their libraries.
+The quantized layers themselves belong to the adapters of their libraries, but for GGUF's.
 """
 
 from typing import Any
 
-from quantkeep.adapters import pretrained
+from quantkeep.adapters import diffusers_gguf, pretrained
 from quantkeep.adapters.pretrained import BITSANDBYTES, Quantizer
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
 from quantkeep.adapters.upstream import Upstream
@@ -35,6 +35,14 @@ _QUANTIZERS = (
         "QuantoConfig",
         "QUANTO",
         settings=("weights_dtype", "modules_to_not_convert"),
+    ),
+    Quantizer(
+        "diffusers.gguf",
+        _home["GGUFQuantizer"],
+        "GGUFQuantizationConfig",
+        "GGUF",
+        settings=("compute_dtype", "pre_quantized", "modules_to_not_convert"),
+        attributes=("keep_in_fp32_modules",),
     ),
 )
 _BASE = Upstream("diffusers.quantizers")["DiffusersQuantizer"]
@@ -79,6 +87,7 @@ ADAPTER = Adapter(
     "diffusers",
     [
         *(quantizer.value_type() for quantizer in _QUANTIZERS),
+        *diffusers_gguf.TYPES,
         ModuleType("diffusers.model", _capture, finish=_finish, check=_check, strip=_strip),
     ],
 )

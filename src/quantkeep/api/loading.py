@@ -134,7 +134,7 @@ def load(
         return both if with_extra else both[0]
     if spans_ranks(into):
         raise UsageError("To fill sharded tensors, pass the model that they belong to.")
-    checkpoint = open_stored(locate(path, revision))
+    checkpoint = open_stored(locate(path, revision), inner=True)
     with collector_paused():  # First, so that its failure leaves the model as it was.
         extra = decode_extra(for_this_rank(checkpoint), trusted, progress) if with_extra else {}
     restored = restore_folder(

@@ -97,6 +97,8 @@ class Checkpoint:
     """The keys whose tensors lie over the files. All others are copied into memory of their own."""
     pickled: Mapping[str, Any] = field(default_factory=dict)
     """The objects in files of ``torch.save``, as plain data: by key, or by a side file's name."""
+    within: str = ""
+    """Where a trainer's file holds the state dict that this is."""
     _mappings: dict[Shard, system.Mapping] = field(default_factory=dict)
     _viewed: dict[Shard, None] = field(default_factory=dict)
 

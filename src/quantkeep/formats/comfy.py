@@ -1,16 +1,18 @@
-"""ComfyUI's scaled FP8: one scale for each weight, multiplied in the model's dtype.
+"""ComfyUI's files. Its FP8 has one scale for each weight, multiplied in the model's dtype.
 
 Older files have a ``scaled_fp8`` marker, ``scale_weight`` and ``scale_input``. Newer ones have
 ``weight_scale`` and ``input_scale``, and JSON for each layer in a ``comfy_quant`` tensor or in the
-header's ``_quantization_metadata``.
+header's ``_quantization_metadata``. That may name one of the layouts of ``comfy_layouts.py``.
 """
 
 import math
 from typing import Any
 
+from quantkeep.container.manifest import LayerRecord
 from quantkeep.errors import CorruptCheckpointError, UnsupportedError, listing
-from quantkeep.formats.activation import STATIC_FP8, input_attributes
-from quantkeep.formats.checks import FLOAT8, FLOATS, float_dtype, is_one, parse_json
+from quantkeep.formats.activation import OTHER, STATIC_FP8, InputKind, input_attributes
+from quantkeep.formats.checks import FLOAT8, FLOATS, float_dtype, is_one, parse_json, require_grid
+from quantkeep.formats.comfy_layouts import LAYOUTS, Stored
 from quantkeep.formats.fp8 import fp8_layer
 from quantkeep.formats.protocol import Found, StoredFiles
 
@@ -39,53 +41,78 @@ def read(files: StoredFiles) -> Found:
         if files.entry(f"{module}weight").dtype in FLOATS and is_one(files, _scalar(files, scale)):
             found.used.add(scale)
         else:
-            _add(files, found, module, scale, inputs, dtype, module.startswith(exact))
+            layer = _fp8(files, f"{module}weight", scale, dtype)
+            kind = None if module.startswith(exact) else STATIC_FP8
+            _add(files, found, module, layer, inputs, kind)
     for module, settings in new.items():
-        _require_fp8(files, module, settings)
         found.used.update(key for key in [f"{module}comfy_quant"] if key in files)
         if f"{module}weight" not in found.layers:
-            scale, inputs = f"{module}weight_scale", f"{module}input_scale"
-            float_input = bool(settings.get("full_precision_matrix_mult"))
-            _add(files, found, module, scale, inputs, dtype, float_input)
+            _add_by_format(files, found, module, settings, dtype)
     return found
 
 
-def _add(
-    files: StoredFiles,
-    found: Found,
-    module: str,
-    scale: str,
-    inputs: str,
-    dtype: str,
-    float_input: bool,
+def _add_by_format(
+    files: StoredFiles, found: Found, module: str, settings: dict[str, Any], dtype: str
 ) -> None:
-    key = f"{module}weight"
-    files.entry(key, None, *FLOAT8)
+    key, named = f"{module}weight", str(settings.get("format")).lower()
+    settings = (inner if isinstance(inner := settings.get("params"), dict) else {}) | settings
+    if named in LAYOUTS:
+        describe, kind = LAYOUTS[named]
+        layer = describe(Stored(files, found, key, settings, dtype))
+    elif named in _FORMATS and not settings.get("convrot"):
+        # ComfyUI itself labels every layer of an older file as E4M3, so the tensor's dtype decides.
+        files.entry(key, None, *_FORMATS.values())
+        layer, kind = _fp8(files, key, f"{key}_scale", dtype), STATIC_FP8
+    else:
+        named += " with a rotation" * (named in _FORMATS)
+        raise UnsupportedError(
+            f"{files.checkpoint.path}: {key!r} is in ComfyUI's format {named}, and only "
+            f"{listing([*_FORMATS, *LAYOUTS], 20)} are read. Use the model's FP8 or float file."
+        )
+    if (smoothing := f"{module}pre_quant_scale") in files:
+        layer.parts["input_scale"] = require_grid(files, smoothing, layer.shape[-1:], *FLOATS)
+    if settings.get("full_precision_matrix_mult"):
+        kind = None
+    elif "rotation" in layer.attributes:
+        kind = OTHER
+    _add(files, found, module, layer, f"{module}input_scale", kind)
+
+
+def _fp8(files: StoredFiles, key: str, scale: str, dtype: str) -> LayerRecord:
+    """musubi-tuner has a scale for each row, or for each of some equal runs in it."""
+    weight, grid = files.entry(key, None, *FLOAT8), files.entry(scale, None, *FLOATS).shape
+    match weight.shape, grid:
+        case (rows, columns), (count, runs, 1) | (count, 1 as runs) if (
+            count == rows and runs and not columns % runs and count * runs > 1
+        ):
+            size, parts = columns // runs, {"weight": key, "scale": scale}
+            label = f"fp8 {FLOAT8[weight.dtype]} " + ("channel" if runs == 1 else f"g{size}")
+            return LayerRecord(
+                label, dtype, weight.shape, parts, "fp8.scaled", {"block": [1, size]}
+            )
     layer, _ = fp8_layer(files, key, _scalar(files, scale), dtype, {})
-    found.layers[key], layer.attributes["narrow"] = layer, True
+    layer.attributes["narrow"] = True
+    return layer
+
+
+def _add(
+    files: StoredFiles, found: Found, module: str, layer: LayerRecord, inputs: str, kind: InputKind
+) -> None:
+    found.layers[f"{module}weight"] = layer
+    is_static = kind == STATIC_FP8 or layer.scheme == "nvfp4"
     if inputs in files and inputs not in found.used:
         layer.parts["activation_scale"] = _scalar(files, inputs)
         found.calibrated.append(module.removesuffix("."))
-        layer.attributes |= input_attributes(None if float_input else STATIC_FP8)
+        kind = kind if is_static else None
+    elif is_static and kind:
+        kind = None if kind == STATIC_FP8 else OTHER
+    layer.attributes |= input_attributes(kind)
 
 
 def _scalar(files: StoredFiles, key: str) -> str:
     if math.prod(shape := files.entry(key, None, *FLOATS).shape) != 1:
         raise files.error(key, f"has shape {list(shape)} where ComfyUI's FP8 has one scale")
     return key
-
-
-def _require_fp8(files: StoredFiles, module: str, settings: dict[str, Any]) -> None:
-    named = str(settings.get("format")).lower()
-    if settings.get("convrot") or f"{module}pre_quant_scale" in files:
-        named += " with a transformed input"
-    if named not in _FORMATS:
-        raise UnsupportedError(
-            f"{files.checkpoint.path}: {module + 'weight'!r} is in ComfyUI's format {named}, and "
-            f"only {listing(_FORMATS)} are read. Use the model's FP8 or float file."
-        )
-    # ComfyUI itself labels every layer of an older file as E4M3, so the tensor's dtype decides.
-    files.entry(f"{module}weight", None, *_FORMATS.values())
 
 
 def _tensor_settings(files: StoredFiles) -> dict[str, dict[str, Any]]:

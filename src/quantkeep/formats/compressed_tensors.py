@@ -8,12 +8,13 @@ from typing import Any
 
 from quantkeep.container.manifest import LayerRecord, join
 from quantkeep.errors import CorruptCheckpointError
+from quantkeep.formats import sparse
 from quantkeep.formats.checks import ANY_FLOAT, require_grid
 from quantkeep.formats.compressed_tensors_config import Args, Group, Groups, activation, word
 from quantkeep.formats.protocol import Found, StoredFiles
 
 METHODS = ("compressed-tensors", "sparseml")
-CODE_KEYS = "weight_packed"
+CODE_KEYS = "weight_packed|bitmask"
 SCALE_KEYS = r"weight_scale\w*|weight_global_scale|weight_zero_point|weight_g_idx"
 
 _FLOAT8 = ("F8_E4M3", "F8_E5M2")
@@ -31,31 +32,45 @@ _Keys = dict[str, str]
 def read(files: StoredFiles) -> Found:
     # Early versions nested one config in another.
     config = files.quantization | (files.quantization.get("quantization_config") or {})
-    if files.method not in METHODS and ("config_groups" not in config or "quant_algo" in config):
+    is_named = config.keys() & {"config_groups", "sparsity_config"} and "quant_algo" not in config
+    if files.method not in METHODS and not is_named:
         return Found()
     groups, found = Groups(config, files.checkpoint.path), Found()
     status = word(config.get("quantization_status"))
     cached = bool(config.get("kv_cache_scheme")) or any(not g.weights for g in groups.all)
-    for module, keys in _modules(files).items():
+    for module, keys in _modules(files, sparse.is_sparse(config)).items():
         group = None
+        if is_sparse := not keys.keys().isdisjoint(sparse.NAMES[:2]):
+            found.used.update(keys[name] for name in sparse.NAMES if name in keys)
         if "weight_scale" in keys or "weight_packed" in keys:
             key = join(module, "weight")
             group, found.layers[key] = _first_fit(files, module, keys, groups, status)
             found.used.update(k for name, k in keys.items() if name.startswith("weight"))
             if files.is_conv1d(key):
                 found.turned.append(key)
-        elif any(name.startswith(("input", "output")) for name in keys):
-            group = next((g for g in groups.candidates(module) if not g.weights), None)
+        else:
+            if is_sparse:
+                found.layers[join(module, "weight")] = _pruned(files, module)
+            if any(name.startswith(("input", "output")) for name in keys):
+                group = next((g for g in groups.candidates(module) if not g.weights), None)
         if _take_activations(files, keys, group, cached, found.used):
             found.calibrated.append(module)
     return found
 
 
-def _modules(files: StoredFiles) -> dict[str, _Keys]:
+def _pruned(files: StoredFiles, module: str) -> LayerRecord:
+    shape, parts = sparse.sparse_weight(files, module)
+    if files.entry(parts["compressed"]).dtype not in ANY_FLOAT:
+        raise files.error(parts["compressed"], "holds codes, but its weight_scale is missing")
+    dtype = files.dtype_of(parts["compressed"])
+    return LayerRecord(f"sparse {dtype}", dtype, shape, parts, "compressed_tensors.dense")
+
+
+def _modules(files: StoredFiles, is_sparse: bool) -> dict[str, _Keys]:
     modules: dict[str, _Keys] = {}
     for key in files.checkpoint.homes:
         module, _, name = key.rpartition(".")
-        if name in _NAMES:
+        if name in _NAMES or (is_sparse and name in sparse.NAMES):
             modules.setdefault(module, {})[name] = key
     return modules
 
@@ -99,7 +114,11 @@ def _layer(
 ) -> LayerRecord:
     codes = "weight_packed" if "weight_packed" in keys else "weight"
     parts = {role: join(module, role) for role in (codes, "weight_scale")}
-    if codes == "weight":
+    if codes == "weight" and (keys.keys() & sparse.NAMES[:2]):
+        shape, held = sparse.sparse_weight(files, module)
+        parts = held | {"weight_scale": parts["weight_scale"]}
+        kind, _ = _unpacked(files, parts[codes := "compressed"], group, args, status)
+    elif codes == "weight":
         kind, shape = _unpacked(files, parts[codes], group, args, status)
     elif join(module, "weight") in files:
         raise files.error(parts[codes], "stands beside a weight that is not packed")
@@ -122,6 +141,7 @@ def _layer(
         parts[role] = keys[name]
         require_grid(files, keys[name], (1,), *_NUMBERS)
     label = f"fake {args.label}" if kind == "fake" else args.label
+    label += ", sparse" * (codes == "compressed")
     dtype = _dtype(files, kind, parts)
     return LayerRecord(
         label, dtype, shape, parts, f"compressed_tensors.{kind}", attributes | described
@@ -225,7 +245,7 @@ def _require_blocks(
 
 def _dtype(files: StoredFiles, kind: str, parts: _Keys) -> str:
     if kind in ("fake", "dense"):
-        return files.dtype_of(parts["weight"])
+        return files.dtype_of(next(iter(parts.values())))
     if kind in ("fp4", "fp6"):  # The library rounds these to bfloat16, whatever the model's dtype.
         return "bfloat16"
     scale = files.dtype_of(parts["weight_scale"])

@@ -16,6 +16,7 @@ _FORMATS = (
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized"),
     *("dense", "fakequant", "mixed-precision"),
 )
+_SPARSE = ("dense", "sparse-bitmask", "sparse-24-bitmask")
 
 
 def word(value: Any) -> str:
@@ -167,7 +168,7 @@ def _group(name: str, fields: Any, config: Mapping[str, Any], where: object) -> 
 
 
 def _require_plain(config: Mapping[str, Any], where: object) -> None:
-    if (form := word((config.get("sparsity_config") or {}).get("format", "dense"))) != "dense":
+    if (form := word((config.get("sparsity_config") or {}).get("format", "dense"))) not in _SPARSE:
         raise _unsupported(where, f"its weights have the sparse format {form!r}")
     for name, scheme in ((config.get("transform_config") or {}).get("config_groups") or {}).items():
         # A transform of weights alone is already part of them.

@@ -41,6 +41,7 @@ _READERS = (
     "mlx",
     "compressed_tensors",
     "modelopt",
+    "auto_round",
     "gptq",
     "awq",
     "fp8",
@@ -50,6 +51,7 @@ _READERS = (
     "quanto",
     "hqq",
     "comfy",
+    "quark",
 )
 _CONVENTION = re.compile(
     r"^weight_scale_(?!dtype)|(scale|zero)\w*(semantic|convention|inver|recipro|divi|swizzl|transpos)"
@@ -161,12 +163,12 @@ def _read(files: StoredFiles) -> Found:
     if MODELOPT_STATE in files.checkpoint.pickled:
         readers = [reader for reader in readers if "modelopt" in reader.METHODS]
     elif files.method not in (None, "quantkeep"):
-        known = sorted(method for reader in readers for method in reader.METHODS)
+        known = sorted({method for reader in readers for method in reader.METHODS})
         readers = [reader for reader in readers if files.method in reader.METHODS]
         if not readers:
             raise UnsupportedError(
                 f"{files.checkpoint.path} is quantized with the unknown method {files.method!r}. "
-                f"The known ones are {listing(known, 20)}."
+                f"The known ones are {listing(known, 30)}."
             )
     for reader in readers:
         what = f"{files.checkpoint.path}: its {reader.__name__.rpartition('.')[2]} settings"

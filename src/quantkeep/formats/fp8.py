@@ -34,8 +34,12 @@ SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")
 
 # What follows the weight's key, and what follows its module's.
 _SCALES = ("_scale_inv", "_scale"), ("scale", "qscale_weight")
-_INPUT_SCALES = ("_activation_scale",), ("activation_scale", "input_scale", "qscale_act")
+_INPUT_SCALES = (
+    ("_activation_scale",),
+    ("activation_scale", "input_scale", "act_scale", "qscale_act"),
+)
 _CACHE_SCALES = ("kv_scale", "k_scale", "v_scale", "q_scale", "prob_scale", "output_scale")
+_FP4 = ("I8", "U8", "F4")
 _DEFAULT_BLOCKS = {"fp8": [128, 128], "mxfp8": [1, 32]}
 _OF_WEIGHTS = re.compile(r"^(?!act|input|output|kv)(?!.*dtype).*(scale|zero|rotat|hadamard)")
 
@@ -60,7 +64,7 @@ def read(files: StoredFiles) -> Found:
             layer, width = fp8_layer(files, key, scale, dtype, settings)
             if not settings:
                 _require_multiplier(files, scale)
-        elif code in ("I8", "U8", "F4") and scale:
+        elif code in _FP4 and scale:
             layer, width = _fp4(files, key, scale, dtype), None
         elif code in FLOAT8 and len(files.entry(key).shape) > 1:
             raise files.error(key, "holds FP8 codes, but its scale is missing")
@@ -69,20 +73,41 @@ def read(files: StoredFiles) -> Found:
         found.layers[key] = layer
         _describe_input(files, key, scheme, width, found)
 
-    taken = found.taken
-    for key in keys:
-        module, _, name = key.rpartition(".")
-        if key in taken:
-            continue
+    for key in sorted(keys.keys() - found.taken):
         if key.endswith(("_scale_inv", ".qscale_weight")):
             raise files.error(key, "is a scale that no FP8 weight uses")
-        if name in _CACHE_SCALES:
+    # FBGEMM has a copy of a setting in the config.
+    found.used.update(f"{module}input_scale_ub" for module in files.ending("input_scale_ub"))
+    take_cache_scales(files, found)
+    return found
+
+
+def take_cache_scales(files: StoredFiles, found: Found) -> None:
+    taken = found.taken
+    for key in files.checkpoint.homes:
+        module, _, name = key.rpartition(".")
+        if name in _CACHE_SCALES and key not in taken:
             found.used.add(key)
             found.calibrated.append(module)
-        elif name == "input_scale_ub":  # FBGEMM's copy of a setting in the config.
-            found.used.add(key)
     found.calibrated[:] = dict.fromkeys(found.calibrated)
-    return found
+
+
+def add_layer(
+    files: StoredFiles, key: str, dtype: str, own: dict[str, Any] | None, found: Found
+) -> None:
+    """Describe a weight of another method's checkpoint, if it has these names for its scales.
+
+    ``own`` has its ``weight_block_size`` and ``activation_scheme``, where the config lists them.
+    """
+    code = files.entry(key).dtype
+    if code not in (*FLOAT8, *_FP4) or not (scale := _companion(files, key, _SCALES)):
+        return
+    settings, width = _settings(files) | (own or {}), None
+    if code in FLOAT8:
+        found.layers[key], width = fp8_layer(files, key, scale, dtype, settings)
+    else:
+        found.layers[key] = _fp4(files, key, scale, dtype, "fp4")
+    _describe_input(files, key, settings.get("activation_scheme"), width, found)
 
 
 def _companion(files: StoredFiles, key: str, names: tuple[tuple[str, ...], ...]) -> str | None:
@@ -189,10 +214,10 @@ def _block(
     )
 
 
-def _fp4(files: StoredFiles, key: str, scale: str, dtype: str) -> LayerRecord:
+def _fp4(files: StoredFiles, key: str, scale: str, dtype: str, named: Any = None) -> LayerRecord:
     """DeepSeek-V4 keeps its experts in MXFP4."""
     entry = files.entry(key)
-    named = files.quantization.get("expert_dtype", files.config.get("expert_dtype"))
+    named = named or files.quantization.get("expert_dtype", files.config.get("expert_dtype"))
     if str(named).lower() != "fp4" or len(entry.shape) < 2 or 0 in entry.shape:
         raise files.error(
             key, f"has dtype {entry.dtype}, which is neither FP8 nor the config's expert_dtype"

@@ -27,7 +27,7 @@ _AUTO_ROUND = {
     "auto_round:awq": ("awq", "gemm"),
 }
 """The family and the layout that each ``packing_format`` stands for."""
-_ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
+ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
 _EXCLUDED = {"bits": 16}
 
 REMEDY = "Restore the config that was saved with the weights"
@@ -64,11 +64,14 @@ class Settings:
     named: Mapping[str, Mapping[str, Any]]
     overrides: Overrides
 
+    def merged(self, prefix: str) -> dict[str, Any]:
+        module = prefix.removesuffix(".")
+        own = self.named[module] if module in self.named else self.overrides(module)
+        return {**self.common, **own}
+
     def of(self, files: StoredFiles, prefix: str, widths: tuple[int, ...]) -> dict[str, Any]:
         """Return one layer's settings, with ``bits`` and ``group_size`` checked."""
-        module, key = prefix.removesuffix("."), f"{prefix}qweight"
-        own = self.named[module] if module in self.named else self.overrides(module)
-        settings = {**self.common, **own}
+        settings, key = self.merged(prefix), f"{prefix}qweight"
         for name in ("bits", "group_size"):
             if name not in settings:
                 raise files.error(
@@ -88,7 +91,7 @@ class Settings:
             raise unsupported(files, key, f"the data type {settings['data_type']!r}")
         if settings.get("act_bits", 16) <= 8 or settings.get("activation"):
             raise unsupported(files, key, "quantized activations, which take a kernel of their own")
-        for name in _ROTATIONS:
+        for name in ROTATIONS:
             if settings.get(name):
                 raise unsupported(files, key, f"a {name!r} setting, so its inputs need rotating")
         return settings | {"bits": int(bits)}

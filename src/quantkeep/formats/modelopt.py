@@ -2,6 +2,9 @@
 
 Its settings are in ``hf_quant_config.json``, in the model's config, or in both. They name an
 algorithm for the whole model or for each layer, and a layer without a scale is a float one.
+
+NVIDIA's releases of models that came in FP8 keep the layers that are not NVFP4 as they came, under
+the names of ``fp8.py``, and may keep ``fp8`` for their method too.
 """
 
 import math
@@ -10,7 +13,7 @@ from typing import Any, NamedTuple
 from quantkeep.container.manifest import LayerRecord
 from quantkeep.container.side_files import MODELOPT_STATE
 from quantkeep.errors import UnsupportedError, listing
-from quantkeep.formats import modelopt_state
+from quantkeep.formats import fp8, modelopt_state
 from quantkeep.formats.activation import (
     FP8_TOKENS,
     OTHER,
@@ -22,7 +25,8 @@ from quantkeep.formats.activation import (
 from quantkeep.formats.checks import FLOATS, float_dtype, is_count, require_grid
 from quantkeep.formats.protocol import Found, StoredFiles
 
-METHODS = ("modelopt", "modelopt-fp8", "modelopt-fp4", "modelopt-mixed")
+_OWN_METHODS = ("modelopt", "modelopt-fp8", "modelopt-fp4", "modelopt-mixed")
+METHODS = (*_OWN_METHODS, "fp8", "mxfp8")
 SCALE_KEYS = r"\w*weight_quantizer\._amax"
 
 _CACHE = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_bias", "v_bias")
@@ -43,6 +47,8 @@ _ALGORITHMS = {
     "FP8": _Algorithm("fp8", "tensor", STATIC_FP8),
     "FP8_PER_CHANNEL_PER_TOKEN": _Algorithm("fp8", "row", FP8_TOKENS),
     "FP8_PB_WO": _Algorithm("fp8", "block", None, 128),
+    "FP8_PB": _Algorithm("fp8", "block", in_groups(8, 128), 128),
+    "FP8_BLOCK_SCALES": _Algorithm("fp8", "block", in_groups(8, 128), 128),
     "W8A16": _Algorithm("int8", "row"),
     "W8A8_SQ_PER_CHANNEL": _Algorithm("int8", "row", Activation("int", 8, dynamic=False)),
     "W4A16_AWQ": _Algorithm("int4", "group"),
@@ -87,10 +93,12 @@ def read(files: StoredFiles) -> Found:
     if MODELOPT_STATE in files.checkpoint.pickled:
         _turn_conv1d(files, found := modelopt_state.read(files))
         return found
-    found, settings = Found(), settings_of(files)
-    if not settings:
+    found, is_guest = Found(), files.method in fp8.METHODS
+    if (is_guest and not files.ending("weight_scale_2")) or not (settings := settings_of(files)):
         return found
-    if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
+    if is_guest:
+        settings = settings | {"quant_algo": "MIXED_PRECISION"}
+    if not _is_mixed(settings):
         _algorithm(files, settings, "its weights")
     dtype = float_dtype(files, "float32")
     for key in files.checkpoint.homes:
@@ -98,18 +106,28 @@ def read(files: StoredFiles) -> Found:
             # A module's own weight has "m.weight_scale", and fused experts "m.name_weight_scale".
             prefix = key.removesuffix("weight_scale")
             weight = prefix[:-1] if prefix.endswith("_") else f"{prefix}weight"
-            layer = found.layers[weight] = _layer(files, settings, prefix, weight, dtype, found)
+            if (own := _own_settings(files, settings, weight, prefix)) is None:
+                if is_guest:
+                    continue
+                raise files.error(weight, "has a scale, but the config gives it no quant_algo")
+            layer = found.layers[weight] = _layer(files, own, prefix, weight, dtype, found)
             if f"{prefix}input_scale" in layer.parts.values():
                 found.calibrated.append(weight.rpartition(".")[0])
+    for key in files.checkpoint.homes:
+        if key not in found.layers and len(files.entry(key).shape) > 1:
+            own = _own_settings(files, settings, key, key.removesuffix("weight"))
+            fp8.add_layer(files, key, dtype, own and _as_fp8(own), found)
     _turn_conv1d(files, found)
     _take_the_rest(files, found)
+    if is_guest:
+        fp8.take_cache_scales(files, found)
     found.calibrated[:] = dict.fromkeys(found.calibrated)
     return found
 
 
 def settings_of(files: StoredFiles) -> dict[str, Any]:
     config = files.quantization
-    if files.method not in METHODS and "quant_algo" not in config:
+    if files.method not in _OWN_METHODS and "quant_algo" not in config:
         config = {}
     # The side file does not speak for a file of floats that happens to be in its folder.
     scaled = (key.endswith(("weight_scale", ".k_scale")) for key in files.checkpoint.homes)
@@ -131,22 +149,38 @@ def _algorithm(files: StoredFiles, settings: dict[str, Any], what: str) -> _Algo
     return _ALGORITHMS[name]
 
 
-def _ownsettings_of(files: StoredFiles, settings: dict[str, Any], weight: str) -> dict[str, Any]:
-    if str(settings.get("quant_algo")).upper() not in ("NONE", "MIXED_PRECISION"):
+def _is_mixed(settings: dict[str, Any]) -> bool:
+    return str(settings.get("quant_algo")).upper() in ("NONE", "MIXED_PRECISION")
+
+
+def _own_settings(
+    files: StoredFiles, settings: dict[str, Any], weight: str, prefix: str
+) -> dict[str, Any] | None:
+    if not _is_mixed(settings):
         return settings
     layers, path = settings.get("quantized_layers") or {}, weight
     while path and path not in layers:  # Experts are listed by the module that holds them all.
         path = path.rpartition(".")[0]
-    if path not in layers:
-        raise files.error(weight, "has a scale, but the config gives it no quant_algo")
-    own: dict[str, Any] = layers[path]
-    return own
+    if path not in layers and settings.get("quant_algo") and f"{prefix}weight_scale_2" in files:
+        # The list may have a runtime's names for the layers, and NVFP4 shows in its tensors.
+        return {"quant_algo": "NVFP4" if f"{prefix}input_scale" in files else "W4A16_NVFP4"}
+    return layers.get(path)
+
+
+def _as_fp8(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The same settings in the words of ``fp8.py``."""
+    algorithm = _ALGORITHMS.get(str(settings.get("quant_algo")).strip().upper())
+    if algorithm is None or algorithm.element not in ("fp8", "mxfp8"):
+        return None
+    size = settings.get("group_size") or algorithm.size
+    block = {"block": [size, size], "group": [1, size]}.get(algorithm.grouping)
+    is_dynamic = algorithm.inputs is not None and algorithm.inputs.dynamic
+    return {"weight_block_size": block, "activation_scheme": "dynamic" if is_dynamic else None}
 
 
 def _layer(
     files: StoredFiles, settings: dict[str, Any], prefix: str, weight: str, dtype: str, found: Found
 ) -> LayerRecord:
-    settings = _ownsettings_of(files, settings, weight)
     algorithm = _algorithm(files, settings, repr(weight))
     packing, scale = _PACKINGS[algorithm.element], f"{prefix}weight_scale"
     stored = files.entry(weight, None, packing.codes).shape
@@ -190,6 +224,9 @@ def _layer(
         # The algorithm follows from the weights, so it does not promise that inputs had a range.
         unknown = static and "activation_scale" not in parts
         attributes |= input_attributes(OTHER if unknown else inputs)
+    elif algorithm.element != "int8":
+        # A model that was calibrated and then relabelled has these still, and runtimes drop them.
+        found.used.add(f"{prefix}input_scale")
     return LayerRecord(
         f"{algorithm.element} {label}", dtype, shape, parts, packing.encoding, attributes
     )

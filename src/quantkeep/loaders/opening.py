@@ -15,9 +15,12 @@ _SIGNATURES = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 """An archive, or the pickled number that the older stream begins with."""
 
 
-def open_stored(path: Path) -> Checkpoint:
-    """Open safetensors, a GGUF or a pickled state dict, without describing its layers yet."""
-    checkpoint = open_pickled(path) or open_any(path)
+def open_stored(path: Path, inner: bool = False) -> Checkpoint:
+    """Open safetensors, a GGUF or a pickled state dict, without describing its layers yet.
+
+    With ``inner``, the state dict in a trainer's file stands for all of it.
+    """
+    checkpoint = open_pickled(path, inner) or open_any(path)
     files, state = StoredFiles(checkpoint), checkpoint.shards[0].path.parent / MODELOPT_STATE
     if checkpoint.sealed or not files.has_side_files:
         return checkpoint
@@ -32,14 +35,14 @@ def open_stored(path: Path) -> Checkpoint:
         return with_modelopt_state(checkpoint, state)
 
 
-def open_pickled(path: Path) -> Checkpoint | None:
+def open_pickled(path: Path, inner: bool = False) -> Checkpoint | None:
     """Return ``None`` where ``path`` stands for no files of ``torch.save``."""
     with reporting("read", path):
         if not (files := _torch_files(path)):
             return None
         from quantkeep.loaders.torch_files import open_torch_files
 
-        return open_torch_files(path, files)
+        return open_torch_files(path, files, inner)
 
 
 def _torch_files(path: Path) -> list[Path]:

@@ -21,8 +21,10 @@ from quantkeep.container.manifest import (
     places,
 )
 from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.errors import warn
 from quantkeep.formats.detect import described
 from quantkeep.loaders.opening import open_stored
+from quantkeep.loaders.trainer_files import SeveralStatesError
 from quantkeep.models import code
 from quantkeep.models.config import weight_shapes
 from quantkeep.tensors.loader import TensorLoader
@@ -40,8 +42,28 @@ _NO_TYPES = Registry()
 
 
 def open_source(src: StrPath, revision: str | None = None, everything: bool = False) -> Source:
-    checkpoint = open_stored(locate(src, revision, everything=everything))
-    return from_checkpoint(described(checkpoint, partial(weight_shapes, checkpoint)))
+    """Of a trainer's file, the source is the model's state dict."""
+    path = locate(src, revision, everything=everything)
+
+    def opened(checkpoint: Checkpoint) -> Source:
+        return from_checkpoint(described(checkpoint, partial(weight_shapes, checkpoint)))
+
+    try:
+        source = opened(checkpoint := open_stored(path, inner=True))
+    except SeveralStatesError as error:  # The file can still be copied and compared.
+        return replace(opened(open_stored(path)), find_weights=partial(_fail, error))
+    if not checkpoint.within:
+        return source
+
+    def weights() -> dict[str, Weight]:
+        warn(f"Only the state dict under {checkpoint.within!r} in {path} is read.")
+        return source.weights
+
+    return replace(source, find_weights=weights, whole=lambda: opened(open_stored(path)))
+
+
+def _fail(error: Exception) -> dict[str, Weight]:
+    raise error
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> Source:

@@ -30,7 +30,7 @@ from quantkeep.errors import (
 )
 from quantkeep.formats.detect import foreign_config
 from quantkeep.formats.protocol import StoredFiles
-from quantkeep.loaders import torch_ao_state, unpickling
+from quantkeep.loaders import torch_ao_state, trainer_files, unpickling
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.memory import dtype_name, is_wide_float, lies_in_order, pieces
 from quantkeep.tensors.native import QUANTIZED, QUANTIZED_IN_PLACE
@@ -42,14 +42,15 @@ _MOST_EXPANDED = 64 << 20
 """A tensor with strides of zero can claim any size."""
 
 
-def open_torch_files(path: Path, files: list[Path]) -> Checkpoint:
+def open_torch_files(path: Path, files: list[Path], inner: bool = False) -> Checkpoint:
+    """With ``inner``, the state dict in a trainer's file stands for all of it."""
     state, opener = StateRecord([]), Opener()
     manifest, pickled = Manifest(state=state), dict[str, Any]()
     shards, homes = list[Shard](), dict[str, Shard]()
-    floats, is_torch_ao = dict[str, str | None](), False
+    floats, is_torch_ao, within = dict[str, str | None](), False, ""
     for name in files:
         file, local = _local(name, opener)
-        own = _Contents(file, _load(file, local), manifest, pickled)
+        own = _Contents(file, _load(file, local), manifest, pickled, inner and len(files) == 1)
         if repeated := (homes.keys() | state.keys) & {*own.keys, *own.saver.dense}:
             raise CorruptCheckpointError(f"{name} repeats {listing(sorted(repeated))}.")
         for shard in own.shards(opener):
@@ -58,10 +59,11 @@ def open_torch_files(path: Path, files: list[Path]) -> Checkpoint:
         state.keys += own.keys
         floats |= own.floats
         is_torch_ao |= own.is_torch_ao
+        within = own.within
         del own
     if len(homes) > MAX_TENSORS:
         raise CorruptCheckpointError(f"{path} is past the limit of {MAX_TENSORS:,} tensors.")
-    checkpoint = Checkpoint(path, shards, homes, manifest, pickled=pickled)
+    checkpoint = Checkpoint(path, shards, homes, manifest, pickled=pickled, within=within)
     manifest.floats = floats if is_torch_ao else None
     manifest.model_config = foreign_config(StoredFiles(checkpoint).config)
     return checkpoint
@@ -117,12 +119,20 @@ class _Contents:
     """One file's state dict, taken apart. Its records and objects are added to those given."""
 
     def __init__(
-        self, file: File, loaded: unpickling.Loaded, manifest: Manifest, pickled: dict[str, Any]
+        self,
+        file: File,
+        loaded: unpickling.Loaded,
+        manifest: Manifest,
+        pickled: dict[str, Any],
+        inner: bool,
     ) -> None:
         state, self._places = loaded
         match state:
             case {"modelopt_state": steps, "model_state_dict": state}:  # ModelOpt's own `save`.
                 pickled[MODELOPT_STATE] = _as_settings(steps)
+        self.within = ""
+        if inner and isinstance(state, Mapping) and trainer_files.is_trainer_s(state):
+            self.within, state = trainer_files.inner_state(state, file.path)
         if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
             kind = getattr(state, "kind", type(state).__name__)
             raise UnsupportedError(f"{file.path} holds a {kind}, not a state dict.")

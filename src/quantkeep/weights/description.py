@@ -108,6 +108,8 @@ class Description:
     """For NVFP4, what each block's E4M3 scale was divided by. The scales already include it."""
     skim: Callable[[int, int], Affine] | None = None
     """A ``read`` whose codes have no data, where unpacking them takes time."""
+    reordered: Callable[[int, int], Affine] | None = None
+    """A ``read`` for writers, where the library's order of products hides a usual kind of code."""
     element: Element | None = None
     """A decoder states this only where its codes have no table, and are not integers."""
     bits: int | None = None

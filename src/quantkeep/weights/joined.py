@@ -116,12 +116,16 @@ def window(encoded: Encoded) -> Description:
     if base.shape[-1] != columns or not 0 <= first <= math.prod(base.shape[:-1]) - count:
         raise ValueError(f"it reaches outside its base, of the shape {list(base.shape)}")
     if inner.columns == columns and not (inner.transposed or first % inner.step):
-        skim = inner.skim
+
+        def shifted(read: Any) -> Any:
+            return read and (lambda start, stop: read(first + start, first + stop))
+
         return replace(
             inner,
             rows=count,
-            read=lambda start, stop: inner.read(first + start, first + stop),
-            skim=skim and (lambda start, stop: skim(first + start, first + stop)),
+            read=shifted(inner.read),
+            skim=shifted(inner.skim),
+            reordered=shifted(inner.reordered),
             breaks=tuple(at - first for at in inner.breaks if first < at < first + count),
         )
 

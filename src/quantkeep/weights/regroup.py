@@ -29,6 +29,8 @@ def as_matrix(description: Description, shape: tuple[int, ...]) -> Description:
     with a row for each row of codes. No number changes: offsets, divisors and the group index stay
     as they are, for the writer to keep or to fold.
     """
+    if description.reordered:
+        description = replace(description, read=description.reordered, reordered=None)
     (rows, columns), width = shape, description.columns
     first = description.first
     wide = min(first.block[1], width)

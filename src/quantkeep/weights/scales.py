@@ -45,7 +45,9 @@ def bad_scale(weight: Weight, role: str, fault: str) -> QuantkeepError:
 
 
 def _grids(encoded: Encoded, release: Callable[[], None]) -> Iterator[tuple[str, torch.Tensor]]:
-    if encoded.encoding == "gguf.blocks":
+    if encoded.encoding == "diffusers.gguf":
+        encoded = replace(encoded, parts={"blocks": encoded.part("weight.data")})
+    if encoded.encoding in ("gguf.blocks", "diffusers.gguf"):
         for scales in block_scales(encoded, _RUN_BYTES):
             yield "blocks", scales
             release()

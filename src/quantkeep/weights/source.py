@@ -41,6 +41,8 @@ class Source:
     checkpoint: Checkpoint | None = None
     stored_layers: Callable[[], Iterable[Weight]] = tuple
     """The quantized weights that have a decoder, each without what is merged into it."""
+    whole: Callable[[], "Source"] | None = None
+    """Opens all of a trainer's file, where this is the state dict in it."""
 
     find_architecture: Callable[[], Architecture] | None = None
     """There is one once ``published`` has given the weights their names on disk."""

@@ -27,6 +27,7 @@ def plan(source: Source, options: Options) -> Plan:
     """Store the same tensors, with checksums and a description of each quantized weight."""
     if options.dtype is not None:
         raise UsageError("Converting to quantkeep keeps every tensor as it is. Leave dtype out.")
+    source = source.whole() if source.whole else source
     for weight in source.stored_layers():
         check_scales(weight, source.release)
         source.release()

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.adapters.auto_round.schemes import inputs_of, kind_of
 from quantkeep.adapters.float_modules import LINEAR, float_module
 from quantkeep.adapters.protocol import Claim, ModuleType, extended_class, object_class
 from quantkeep.adapters.upstream import Name, Upstream
 from quantkeep.formats.activation import OTHER, STATIC_FP8, InputKind, input_attributes
+from quantkeep.formats.auto_round_schemes import inputs_of, kind_of
 from quantkeep.formats.gptq import WIDTHS
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import ValueType, require_tensor

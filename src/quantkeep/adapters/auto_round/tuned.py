@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantkeep.adapters.auto_round.schemes import inputs_of, kind_of
 from quantkeep.adapters.libraries import LIBRARIES
 from quantkeep.adapters.protocol import Claim, ModuleType, extended_class, present
 from quantkeep.adapters.transformers import own_configs
 from quantkeep.adapters.upstream import Upstream
 from quantkeep.errors import UnsupportedError
 from quantkeep.formats.activation import OTHER, InputKind, input_attributes
+from quantkeep.formats.auto_round_schemes import inputs_of, kind_of
 from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.types import require_known
 

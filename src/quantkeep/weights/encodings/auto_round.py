@@ -117,7 +117,12 @@ def nvfp4(encoded: Encoded) -> Description:
     def codes(start: int, stop: int) -> Codes:
         return Codes(data[start:stop], table, "low")
 
-    return tiled(codes, (rows, columns), (1, 16), scale, torch.float32)
+    def reordered(start: int, stop: int) -> Affine:
+        plain, post = replace(codes(start, stop), table=E2M1), _reciprocal(divisor).item()
+        return Affine(plain, (1, 16), scale[start:stop], torch.float32, post=post)
+
+    found = tiled(codes, (rows, columns), (1, 16), scale, torch.float32)
+    return replace(found, reordered=reordered, divisor=divisor)
 
 
 ENCODINGS: dict[str, Encoding] = {

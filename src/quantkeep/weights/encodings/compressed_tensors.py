@@ -9,6 +9,8 @@ All but ``dense`` share these:
 - ``weight_zero_point``, optional, one for each block.
 - ``weight_g_idx``, optional, each column's group. It means nothing while it holds a -1.
 
+Where an encoding has a ``weight``, a pruned one has ``compressed`` and ``bitmask`` in its place.
+
 A value is ``(code - zero) * (scale / global)``, computed in the dtype of that quotient. A weight of
 three dimensions is a stack of matrices. Its parts have three too, unless all matrices share them.
 """
@@ -20,6 +22,7 @@ from typing import Any
 
 import torch
 
+from quantkeep.tensors.memory import as_integers
 from quantkeep.weights.bits import bit_stream
 from quantkeep.weights.description import (
     FLOATS,
@@ -39,6 +42,7 @@ from quantkeep.weights.kernels.reference import aligned
 _POWERS_OF_TWO = torch.tensor(
     [2.0 ** (e - 127) for e in range(256)], dtype=torch.float64, device="cpu"
 ).bfloat16()
+_ONES = torch.tensor([byte.bit_count() for byte in range(256)], dtype=torch.uint8, device="cpu")
 _BYTES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -97,6 +101,30 @@ def _grid(encoded: Encoded, role: str, grid: tuple[int, int]) -> torch.Tensor:
     return encoded.part(role, 1).view(1, 1) if grid == (1, 1) else encoded.part(role, grid)
 
 
+def _weight(encoded: Encoded) -> tuple[Callable[[slice], torch.Tensor], torch.dtype]:
+    """Return what reads rows of ``weight``, and its dtype.
+
+    Each row of ``bitmask`` is a stream of bits from the lowest. ``compressed`` has the values of
+    the places where they are set, in order, and the others are zeros.
+    """
+    if "bitmask" not in encoded.parts:
+        return (weight := encoded.part("weight", encoded.shape)).__getitem__, weight.dtype
+    rows, columns = encoded.shape
+    mask = encoded.part("bitmask", (rows, -(-columns // 8)), torch.uint8)
+    values, ones = encoded.part("compressed").reshape(-1), on_device(_ONES, mask.device)
+    runs = mask.split(max(1, (1 << 20) // mask.shape[1]))
+    starts = [0, *torch.cat([ones[run.int()].sum(1) for run in runs]).cumsum(0).tolist()]
+    if starts[-1] != len(values) or (columns % 8 and (mask[:, -1] >> columns % 8).any()):
+        raise ValueError(f"bitmask does not have a place for each of {len(values)} values")
+
+    def read(some: slice) -> torch.Tensor:
+        places = bit_stream(mask[some], 1, columns).indices().bool()
+        held = as_integers(values[starts[some.start] : starts[some.stop]])
+        return held.new_zeros(places.shape).masked_scatter_(places, held).view(values.dtype)
+
+    return read, values.dtype
+
+
 # Compressed weights.
 
 
@@ -122,10 +150,10 @@ def packed(encoded: Encoded) -> Description:
 
 def unpacked(encoded: Encoded) -> Description:
     """``int-``, ``float-``, ``naive-`` and ``mxfp8-quantized``: ``weight`` holds the codes."""
-    codes = encoded.part("weight", encoded.shape)
-    if codes.dtype in _BYTES:
-        return _describe(encoded, lambda some, *_: byte_codes(codes[some]))
-    return _describe(encoded, lambda some, *_: codes[some])
+    codes, dtype = _weight(encoded)
+    if dtype in _BYTES:
+        return _describe(encoded, lambda some, *_: byte_codes(codes(some)))
+    return _describe(encoded, lambda some, *_: codes(some))
 
 
 def _small_floats(bits: int, encoded: Encoded) -> Description:
@@ -173,7 +201,7 @@ def fake(encoded: Encoded) -> Description:
     """
     integer = encoded.choice("type", ("int", "float")) == "int"
     bits = encoded.choice("bits", range(1, 33) if integer else _FLOATS)
-    weight = encoded.part("weight", encoded.shape)
+    weight, dtype = _weight(encoded)
     whole: _Rounding = ("int", 2.0 ** (bits - 1) - 1, torch.round)
     element, high, rounded = whole if integer else _FLOATS[bits]
     low = -high - 1 if integer else -high
@@ -182,10 +210,10 @@ def fake(encoded: Encoded) -> Description:
     def codes(
         some: slice, scale: torch.Tensor, zero: torch.Tensor | None, groups: Any
     ) -> torch.Tensor:
-        values = weight[some].contiguous()
+        values = weight(some).contiguous()
         scaled = torch.div(*aligned(values, scale, block, groups)).reshape(-1, columns)
         if zero is not None:
-            torch.Tensor.add_(*aligned(scaled, zero.to(weight.dtype), block, groups))
+            torch.Tensor.add_(*aligned(scaled, zero.to(dtype), block, groups))
         return rounded(
             scaled.clamp_(*(torch.full((), x, device=scaled.device) for x in (low, high)))
         )
@@ -195,11 +223,8 @@ def fake(encoded: Encoded) -> Description:
 
 def dense(encoded: Encoded) -> Description:
     """A float ``weight`` that the forward uses as it is: decompressed, or with rounding off."""
-    rows, columns = encoded.shape
-    weight = encoded.part("weight", (rows, columns))
-    return Description(
-        rows, columns, lambda start, stop: unscaled(weight[start:stop], weight.dtype)
-    )
+    (rows, columns), (weight, dtype) = encoded.shape, _weight(encoded)
+    return Description(rows, columns, lambda *span: unscaled(weight(slice(*span)), dtype))
 
 
 def _stacked(describe: Encoding) -> Encoding:

@@ -21,6 +21,8 @@ def scale_values(scale: torch.Tensor) -> torch.Tensor:
 def scaled(encoded: Encoded, divide: bool = False) -> Description:
     """``weight`` holds the codes, and ``scale`` a row-major grid for each of its matrices.
 
+    The optional ``input_scale`` is smoothing of the layer's input.
+
     Attributes:
         block: The rows and columns that share a scale. The last blocks of each matrix may be
             short. Without it, the whole tensor has one scale.
@@ -51,7 +53,8 @@ def scaled(encoded: Encoded, divide: bool = False) -> Description:
         codes = byte_codes(data[start:stop])
         return Affine(codes, (step, wide), scale_values(cut), compute, divide=divide)
 
-    return Description(rows, columns, read, step=step if len(grid) > 1 else 1)
+    smoothing = encoded.part("input_scale", columns) if "input_scale" in encoded.parts else None
+    return Description(rows, columns, read, step if len(grid) > 1 else 1, input_scale=smoothing)
 
 
 def divided(encoded: Encoded) -> Description:

@@ -129,6 +129,14 @@ def _rows(stored: torch.Tensor, head: int | None, start: int, stop: int) -> torc
     return stored.index_select(0, rows - within + within % half * 2 + within // half)
 
 
+def stored_blocks(encoded: Encoded, count: int, size: int) -> torch.Tensor:
+    """Return ``[rows, blocks, bytes]``, for blocks of so many values and bytes."""
+    columns = positive(encoded.attributes.get("columns", encoded.shape[-1]), "columns")
+    rows = math.prod(encoded.shape) // columns
+    (across,) = whole_blocks([columns], [count])
+    return encoded.part("blocks", rows * across * size, torch.uint8).view(rows, across, size)
+
+
 def blocks(encoded: Encoded) -> Description:
     """``blocks``, ``uint8``, holds each row's blocks as a GGUF file does.
 
@@ -140,10 +148,8 @@ def blocks(encoded: Encoded) -> Description:
     """
     name, head = encoded.attributes["type"], encoded.attributes.get("head")
     count, size, decode = _NATIVE.get(name) or _by_package(name)
-    columns = positive(encoded.attributes.get("columns", encoded.shape[-1]), "columns")
-    rows = math.prod(encoded.shape) // columns
-    (across,) = whole_blocks([columns], [count])
-    data = encoded.part("blocks", rows * across * size, torch.uint8).view(rows, across, size)
+    data = stored_blocks(encoded, count, size)
+    rows, columns = len(data), data.shape[1] * count
     _rows(data, head, 0, 0)
     scales = encoded.attributes.get("scales") or [None]
     (height,) = whole_blocks([rows], [len(scales)])

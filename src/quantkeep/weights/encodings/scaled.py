@@ -30,8 +30,8 @@ from quantkeep.weights.kernels.reference import evaluate
 Rows = Callable[[int, int], torch.Tensor]
 
 _TABLES = {
-    **{f"int{bits}": integers(bits, signed=True) for bits in range(2, 9)},
-    **{f"uint{bits}": integers(bits) for bits in range(2, 9)},
+    "int4": integers(4, signed=True),
+    "int8": integers(8, signed=True),
     "e2m1": E2M1,
     "e2m3": small_floats(2, 3),
     "e3m2": small_floats(3, 2),
@@ -79,19 +79,18 @@ def _scales(encoded: Encoded, grid: tuple[int, int]) -> Rows:
 
 
 def rows_of(encoded: Encoded) -> Description:
-    """``(code - zero) * scale + offset``, with grids in row-major order.
+    """``code * scale``, with a grid of scales in row-major order.
 
     Parts:
         codes: One-byte values. Each row is a stream of codes that starts at the lowest bit. Rows
-            and columns beyond the weight's are padding, which the grids cover too.
+            and columns beyond the weight's are padding, which the grid covers too.
         scale: Floats of any width, or ``uint8`` for E8M0.
-        zero, offset: Optional grids.
         global_scale: Optional. It multiplies the scales first, and there is one for the weight or
             one for each of its matrices. ``global_amax`` is the same times 448 times 6.
         input_scale: Optional smoothing of the layer's input.
 
     Attributes:
-        element: What the codes are, such as ``int4``, ``uint8`` or ``e2m1``.
+        element: What the codes are, such as ``int4`` or ``e2m1``.
         block: The rows and columns that share a scale.
         compute: The dtype of the arithmetic, if it is not float32.
         high_first: A byte's earlier code is in its high half.
@@ -111,10 +110,6 @@ def rows_of(encoded: Encoded) -> Description:
     grid = grid_shape((len(data), data.shape[1] * 8 // bits), block)
     across, scales = -(-columns // block[1]), _scales(encoded, grid)
     compute = DTYPE_BY_NAME[settings.get("compute", "float32")]
-    zeros, offsets = (
-        encoded.part(role, math.prod(grid)).view(grid) if role in encoded.parts else None
-        for role in ("zero", "offset")
-    )
     outer = _outer(encoded, compute)
     height = rows if outer is None or len(outer) == 1 else encoded.shape[-2]
 
@@ -131,8 +126,7 @@ def rows_of(encoded: Encoded) -> Description:
             scale = scale * outer[start // height]
         if "factor" in settings:
             scale = scale * settings["factor"]
-        zero, offset = (x if x is None else x[first:last, :across] for x in (zeros, offsets))
-        return Affine(codes(start, stop), block, scale, compute, zero, offset)
+        return Affine(codes(start, stop), block, scale, compute)
 
     found = Description(
         rows,

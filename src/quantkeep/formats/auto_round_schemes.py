@@ -1,4 +1,4 @@
-"""What the settings of a layer, under the names that a scheme has for them, mean."""
+"""What the settings of a layer mean, under the names that auto-round's schemes have for them."""
 
 import re
 from collections.abc import Mapping
