@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*activation")
 DOWN = "model.layers.0.mlp.down_proj"
 CASES = [(tool, name) for tool in ("quark", "auto_round", "sparse") for name in names_in(tool)]
 WITHOUT_A_LAYOUT = {
-    "quark": ("mxfp6_e3m2", "amdfp4", "amdfp4_global16", "fake", "mixed", "int3"),
+    "quark": ("mxfp6_e3m2", "amdfp4", "cache", "fake", "mixed", "int3"),
     "auto_round": ("nvfp4_e5m3", "fp8_block"),
     "sparse": ("floats", "floats_24"),
 }
@@ -88,6 +88,10 @@ def weight_of(**changes):
     return lambda config: config["global_quant_config"]["weight"].update(changes)
 
 
+def scales_in_e5m3(config):
+    config["global_quant_config"]["weight"][1]["dtype"] = "fp8_e5m3"
+
+
 def settings(**changes):
     return lambda config: config.update(changes)
 
@@ -102,6 +106,7 @@ def settings(**changes):
         ("quark/fp8", {}, settings(algo_config=[{"r4": True}]), "rotates activations"),
         ("quark/fp8", {}, weight_of(dtype="bfp16"), "is Quark's bfp16 per_tensor"),
         ("quark/fp8", {}, settings(global_quant_config={}), "leaves its layer out"),
+        ("quark/nvfp4", {}, scales_in_e5m3, "is Quark's fp4 per_group and then fp8_e5m3"),
         ("quark/nvfp4", {"weight_scale_2": None}, None, "weight_scale_2' is missing"),
         ("quark/uint4_wo_32", {"weight_zero_point": None}, None, "zero_point' is missing"),
         ("quark/uint4_wo_32", {"weight_zero_point": torch.ones(4, 2).int()}, None, "a grid of"),

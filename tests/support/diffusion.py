@@ -29,7 +29,7 @@ def flux():
         num_attention_heads=2,
         joint_attention_dim=32,
         pooled_projection_dim=32,
-        axes_dims_rope=(4, 4, 8),
+        axes_dims_rope=[4, 4, 8],
     )
 
 

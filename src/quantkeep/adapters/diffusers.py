@@ -54,6 +54,8 @@ def _capture(module: Any) -> Claim | None:
     attributes = (*pretrained.MODEL_ATTRIBUTES, _CONFIG)
     if _BASE.is_base_of(vars(module).get("hf_quantizer")):
         state = pretrained.capture_model(module, _QUANTIZERS)
+        if "quantization_config" not in module.config:  # As from_single_file leaves it.
+            state["unlisted"] = True
         return Claim(state | {"dtype": module.config.get(_FLOAT_DTYPE)}, attributes)
     # dequantize removes the quantizer, and leaves the rest behind to mislead its readers.
     stale = _home["QuantizationMethod"].is_base_of(vars(module).get("quantization_method"))
@@ -73,6 +75,7 @@ def _finish(state: dict[str, Any] | None, model: Any) -> None:
         pretrained.forget_quantizer(model)
     else:
         pretrained.finish_model(state, model)
+    if state is not None and not state.get("unlisted"):
         config["quantization_config"] = state["quantizer"].quantization_config
         config[_FLOAT_DTYPE] = state["dtype"]
     vars(model)[_CONFIG] = _configuration.FrozenDict(config)

@@ -99,7 +99,8 @@ def diff(
     if window is not None and (text is None or type(window) is not int or window < 2):
         raise UsageError(f"A window needs a text, and at least 2 tokens. It is {window!r}.")
     content = None if text is None else read_text(text)
-    first, second = (_open(path, content is not None, progress) for path in (a, b))
+    opened = _alike([open_source(locate(path, tokenizer=content is not None)) for path in (a, b)])
+    first, second = (_open(source, progress) for source in opened)
     sources = first[0], second[0]
     watches = [Watch(side.checkpoint) for side in sources if side.checkpoint]
     trial = None if content is None else plan_trial(sources, content, window)
@@ -161,9 +162,16 @@ def _compare(
     return DiffReport(paths, equal, len(shared) + len(gaps), missing, extra, (*layers,), lone)
 
 
+def _alike(sources: list[Source]) -> list[Source]:
+    """A trainer's file is compared whole with its like, and by its state dict with a model."""
+    states = (source.checkpoint and source.checkpoint.manifest.state for source in sources)
+    if all(x.whole or (state and state.values) for x, state in zip(sources, states, strict=True)):
+        return [source.whole() if source.whole else source for source in sources]
+    return sources
+
+
 @collector_paused()
-def _open(path: StrPath, tokenizer: bool, progress: Progress) -> tuple[Source, dict[str, Value]]:
-    source = open_source(locate(path, tokenizer=tokenizer))
+def _open(source: Source, progress: Progress) -> tuple[Source, dict[str, Value]]:
     assert source.checkpoint is not None
     verify_checksums(source.checkpoint, progress=progress)
     checkpoint, values = _without_values(source.checkpoint)

@@ -82,7 +82,7 @@ def _take_activations(
     calibrated = False
     for name, key in keys.items():
         side, _, kind = name.partition("_")
-        if side == "weight":
+        if side not in _SIDES:
             continue
         args = group and {"input": group.inputs, "output": group.outputs}.get(side)
         # The cache's scales are on the attention module or, in old files, on k_proj's output.

@@ -129,8 +129,8 @@ def _floats(files: StoredFiles, key: str, stages: list[Stage], dtype: str) -> La
     match rest:
         case []:
             form = first["scale_format"]
-        case [{"is_scale_quant": True, "qscheme": "per_tensor", "dtype": "fp8_e4m3" | "fp8_e5m3"}]:
-            form = rest[0]["dtype"].removeprefix("fp8_")
+        case [{"is_scale_quant": True, "qscheme": "per_tensor", "dtype": "fp8_e4m3"}]:
+            form = "e4m3"
             parts["global_scale"] = require_grid(files, f"{scale}_2", (), *FLOATS)
         case _:
             raise _unknown(files, key, stages)

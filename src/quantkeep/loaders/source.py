@@ -21,6 +21,7 @@ from quantkeep.container.manifest import (
     places,
 )
 from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.container.system import collector_paused
 from quantkeep.errors import warn
 from quantkeep.formats.detect import described
 from quantkeep.loaders.opening import open_stored
@@ -41,6 +42,7 @@ from quantkeep.weights.weight import Weight
 _NO_TYPES = Registry()
 
 
+@collector_paused()
 def open_source(src: StrPath, revision: str | None = None, everything: bool = False) -> Source:
     """Of a trainer's file, the source is the model's state dict."""
     path = locate(src, revision, everything=everything)
