@@ -128,7 +128,7 @@ def _weights(contents: Contents, model: Model | None) -> Iterator[tuple[Target, 
     for name, tensor in contents.tensors.items():
         target = (model and model.target(name)) or Target(name)
         if not target.stacked:
-            yield replace(target, shape=_original_shape(contents, name)), tensor
+            yield replace(target, shape=target.shape or _original_shape(contents, name)), tensor
             continue
         for number in range(tensor.shape[0]):
             yield replace(target, key=target.key.format(number)), _item(tensor, number)
