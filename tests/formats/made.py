@@ -1,4 +1,4 @@
-"""Fixtures from tools that are too heavy to install, each with the digests of the tool's weights."""
+"""Fixtures from tools that are too heavy to install, with digests of the tools' weights."""
 
 import json
 import shutil

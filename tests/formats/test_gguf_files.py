@@ -76,6 +76,7 @@ def test_a_folder_must_hold_one_model():
     write_model("llama")[0].rename("split/Llama.GGUF")
     with pytest.raises(qk.UsageError, match=r"several checkpoints \(Llama.GGUF, m-00001-of"):
         qk.inspect("split")
+    Path("split/Llama.GGUF").unlink()
     qk.save({"w": torch.ones(2)}, "floats")
     qk.convert("floats", "split", to="float")
     assert [layer.name for layer in qk.inspect("split").layers] == ["w"]

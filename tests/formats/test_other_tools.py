@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import LlamaForCausalLM
 
 import quantkeep as qk
 from tests.formats import test_fp8 as fp8
@@ -74,6 +75,33 @@ def test_a_weight_that_is_read_in_pieces(source, axes):
     edit_tensors(Path(folder), changes)
     expected = floats_of(FIXTURES / source)[f"{DOWN}.weight"].repeat(count, 1)
     assert floats_of(folder)[f"{DOWN}.weight"].equal(expected)
+
+
+@pytest.mark.parametrize("name", ["floats_24", "int8_24"])
+def test_check_knows_that_transformers_passes_over_sparse_weights(name):
+    folder = FIXTURES / "sparse" / name
+    objections = [x for x in qk.check(folder).objections if "sparse" in x.cause]
+    assert {x.runtime: x.silent for x in objections} == {
+        "transformers": True,
+        "vllm": False,
+        "sglang": False,
+    }
+    _, report = LlamaForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert f"{DOWN}.weight" in report["missing_keys"]
+
+
+def test_check_has_no_rules_for_quark():
+    with pytest.raises(qk.UnsupportedError, match="no serving rules"):
+        qk.check(FIXTURES / "quark/fp8")
+
+
+@pytest.mark.parametrize(
+    "source", ["quark/int4_wo_32", "quark/mxfp4", "auto_round/mxint4", "sparse/floats"]
+)
+def test_they_go_on_to_other_targets_unchanged(source):
+    report = qk.convert(FIXTURES / source, "mlx", to="mlx", allow_lossy="mx" in source)
+    assert all("activation" in reason for reason in report.losses.values())
+    assert not any(layer.max_error for layer in qk.diff(FIXTURES / source, "mlx").layers)
 
 
 def test_quark_s_blocks_and_its_settings_by_class():

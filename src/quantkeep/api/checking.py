@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 from quantkeep.container.hub import locate
 from quantkeep.container.layers import layer_reports
 from quantkeep.container.reader import Checkpoint, StrPath
-from quantkeep.errors import CorruptCheckpointError, QuantkeepError, masked, unforeseen
+from quantkeep.errors import (
+    CorruptCheckpointError,
+    QuantkeepError,
+    UnsupportedError,
+    masked,
+    unforeseen,
+)
 from quantkeep.formats.architecture import PLAIN_TYPES, from_names
 from quantkeep.formats.compressed_tensors_config import Groups
 from quantkeep.formats.detect import described, foreign_config, is_gguf
@@ -59,6 +65,11 @@ def check(path: StrPath, *, runtime: str | None = None, revision: str | None = N
     """
     asked = [] if runtime is None else [runtime_named(runtime).name]
     checkpoint, damage = open_stored(locate(path, revision, download=False)), None
+    if StoredFiles(checkpoint).method == "quark":
+        raise UnsupportedError(
+            f"{checkpoint.path} is in Quark's format, for which there are no serving rules. "
+            "`quantkeep convert --to compressed-tensors` gives one that has some."
+        )
     try:
         weights = described(checkpoint)
     except CorruptCheckpointError as error:  # The rules may say more of why than a reader can.

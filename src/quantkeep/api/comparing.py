@@ -164,7 +164,7 @@ def _compare(
 
 def _alike(sources: list[Source]) -> list[Source]:
     """A trainer's file is compared whole with its like, and by its state dict with a model."""
-    states = (source.checkpoint and source.checkpoint.manifest.state for source in sources)
+    states = (x.checkpoint.manifest.state if x.checkpoint else None for x in sources)
     if all(x.whole or (state and state.values) for x, state in zip(sources, states, strict=True)):
         return [source.whole() if source.whole else source for source in sources]
     return sources

@@ -238,7 +238,8 @@ def _refuse_swapped(src: Path, dst: Path) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            is_quantized = open_source(dst).is_quantized
+            # A GGUF that stands for its folder is not replaced.
+            is_quantized = (found := open_source(dst)).path == dst and found.is_quantized
     except QuantkeepError as error:
         is_quantized = isinstance(error, UnsupportedError)  # By a method that we cannot read.
     if is_quantized:

@@ -26,7 +26,7 @@ from quantkeep.formats.protocol import Found, StoredFiles
 METHODS = ("auto-round",)
 
 _INPUTS = {"input_scale": "activation_scale", "input_global_scale": "activation_divisor"}
-_USUAL_INPUTS = {"act_bits": 16, "act_sym": True, "act_dynamic": True}
+_USUAL_INPUTS: dict[str, Any] = {"act_bits": 16, "act_sym": True, "act_dynamic": True}
 
 
 def read(files: StoredFiles) -> Found:
@@ -114,7 +114,7 @@ def _describe_input(
     held = {role: module + name for name, role in _INPUTS.items() if module + name in files}
     layer.parts |= held
     found.calibrated.extend([module.removesuffix(".")] * bool(held))
-    like = {f"act_{name}": settings.get(name) for name in ("data_type", "group_size")}
+    like: dict[str, Any] = {f"act_{name}": settings.get(name) for name in ("data_type", "group_size")}
     if (settings := _USUAL_INPUTS | like | settings)["act_bits"] <= 8:
         sizes = [math.prod(files.entry(key, None, *FLOATS).shape) for key in held.values()]
         layer.attributes |= input_attributes(inputs_of(settings, sizes == [1]))

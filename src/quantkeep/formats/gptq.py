@@ -20,6 +20,8 @@ SCALE_KEYS = "qzeros|g_idx"
 
 VERSIONS = {"gptq": 1, "gptq_v2": 2}
 WIDTHS = (2, 3, 4, 8)
+ALL_WIDTHS = (2, 3, 4, 5, 6, 7, 8)
+"""auto-round packs the others as it does 3 bits."""
 _WORDS = {"I32": 32, "I16": 16, "I8": 8}
 _EMBEDDINGS = ("embed_tokens", "embed_in", "tok_embeddings", "word_embeddings", "wte")
 """The tables that are transposed on reading. ``is_embedding`` is a wider guess, which would turn a
@@ -95,9 +97,10 @@ def grouped(
 
 
 def _layer(files: StoredFiles, settings: Settings, prefix: str) -> LayerRecord:
-    own, key, index = settings.of(files, prefix, WIDTHS), f"{prefix}qweight", f"{prefix}g_idx"
+    widths = ALL_WIDTHS if files.method == "auto-round" else WIDTHS
+    own, key, index = settings.of(files, prefix, widths), f"{prefix}qweight", f"{prefix}g_idx"
     bits = own["bits"]
-    words, rows = matrix(files, key, *(("I32",) if bits == 3 else _WORDS))
+    words, rows = matrix(files, key, *(("I32",) if 8 % bits else _WORDS))
     word = _WORDS[files.entry(key).dtype]
     columns = words * word // bits
     if index in files:  # It counts the inputs where padding fills the last word.

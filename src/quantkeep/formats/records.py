@@ -11,6 +11,10 @@ from quantkeep.container.dtypes import DTYPES
 from quantkeep.container.header import Entry
 from quantkeep.container.manifest import LayerRecord, View
 
+_FLOATS = "compressed_tensors.dense"
+_FLOAT_ROLES = ({"weight"}, {"compressed", "bitmask"})
+_JOINED = ("joined.woven", "joined.turned")
+
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
@@ -48,7 +52,7 @@ def unsqueezed(view: View) -> View:
 def float_layer(name: str, view: View) -> LayerRecord:
     """Floats, to be joined with other layers."""
     parts = {"weight": name}
-    return LayerRecord(view.dtype, view.dtype, view.shape, parts, "compressed_tensors.dense")
+    return LayerRecord(view.dtype, view.dtype, view.shape, parts, _FLOATS)
 
 
 def stacked(members: Sequence[LayerRecord], shape: tuple[int, ...]) -> LayerRecord:
@@ -74,6 +78,21 @@ def turned(base: LayerRecord) -> LayerRecord:
     return LayerRecord(
         base.scheme, base.dtype, (*stack, columns, rows), base.parts, "joined.turned", attributes
     )
+
+
+def only_moves_floats(layer: LayerRecord) -> bool:
+    """Whether it has no codes, and is only pruned, or is joined from floats."""
+
+    def is_plain(fields: dict[str, Any]) -> bool:
+        own = fields["attributes"]
+        if fields["encoding"] in _JOINED:
+            return all(map(is_plain, own.get("members") or [own["base"]]))
+        return fields["encoding"] == _FLOATS and set(fields["roles"]) in _FLOAT_ROLES
+
+    try:
+        return layer.encoding in (_FLOATS, *_JOINED) and is_plain(_fields(layer))
+    except (AttributeError, LookupError, TypeError):  # Its decoder says what is wrong.
+        return False
 
 
 def _fields(member: LayerRecord) -> dict[str, Any]:

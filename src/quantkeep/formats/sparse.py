@@ -15,7 +15,7 @@ def is_sparse(config: Mapping[str, Any]) -> bool:
     return word((config.get("sparsity_config") or {}).get("format", "dense")) != "dense"
 
 
-def sparse_weight(files: StoredFiles, module: str) -> tuple[tuple[int, int], dict[str, str]]:
+def sparse_weight(files: StoredFiles, module: str) -> tuple[tuple[int, ...], dict[str, str]]:
     """Return the weight's shape and its parts."""
     prefix = f"{module}." if module else ""
     values, mask, sizes = (prefix + name for name in NAMES[:3])

@@ -24,6 +24,7 @@ from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.system import collector_paused
 from quantkeep.errors import warn
 from quantkeep.formats.detect import described
+from quantkeep.formats.records import only_moves_floats
 from quantkeep.loaders.opening import open_stored
 from quantkeep.loaders.trainer_files import SeveralStatesError
 from quantkeep.models import code
@@ -37,7 +38,7 @@ from quantkeep.weights.source import (
     refuse_loose,
     require_mergeable,
 )
-from quantkeep.weights.weight import Weight
+from quantkeep.weights.weight import Weight, materialize
 
 _NO_TYPES = Registry()
 
@@ -133,6 +134,8 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             parts = [_stored_identity(manifest, part) for part in layer.parts.values()]
             identity = (layer.scheme, sys.intern(repr(layer.attributes)), *parts)
             weight = _layer_weight(checkpoint, key, layer)
+            if manifest.state and only_moves_floats(layer):
+                weight = replace(weight, base=partial(materialize, weight), scheme="")
         elif isinstance(record := manifest.tensors.get(name), Wrapper):
             raise no_float_meaning(key, f"a {record.type.removeprefix('class:')}")
         else:

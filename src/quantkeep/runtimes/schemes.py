@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from quantkeep.formats.checks import FLOATS
 from quantkeep.formats.compressed_tensors_config import Args, parse_args, word
 from quantkeep.formats.loose import Stored
-from quantkeep.runtimes.served import Fault, Finding, Served
+from quantkeep.runtimes.served import Fault, Finding, Rule, Served
 
 Parts = Mapping[str, Stored]
 """A layer's tensors, by their names in the module."""
@@ -149,6 +149,16 @@ def kernel_fault(kernels: Sequence[Kernel], scheme: Scheme, what: str, remedy: s
         if matches and (scheme.quantizes_outputs or not kernel.needs_outputs):
             return kernel.fault
     return Fault(f"It cannot run {what} of {scheme}.", remedy)
+
+
+def no_sparsity(*, silent: bool) -> Rule:
+    def rule(served: Served) -> Iterator[Finding]:
+        if masks := [key for key in served.tensors if key.endswith(".bitmask")]:
+            cause = "These are sparse, and compressed-tensors has dropped its sparse formats."
+            remedy = "Run `quantkeep convert --to compressed-tensors`, or `quantkeep dequantize`."
+            yield Fault(cause, remedy, silent), [key.removesuffix(".bitmask") for key in masks]
+
+    return rule
 
 
 def no_group_order(served: Served) -> Iterator[Finding]:

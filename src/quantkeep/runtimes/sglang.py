@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from quantkeep.formats.architecture import is_one_expert
-from quantkeep.runtimes.schemes import Kernel, cache_scales
+from quantkeep.runtimes.schemes import Kernel, cache_scales, no_sparsity
 from quantkeep.runtimes.served import UNLABELLED, Fault, Finding, Runtime, Served
 from quantkeep.runtimes.servers import (
     EIGHT_BITS,
@@ -62,7 +62,13 @@ RUNTIME = Runtime(
     "1.0.1",
     {
         "float": [published_names(silent=True)],
-        "compressed-tensors": [_SERVER, published_names(silent=True), cache_scales, _one_format],
+        "compressed-tensors": [
+            _SERVER,
+            published_names(silent=True),
+            cache_scales,
+            no_sparsity(silent=False),
+            _one_format,
+        ],
         "gptq": [
             Setting("bits", (4, 8)),
             Setting("sym", (True,)),

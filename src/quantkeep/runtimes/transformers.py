@@ -22,6 +22,7 @@ from quantkeep.runtimes.schemes import (
     kernel_fault,
     misfit,
     no_group_order,
+    no_sparsity,
 )
 from quantkeep.runtimes.served import BARE, Fault, Finding, Runtime, Served
 from quantkeep.runtimes.settings import CONVERT, NoKey, Setting
@@ -225,7 +226,14 @@ RUNTIME = Runtime(
     "5.27.1",
     {
         "float": [_misnamed_experts],
-        "compressed-tensors": [_modules, _experts, _misnamed_experts, no_group_order, cache_scales],
+        "compressed-tensors": [
+            _modules,
+            _experts,
+            _misnamed_experts,
+            no_group_order,
+            no_sparsity(silent=True),
+            cache_scales,
+        ],
         "gptq": [Setting("bits", (2, 3, 4, 8)), _qweights, _gptq_list],
         "awq": [_qweights],
         "fp8": [Setting("activation_scheme", ("dynamic", "static", None)), _OTHER_SCALES],

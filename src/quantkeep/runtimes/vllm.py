@@ -1,6 +1,6 @@
 """The rules of vLLM on NVIDIA GPUs, from ``vllm/model_executor/layers/quantization``."""
 
-from quantkeep.runtimes.schemes import Kernel, cache_scales, no_group_order
+from quantkeep.runtimes.schemes import Kernel, cache_scales, no_group_order, no_sparsity
 from quantkeep.runtimes.served import Fault, Runtime
 from quantkeep.runtimes.servers import (
     EIGHT_BITS,
@@ -79,6 +79,7 @@ RUNTIME = Runtime(
             published_names(silent=False),
             _FLAT_TOWER,
             no_group_order,
+            no_sparsity(silent=False),
             cache_scales,
             Setting("kv_cache_scheme.type", ("float",)),
             Setting("kv_cache_scheme.num_bits", (8,)),

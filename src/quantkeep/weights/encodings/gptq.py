@@ -4,13 +4,14 @@ A value is ``(code - zero) * scale``, computed in the dtype of the scales. Codes
 described less ``2 ** (bits - 1)``, and zero points are left out where that makes them all 0.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from functools import cache, partial
 
 import torch
 
-from quantkeep.formats.gptq import VERSIONS, WIDTHS
+from quantkeep.formats.gptq import ALL_WIDTHS, VERSIONS
 from quantkeep.weights.bits import bit_stream
 from quantkeep.weights.description import FLOATS, Affine, Codes, Description, integers, on_device
 from quantkeep.weights.encodings import Encoded, Encoding
@@ -78,7 +79,7 @@ def _filled(value: int, bits: int, like: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _repeated(value: int, bits: int, word: int) -> torch.Tensor:
-    size = word * (3 if bits == 3 else 1)
+    size = word * (bits // math.gcd(bits, 8))
     stream = sum(value << shift for shift in range(0, 8 * size, bits))
     return torch.tensor(list(stream.to_bytes(size, "little")), dtype=torch.uint8, device="cpu")
 
@@ -107,11 +108,11 @@ def _zeros(encoded: Encoded, bits: int, words: torch.Tensor) -> Rows | None:
         # Every run of ``bits`` words holds as many whole fields as a word has bits.
         first = start // word
         runs = words[:, first * bits : -(-stop // word) * bits]
-        if version == 1 and bits != 3:
+        if version == 1 and not 8 % bits:
             runs = runs + ones
         zeros = bit_stream(runs, bits, stop - first * word).indices()[:, start % word :]
-        if version == 1 and bits == 3:
-            zeros = (zeros + 1) & 7
+        if version == 1 and 8 % bits:
+            zeros = (zeros + 1) & (2 * middle - 1)
         return zeros.T.contiguous().to(torch.int16) - middle
 
     return read
@@ -131,16 +132,16 @@ def _group_index(encoded: Encoded) -> torch.Tensor | None:
 
 
 def packed(encoded: Encoded) -> Description:
-    """Unsigned integers of 2, 3, 4 or 8 ``bits``, in groups of ``group_size`` inputs.
+    """Unsigned integers of 2 to 8 ``bits``, in groups of ``group_size`` inputs.
 
     Each column of ``qweight`` is one output's codes, as a stream that starts at the lowest bit and
     runs across words. ``scales`` has a row for each group, and so has ``qzeros``, where each row
     is such a stream. ``g_idx``, which is optional, gives the group of each input.
 
-    ``version`` 1 stores each zero point less one. At 3 bits, a 0 wraps around by itself. At other
-    widths, the ones are taken from a whole word at once, so a 0 borrows from the next field.
+    ``version`` 1 stores each zero point less one. At 2, 4 and 8 bits, the ones are taken from a
+    whole word at once, so a 0 borrows from the next field. At other widths it wraps by itself.
     """
-    (rows, columns), bits = encoded.shape, encoded.choice("bits", WIDTHS)
+    (rows, columns), bits = encoded.shape, encoded.choice("bits", ALL_WIDTHS)
     kind = encoded.part("qweight", None, torch.int32, torch.int16, torch.int8).dtype
     word = 8 * kind.itemsize
     codes = encoded.part("qweight", (-(-columns * bits // word), rows))
