@@ -13,7 +13,7 @@ VISION := .venv/vision
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu test-vllm test-gptqmodel stacks test-overlay test-tools test-tools-quick \
-	test-vision lint sweep bench
+	test-vision test-export lint sweep bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -53,6 +53,9 @@ test-tools-quick: $(READY) $(TOOLS)/.ready
 
 test-vision: $(READY) $(VISION)/.ready
 	PYTHONPATH=$(abspath $(VISION)) $(BIN)/pytest tests/adapters/in_torchvision/test_models.py
+
+test-export: $(READY)
+	$(BIN)/pytest tests/quant/test_export.py tests/quant/in_full/test_export.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from quantkeep.errors import UsageError, listing
+from quantkeep.quant import exported
 from quantkeep.weights import schemes
 from quantkeep.weights.description import Codes
 from quantkeep.weights.kernels.reference import evaluate
@@ -143,14 +144,14 @@ class TensorQuantizer(nn.Module):
             self._observe(groups.detach())
         if self.calibrating:
             return tensor
-        low, high = self._range_for(values := groups.detach())
-        grids = schemes.grids_for(scheme, low, high, tensor.dtype, _ceiling(self, high), values)
-        codes = schemes.encode(scheme, values, grids).flatten(1)[:, : rows.shape[1]]
-        rounded = evaluate(schemes.affine_of(scheme, Codes(codes, scheme.table), grids))
+        low, high = self._range_for(groups.detach())
+        is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        round_all = exported.rounded if is_traced else _rounded
+        rounded = round_all(scheme, groups.detach(), low, high, _ceiling(self, high))
         # This is zero, but it carries the gradient, and any NaN that rounding would hide.
         inside = groups.clamp(low.to(rows.dtype)[..., None], high.to(rows.dtype)[..., None])
         passed = (inside.detach() - inside).flatten(1)[:, : rows.shape[1]]
-        result = rounded.to(tensor.dtype) - passed
+        result = rounded[:, : rows.shape[1]].to(tensor.dtype) - passed
         if self.axis is None:
             return result.view(tensor.shape)
         return result.view(tensor.movedim(self.axis, 0).shape).movedim(0, self.axis).contiguous()
@@ -169,7 +170,7 @@ class TensorQuantizer(nn.Module):
         if self.calibrator != "percentile" or (high.numel() == 1 and not self.dynamic):
             return low, high
         rank = math.ceil(groups.shape[-1] * self.percentile / 100)
-        bound = groups.abs().float().kthvalue(rank).values
+        bound = groups.abs().float().topk(groups.shape[-1] - rank + 1).values[..., -1]
         return low.clamp(min=-bound), high.clamp(max=bound)
 
     def _observe(self, groups: torch.Tensor) -> None:
@@ -233,6 +234,18 @@ class TensorQuantizer(nn.Module):
         shown = {name: vars(self)[name] for name in ("axis", "group_size", "dynamic")}
         extras = [f"{k}={v}" for k, v in shown.items() if v is not None and v is not False]
         return ", ".join([self.scheme, *extras, *["disabled"] * (not self.enabled)])
+
+
+def _rounded(
+    scheme: Scheme,
+    groups: torch.Tensor,
+    low: torch.Tensor,
+    high: torch.Tensor,
+    overall: torch.Tensor | None,
+) -> torch.Tensor:
+    grids = schemes.grids_for(scheme, low, high, groups.dtype, overall, groups)
+    codes = schemes.encode(scheme, groups, grids).flatten(1)
+    return evaluate(schemes.affine_of(scheme, Codes(codes, scheme.table), grids))
 
 
 def scheme_of(quantizer: TensorQuantizer) -> Scheme:

@@ -6,6 +6,7 @@ method of the tensor, so the check has to go in front of the writer.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,14 @@ from quantkeep.errors import UnsupportedError
 
 _JIT: Any = torch._C
 _WRITERS = ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile")
+_ONNX_STATE = ("torch.onnx._internal.torchscript_exporter._globals", "torch.onnx._globals")
+
+
+def is_writing_onnx() -> bool:
+    """Unlike ``is_in_onnx_export``, this is only for ``dynamo=False``, and imports nothing."""
+    return any(
+        name in sys.modules and sys.modules[name].GLOBALS.in_onnx_export for name in _ONNX_STATE
+    )
 
 
 def refuse_in_torchscript_files(cls: type[torch.Tensor]) -> None:

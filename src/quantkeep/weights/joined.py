@@ -42,7 +42,7 @@ def window_of(base: Encoded, start: int, shape: tuple[int, ...]) -> Encoded:
         starts = _starts(base)
         at = bisect.bisect_right(starts, start) - 1
         if start + math.prod(shape[:-1]) <= starts[at + 1]:
-            return window_of(_member(base, at), start - starts[at], shape)
+            return window_of(member_of(base, at), start - starts[at], shape)
     if shape == base.shape:
         return base
     return Encoded(WINDOW, base.parts, _around(base) | {"start": start}, shape, base.dtype)
@@ -62,7 +62,7 @@ def _inputs(member: Encoded) -> dict[str, Any]:
 
 def transpose(encoded: Encoded) -> Description:
     """The transpose of its ``base``, or of each matrix in it."""
-    base = _weight(_encoded(encoded.attributes["base"], encoded.parts, ""))
+    base = _weight(base_of(encoded))
     if len(base.shape) < 2 or encoded.shape != (*base.shape[:-2], *base.shape[:-3:-1]):
         raise ValueError(f"its base has the shape {list(base.shape)}")
     inner = describe(base)
@@ -78,7 +78,7 @@ def stack(encoded: Encoded) -> Description:
     # Members may differ in their packing, so they meet as values.
     @lru_cache(maxsize=2)
     def values(at: int) -> torch.Tensor:
-        return materialize(_weight(_member(encoded, at))).view(-1, columns)
+        return materialize(_weight(member_of(encoded, at))).view(-1, columns)
 
     def read(start: int, stop: int) -> Affine:
         at = bisect.bisect_right(starts, start) - 1
@@ -90,7 +90,7 @@ def stack(encoded: Encoded) -> Description:
 def woven(encoded: Encoded) -> Description:
     """As a stack, but its members take turns. ``runs`` has the rows that each gives in a turn."""
     runs = [positive(run, "a run") for run in encoded.attributes["runs"]]
-    members = [_member(encoded, at) for at in range(len(encoded.attributes["members"]))]
+    members = [member_of(encoded, at) for at in range(len(encoded.attributes["members"]))]
     columns, period = members[0].shape[-1], sum(runs)
     turns = math.prod(encoded.shape) // (period * columns)
     if [math.prod(member.shape) for member in members] != [turns * run * columns for run in runs]:
@@ -110,7 +110,7 @@ def woven(encoded: Encoded) -> Description:
 
 def window(encoded: Encoded) -> Description:
     """The rows of its ``base`` from ``start`` on, with its own codes if they can part there."""
-    base = _weight(_encoded(encoded.attributes["base"], encoded.parts, ""))
+    base = _weight(base_of(encoded))
     first, count = encoded.attributes["start"], math.prod(encoded.shape[:-1])
     columns, inner = encoded.shape[-1], describe(base)
     if base.shape[-1] != columns or not 0 <= first <= math.prod(base.shape[:-1]) - count:
@@ -160,8 +160,12 @@ def _starts(encoded: Encoded) -> list[int]:
     return starts
 
 
-def _member(encoded: Encoded, at: int) -> Encoded:
+def member_of(encoded: Encoded, at: int) -> Encoded:
     return _encoded(encoded.attributes["members"][at], encoded.parts, f"{at}/")
+
+
+def base_of(encoded: Encoded) -> Encoded:
+    return _encoded(encoded.attributes["base"], encoded.parts, "")
 
 
 def _encoded(fields: Mapping[str, Any], parts: Mapping[str, torch.Tensor], prefix: str) -> Encoded:

@@ -12,6 +12,7 @@ from quantkeep.weights.kernels.decode import values_of
 
 E4M3 = torch.float8_e4m3fn
 _E4M3_MAX, _E2M1_MAX, _HALF_MAX = 448.0, 6.0, 65504.0
+NVFP4_RANGE = _E4M3_MAX * _E2M1_MAX
 _EXPONENT_BITS, _ONE_BITS = 0x7F800000, 0x3F800000
 # The quantiles of a normal distribution that QLoRA defines, scaled to end at one.
 _NF4 = torch.tensor(
@@ -112,7 +113,7 @@ def in_groups(rows: torch.Tensor, size: int | None) -> torch.Tensor:
     """View a matrix as rows by groups by values, with zeros to fill a short last group."""
     size = min(size or rows.shape[1], rows.shape[1])
     short = -rows.shape[1] % size
-    return (pad(rows, (0, short)) if short else rows).reshape(len(rows), -1, size)
+    return (pad(rows, (0, short)) if short else rows).reshape(rows.shape[0], -1, size)
 
 
 def ranges(groups: torch.Tensor, symmetric: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -146,10 +147,8 @@ def grids_for(
         exponent = (high.contiguous().view(torch.int32) + (1 << 21)) >> 23
         return Grids((exponent - 2).clamp(1, 252).to(torch.uint8))
     if scheme.name == "nvfp4":
-        overall = high.amax() if overall is None else overall
-        divisor = _E4M3_MAX * _E2M1_MAX / torch.where(overall > 1e-30, overall, 1.0)
-        scale = (high * divisor / _E2M1_MAX).clamp(2.0**-9, _E4M3_MAX)
-        return Grids(scale.to(E4M3), None, divisor.reshape(1))
+        scale, divisor = nvfp4_scales(high, overall)
+        return Grids(scale.to(E4M3), None, divisor)
     steps = (1 << scheme.bits) - 1
     exact = high / scheme.largest if scheme.symmetric else high / steps - low / steps
     limits = torch.finfo(dtype)
@@ -159,6 +158,15 @@ def grids_for(
         return Grids(scale)
     zero = (-low / scale.float()).round().clamp(0, steps) - (1 << (scheme.bits - 1))
     return Grids(scale, zero.to(torch.int8))
+
+
+def nvfp4_scales(
+    high: torch.Tensor, overall: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each group's scale before it is rounded to E4M3, and what divides them all."""
+    overall = high.max() if overall is None else overall
+    divisor = NVFP4_RANGE / torch.where(overall > 1e-30, overall, 1.0)
+    return (high * divisor / _E2M1_MAX).clamp(2.0**-9, _E4M3_MAX), divisor.reshape(1)
 
 
 def encode(scheme: Scheme, groups: torch.Tensor, grids: Grids) -> torch.Tensor:

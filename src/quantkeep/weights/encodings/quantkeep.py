@@ -28,7 +28,7 @@ def attributes_of(scheme: Scheme, transposed: bool) -> dict[str, Any]:
     }
 
 
-def _geometry(encoded: Encoded) -> tuple[Scheme, int, int, int]:
+def geometry_of(encoded: Encoded) -> tuple[Scheme, int, int, int]:
     """Return the scheme, and the count of rows, columns and groups."""
     found, shape = encoded.attributes, encoded.shape
     name = encoded.choice("scheme", schemes.SCHEMES)
@@ -47,7 +47,7 @@ def rows(encoded: Encoded) -> Description:
     starts a new byte. ``scale`` and the optional ``zero`` have a value for each group, or one for
     all. MXFP4's scales are E8M0 bytes, and NVFP4's are E4M3 over the float32 ``divisor``.
     """
-    scheme, count, columns, groups = _geometry(encoded)
+    scheme, count, columns, groups = geometry_of(encoded)
     parts, paired = encoded.parts, scheme.bits == 4
     data = encoded.part("codes", (count, -(-columns // (1 + paired))), torch.uint8)
     grids = Grids(encoded.part("scale"), parts.get("zero"), parts.get("divisor"))
@@ -78,7 +78,7 @@ def fake(encoded: Encoded) -> Description:
     them the ranges are the weight's own, and with ``whole`` there is one range for all of it.
     A ``ceiling`` sets NVFP4's global scale in the place of the largest range.
     """
-    scheme, count, columns, groups = _geometry(encoded)
+    scheme, count, columns, groups = geometry_of(encoded)
     parts, transposed = dict(encoded.parts), bool(encoded.attributes["transposed"])
     weight = encoded.part("weight", encoded.shape, encoded.dtype)
     matrix = weight.T if transposed else weight.reshape(count, columns)
