@@ -32,7 +32,7 @@ def assert_every_route(source, expected, *, packs=False, **tolerance):
     """
     out = Path(tempfile.mkdtemp(dir="."))
 
-    def assert_same(state):
+    def assert_same(state, expected=expected):
         state = {key: value.detach().contiguous() for key, value in state.items()}
         torch.testing.assert_close(state, expected, **tolerance or {"rtol": 0, "atol": 0})
         found, wanted = digests(state), digests(expected)
@@ -51,7 +51,8 @@ def assert_every_route(source, expected, *, packs=False, **tolerance):
         for path in (source, out / "copy"):
             assert not any(layer.max_error for layer in qk.diff(path, out / "floats").layers)
             model = qk.load(path, skeleton_for(expected), portable=True)
-            assert_same({k: v.to(expected[k].dtype) for k, v in _floats(model).items()})
+            state = _floats(model)  # Layers run in the dtype of the model's own floats.
+            assert_same(state, {key: value.to(state[key].dtype) for key, value in expected.items()})
     if (config := out / "floats/config.json").exists():
         assert "quant" not in json.dumps(list(json.loads(config.read_text())))
     if packs:

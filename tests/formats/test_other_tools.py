@@ -77,9 +77,9 @@ def test_a_weight_that_is_read_in_pieces(source, axes):
     assert floats_of(folder)[f"{DOWN}.weight"].equal(expected)
 
 
-@pytest.mark.parametrize("name", ["floats_24", "int8_24"])
-def test_check_knows_that_transformers_passes_over_sparse_weights(name):
-    folder = FIXTURES / "sparse" / name
+def test_check_knows_that_transformers_passes_over_sparse_weights():
+    assert len(qk.check(FIXTURES / "sparse/int8_24", runtime="vllm").objections[0].layers) == 7
+    folder = FIXTURES / "sparse/floats_24"
     objections = [x for x in qk.check(folder).objections if "sparse" in x.cause]
     assert {x.runtime: x.silent for x in objections} == {
         "transformers": True,

@@ -26,6 +26,7 @@ ODD = [
 ]
 FOREIGN = ["gptq/mixed", "gptq/auto_round_v2", "gptq/ordered_v1", "awq/symmetric"]
 FOREIGN += ["compressed_tensors/compressed", "compressed_tensors/frozen"]
+FOREIGN += ["quark/mixed", "quark/nvfp4", "auto_round/mixed", "sparse/int8_24"]
 
 
 class Choices:

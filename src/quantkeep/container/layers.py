@@ -67,7 +67,8 @@ def layer_reports(checkpoint: Checkpoint) -> Iterator[LayerReport]:
     owners: dict[str, str] = {}
     for key, name in _named_tensors(manifest):
         if name is None:
-            layer = manifest.layers[key]
+            if (layer := manifest.layers.get(key)) is None:
+                raise checkpoint.corrupt(f"the manifest does not describe {key!r}")
             scheme, shape, names = layer.scheme, layer.shape, list(layer.parts.values())
         else:
             (scheme, shape), names = geometry_of(checkpoint, name), [name]
