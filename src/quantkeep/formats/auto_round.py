@@ -114,7 +114,9 @@ def _describe_input(
     held = {role: module + name for name, role in _INPUTS.items() if module + name in files}
     layer.parts |= held
     found.calibrated.extend([module.removesuffix(".")] * bool(held))
-    like: dict[str, Any] = {f"act_{name}": settings.get(name) for name in ("data_type", "group_size")}
+    like: dict[str, Any] = {
+        f"act_{name}": settings.get(name) for name in ("data_type", "group_size")
+    }
     if (settings := _USUAL_INPUTS | like | settings)["act_bits"] <= 8:
         sizes = [math.prod(files.entry(key, None, *FLOATS).shape) for key in held.values()]
         layer.attributes |= input_attributes(inputs_of(settings, sizes == [1]))

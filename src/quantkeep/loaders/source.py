@@ -8,6 +8,7 @@ from types import MethodType
 
 import torch
 
+from quantkeep.adapters.diffusers_switches import HOOKS
 from quantkeep.adapters.registry import Registry
 from quantkeep.container.hub import locate
 from quantkeep.container.manifest import (
@@ -22,12 +23,13 @@ from quantkeep.container.manifest import (
 )
 from quantkeep.container.reader import Checkpoint, StrPath
 from quantkeep.container.system import collector_paused
-from quantkeep.errors import warn
+from quantkeep.errors import CorruptCheckpointError, UnsupportedError, warn
 from quantkeep.formats.detect import described
 from quantkeep.formats.records import only_moves_floats
 from quantkeep.loaders.opening import open_stored
 from quantkeep.loaders.trainer_files import SeveralStatesError
 from quantkeep.models import code
+from quantkeep.models.casting import as_computed
 from quantkeep.models.config import weight_shapes
 from quantkeep.tensors.loader import TensorLoader
 from quantkeep.tensors.memory import DTYPE_BY_NAME
@@ -51,10 +53,16 @@ def open_source(src: StrPath, revision: str | None = None, everything: bool = Fa
     def opened(checkpoint: Checkpoint) -> Source:
         return from_checkpoint(described(checkpoint, partial(weight_shapes, checkpoint)))
 
+    def whole() -> Source:
+        return opened(open_stored(path))
+
+    checkpoint = None
     try:
         source = opened(checkpoint := open_stored(path, inner=True))
-    except SeveralStatesError as error:  # The file can still be copied and compared.
-        return replace(opened(open_stored(path)), find_weights=partial(_fail, error))
+    except (CorruptCheckpointError, UnsupportedError) as error:
+        if not (isinstance(error, SeveralStatesError) or (checkpoint and checkpoint.within)):
+            raise
+        return replace(whole(), find_weights=partial(_fail, error))  # It can still be copied.
     if not checkpoint.within:
         return source
 
@@ -62,7 +70,7 @@ def open_source(src: StrPath, revision: str | None = None, everything: bool = Fa
         warn(f"Only the state dict under {checkpoint.within!r} in {path} is read.")
         return source.weights
 
-    return replace(source, find_weights=weights, whole=lambda: opened(open_stored(path)))
+    return replace(source, find_weights=weights, whole=whole)
 
 
 def _fail(error: Exception) -> dict[str, Weight]:
@@ -148,7 +156,8 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     # A model's classes give its tensors their meaning, and a reader has seen to another tool's.
     if manifest.state and manifest.floats is None:
         refuse_loose(weights, checkpoint.path, "Save the model itself")
-    return weights
+    hooks = ((x.float_path, x.record.code.get(HOOKS, ())) for x in places(manifest.modules))
+    return as_computed(weights, hooks)
 
 
 def float_names(checkpoint: Checkpoint) -> Mapping[str, str | None]:
