@@ -31,7 +31,7 @@ def flux(**changes):
         num_attention_heads=2,
         joint_attention_dim=32,
         pooled_projection_dim=32,
-        axes_dims_rope=(4, 4, 8),
+        axes_dims_rope=[4, 4, 8],
         **changes,
     )
 

@@ -1,11 +1,11 @@
 """diffusers: what a quantizing ``from_pretrained`` leaves on a model and in its config.
 
-The quantized layers themselves belong to the adapters of their libraries.
+The quantized layers themselves belong to the adapters of their libraries, but for GGUF's.
 """
 
 from typing import Any
 
-from quantkeep.adapters import pretrained
+from quantkeep.adapters import diffusers_gguf, pretrained
 from quantkeep.adapters.pretrained import BITSANDBYTES, Quantizer
 from quantkeep.adapters.protocol import Adapter, Claim, ModuleType
 from quantkeep.adapters.upstream import Upstream
@@ -36,6 +36,14 @@ _QUANTIZERS = (
         "QUANTO",
         settings=("weights_dtype", "modules_to_not_convert"),
     ),
+    Quantizer(
+        "diffusers.gguf",
+        _home["GGUFQuantizer"],
+        "GGUFQuantizationConfig",
+        "GGUF",
+        settings=("compute_dtype", "pre_quantized", "modules_to_not_convert"),
+        attributes=("keep_in_fp32_modules",),
+    ),
 )
 _BASE = Upstream("diffusers.quantizers")["DiffusersQuantizer"]
 _CONFIG = "_internal_dict"
@@ -46,6 +54,8 @@ def _capture(module: Any) -> Claim | None:
     attributes = (*pretrained.MODEL_ATTRIBUTES, _CONFIG)
     if _BASE.is_base_of(vars(module).get("hf_quantizer")):
         state = pretrained.capture_model(module, _QUANTIZERS)
+        if "quantization_config" not in module.config:  # As from_single_file leaves it.
+            state["unlisted"] = True
         return Claim(state | {"dtype": module.config.get(_FLOAT_DTYPE)}, attributes)
     # dequantize removes the quantizer, and leaves the rest behind to mislead its readers.
     stale = _home["QuantizationMethod"].is_base_of(vars(module).get("quantization_method"))
@@ -65,6 +75,7 @@ def _finish(state: dict[str, Any] | None, model: Any) -> None:
         pretrained.forget_quantizer(model)
     else:
         pretrained.finish_model(state, model)
+    if state is not None and not state.get("unlisted"):
         config["quantization_config"] = state["quantizer"].quantization_config
         config[_FLOAT_DTYPE] = state["dtype"]
     vars(model)[_CONFIG] = _configuration.FrozenDict(config)
@@ -79,6 +90,7 @@ ADAPTER = Adapter(
     "diffusers",
     [
         *(quantizer.value_type() for quantizer in _QUANTIZERS),
+        *diffusers_gguf.TYPES,
         ModuleType("diffusers.model", _capture, finish=_finish, check=_check, strip=_strip),
     ],
 )

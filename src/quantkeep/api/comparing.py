@@ -127,7 +127,7 @@ def _diff(
     content: str | None = None,
     window: int | None = None,
 ) -> DiffReport:
-    first, second = (_open(path, progress) for path in located)
+    first, second = (_open(source, progress) for source in _alike([*map(open_source, located)]))
     sources = first[0], second[0]
     watches = [Watch(side.checkpoint) for side in sources if side.checkpoint]
     trial = None if content is None else plan_trial(sources, content, window)
@@ -228,9 +228,16 @@ def _compare(
     return DiffReport(paths, equal, len(shared) + len(gaps), missing, extra, (*layers,), lone)
 
 
+def _alike(sources: list[Source]) -> list[Source]:
+    """A trainer's file is compared whole with its like, and by its state dict with a model."""
+    states = (x.checkpoint.manifest.state if x.checkpoint else None for x in sources)
+    if all(x.whole or (state and state.values) for x, state in zip(sources, states, strict=True)):
+        return [source.whole() if source.whole else source for source in sources]
+    return sources
+
+
 @collector_paused()
-def _open(path: Path, progress: Progress) -> tuple[Source, dict[str, Value]]:
-    source = open_source(path)
+def _open(source: Source, progress: Progress) -> tuple[Source, dict[str, Value]]:
     assert source.checkpoint is not None
     verify_checksums(source.checkpoint, progress=progress)
     checkpoint, values = _without_values(source.checkpoint)

@@ -160,7 +160,7 @@ def load(
             pipeline, model, lambda folder: _mapped(open_stored(folder), mmap), **settings
         )
     else:
-        checkpoint = open_stored(located)
+        checkpoint = open_stored(located, inner=True)
         with collector_paused():
             extra = decode_extra(for_this_rank(checkpoint), trusted, progress) if with_extra else {}
         restored = restore_folder(_mapped(checkpoint, mmap), model, **settings)

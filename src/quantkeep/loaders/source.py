@@ -22,8 +22,12 @@ from quantkeep.container.manifest import (
     places,
 )
 from quantkeep.container.reader import Checkpoint, StrPath
+from quantkeep.container.system import collector_paused
+from quantkeep.errors import CorruptCheckpointError, UnsupportedError, warn
 from quantkeep.formats.detect import described
+from quantkeep.formats.records import only_moves_floats
 from quantkeep.loaders.opening import open_stored
+from quantkeep.loaders.trainer_files import SeveralStatesError
 from quantkeep.models import code
 from quantkeep.models.casting import as_computed
 from quantkeep.models.config import weight_shapes
@@ -36,14 +40,41 @@ from quantkeep.weights.source import (
     refuse_loose,
     require_mergeable,
 )
-from quantkeep.weights.weight import Weight
+from quantkeep.weights.weight import Weight, materialize
 
 _NO_TYPES = Registry()
 
 
+@collector_paused()
 def open_source(src: StrPath, revision: str | None = None, everything: bool = False) -> Source:
-    checkpoint = open_stored(locate(src, revision, everything=everything))
-    return from_checkpoint(described(checkpoint, partial(weight_shapes, checkpoint)))
+    """Of a trainer's file, the source is the model's state dict."""
+    path = locate(src, revision, everything=everything)
+
+    def opened(checkpoint: Checkpoint) -> Source:
+        return from_checkpoint(described(checkpoint, partial(weight_shapes, checkpoint)))
+
+    def whole() -> Source:
+        return opened(open_stored(path))
+
+    checkpoint = None
+    try:
+        source = opened(checkpoint := open_stored(path, inner=True))
+    except (CorruptCheckpointError, UnsupportedError) as error:
+        if not (isinstance(error, SeveralStatesError) or (checkpoint and checkpoint.within)):
+            raise
+        return replace(whole(), find_weights=partial(_fail, error))  # It can still be copied.
+    if not checkpoint.within:
+        return source
+
+    def weights() -> dict[str, Weight]:
+        warn(f"Only the state dict under {checkpoint.within!r} in {path} is read.")
+        return source.weights
+
+    return replace(source, find_weights=weights, whole=whole)
+
+
+def _fail(error: Exception) -> dict[str, Weight]:
+    raise error
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> Source:
@@ -111,6 +142,8 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             parts = [_stored_identity(manifest, part) for part in layer.parts.values()]
             identity = (layer.scheme, sys.intern(repr(layer.attributes)), *parts)
             weight = _layer_weight(checkpoint, key, layer)
+            if manifest.state and only_moves_floats(layer):
+                weight = replace(weight, base=partial(materialize, weight), scheme="")
         elif isinstance(record := manifest.tensors.get(name), Wrapper):
             raise no_float_meaning(key, f"a {record.type.removeprefix('class:')}")
         else:
