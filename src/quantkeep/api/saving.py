@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -70,24 +69,8 @@ def save(
 
     >>> save(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
     """
-    limit, earlier = parse_size(max_shard_size), None if reuse is None else as_path(reuse)
-    _check_export(dequantize, dtype, extra, collective)
-    planner = partial(_plan, dequantize, dtype, strict)
-    if is_live_pipeline(model_or_state_dict):
-        _check_pipeline(model_or_state_dict, extra, tokenizer, collective)
-        with collector_paused():
-            whole = plan_pipeline(model_or_state_dict, as_path(path), planner, extra)
-            return whole.write(limit, durable, progress, earlier)
-    files = _tokenizer_files(tokenizer, path)
-    if _is_collective(collective, dequantize, model_or_state_dict, extra):
-        from quantkeep.distributed.saving import save_together
-
-        return save_together(model_or_state_dict, extra, path, durable, progress, earlier, files)
-    with collector_paused():
-        plan = planner(model_or_state_dict, extra)
-        plan.side_files.update(files)
-        write_plan(plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier)
-    return None
+    job = _Job(path, extra, max_shard_size, durable, collective, reuse, tokenizer, progress)
+    _save(model_or_state_dict, job, _Export(dequantize, dtype, strict), in_background=False)
 
 
 def save_async(
@@ -116,29 +99,54 @@ def save_async(
     >>> pending = save_async(nn.Linear(4, 4), "checkpoint", extra={"step": 100})
     >>> pending.result()
     """
+    job = _Job(path, extra, max_shard_size, durable, collective, reuse, tokenizer, progress)
+    return _save(model_or_state_dict, job, _Export(dequantize, dtype, strict), in_background=True)
+
+
+class _Job(NamedTuple):
+    path: StrPath
+    extra: Mapping[str, Any] | None
+    max_shard_size: int | str
+    durable: bool
+    collective: bool | None
+    reuse: StrPath | None
+    tokenizer: Any
+    progress: Progress
+
+
+class _Export(NamedTuple):
+    dequantize: bool
+    dtype: torch.dtype | None
+    strict: bool
+
+    def plan(self, source: Any, extra: Any) -> Plan:
+        if self.dequantize:
+            return plan_floats(source, self.dtype, self.strict)
+        return plan_save(source, extra)
+
+
+def _save(item: Any, job: _Job, export: _Export, in_background: bool) -> Any:
+    path, extra, max_shard_size, durable, collective, reuse, tokenizer, progress = job
     limit, earlier = parse_size(max_shard_size), None if reuse is None else as_path(reuse)
-    _check_export(dequantize, dtype, extra, collective)
-    planner = partial(_plan, dequantize, dtype, strict)
-    if is_live_pipeline(model_or_state_dict):
-        _check_pipeline(model_or_state_dict, extra, tokenizer, collective)
+    _check_export(export.dequantize, export.dtype, extra, collective)
+    if is_live_pipeline(item):
+        _check_pipeline(item, extra, tokenizer, collective)
         with collector_paused():
-            whole = plan_pipeline(model_or_state_dict, as_path(path), planner, extra)
-            return whole.start(limit, durable, progress, earlier)
+            whole = plan_pipeline(item, as_path(path), export.plan, extra)
+            return (whole.start if in_background else whole.write)(
+                limit, durable, progress, earlier
+            )
     files = _tokenizer_files(tokenizer, path)
-    if _is_collective(collective, dequantize, model_or_state_dict, extra):
-        from quantkeep.distributed.saving import start_together
+    if _is_collective(collective, export.dequantize, item, extra):
+        from quantkeep.distributed.saving import save_together, start_together
 
-        return start_together(model_or_state_dict, extra, path, durable, progress, earlier, files)
+        together = start_together if in_background else save_together
+        return together(item, extra, path, durable, progress, earlier, files)
     with collector_paused():
-        plan = planner(model_or_state_dict, extra)
+        plan = export.plan(item, extra)
         plan.side_files.update(files)
-        return write_in_background(
-            plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier
-        )
-
-
-def _plan(dequantize: bool, dtype: Any, strict: bool, source: Any, extra: Any) -> Plan:
-    return plan_floats(source, dtype, strict) if dequantize else plan_save(source, extra)
+        write = write_in_background if in_background else write_plan
+        return write(plan, as_path(path), limit, durable=durable, progress=progress, reuse=earlier)
 
 
 def _check_pipeline(pipeline: Any, extra: object, tokenizer: Any, collective: bool | None) -> None:
