@@ -32,6 +32,16 @@ def as_published(config):
     return config | {k: v for k, v in older.items() if v and config.get(k) is None} | inner
 
 
+def vision_config(model_type):
+    usual = transformers.AutoConfig.for_model(model_type)
+    config = json.loads(type(usual)(**sweep.shrunk(usual)).to_json_string(use_diff=False))
+    config["vision_config"]["image_size"] = 128
+    config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"] = False
+    if model_type == "gemma3":
+        config["vision_config"]["vision_use_head"] = False
+    return config | {"architectures": [sweep.KINDS["image-text"][model_type]]}
+
+
 def write_model(model_type, changes=None, for_mlx=None, **quantization):
     """Write the folder ``mlx``, and return MLX's logits. ``for_mlx`` has settings of its own."""
     usual = transformers.AutoConfig.for_model(model_type)

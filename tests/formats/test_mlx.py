@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import quantkeep as qk
 from tests.formats.folders import digests, floats_of, schemes, write_folder
-from tests.formats.mlx_files import DTYPES, TOKENS, to_torch, write_model
+from tests.formats.mlx_files import DTYPES, TOKENS, to_torch, vision_config, write_model
 from tests.formats.routes import assert_every_route
 from tests.formats.state_files import assert_refused, edited
 
@@ -172,9 +172,23 @@ def test_floats_are_put_back_too():
     torch.testing.assert_close(plain(TOKENS).logits, expected, atol=2e-3, rtol=1e-3)
 
 
-def test_a_model_that_is_not_put_back_is_warned_of():
-    tensors, expected = quantized("a")
-    folder = write(tensors, {"bits": 4, "group_size": 64}, model_type="falcon_h1")
+WITH_TOWERS = json.loads((Path(__file__).parent / "fixtures/mlx_vlm/shapes.json").read_text())
+
+
+@pytest.mark.parametrize("name", WITH_TOWERS)
+def test_transformers_has_a_place_for_each_tensor_of_mlx_vlm(name):
+    tensors = {key: mx.zeros(shape) for key, shape in WITH_TOWERS[name].items()}
+    qk.convert(
+        write(tensors, {"bits": 4, "group_size": 64}, **vision_config(name)), "floats", to="float"
+    )
+    auto = transformers.AutoModelForImageTextToText
+    assert not any(auto.from_pretrained("floats", output_loading_info=True)[1].values())
+
+
+@pytest.mark.parametrize(("model_type", "name"), [("falcon_h1", "a"), ("novel", "vision_tower.a")])
+def test_a_model_that_is_not_put_back_is_warned_of(model_type, name):
+    tensors, expected = quantized(name)
+    folder = write(tensors, {"bits": 4, "group_size": 64}, model_type=model_type)
     with pytest.warns(qk.QuantkeepWarning, match="keep MLX's names and layout"):
         assert digests(floats_of(folder)) == digests(expected)
 

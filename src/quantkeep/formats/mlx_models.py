@@ -53,13 +53,19 @@ _TO_INNER: _Renames = (
     (r"^language_model\.model\.", "model.language_model."),
 )
 _TO_VISUAL = (*_TO_INNER, (r"^vision_tower\.", "model.visual."))
-_TO_MODEL = (*_TO_INNER, (r"^(?=(vision|audio)_tower\.|embed_(vision|audio)\.)", "model."))
+_TO_IDEFICS = (
+    (r"^language_model\.lm_head\.", "lm_head."),
+    (r"^language_model\.", "model.text_model."),
+    (r"^(?=(vision_model|connector)\.)", "model."),
+)
 _WITH_TOWERS: dict[str, _Renames] = {
     **dict.fromkeys(
         ("qwen2_vl", "qwen2_5_vl"), ((r"^language_model\.", ""), (r"^vision_tower\.", "visual."))
     ),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _TO_VISUAL),
-    **dict.fromkeys(("gemma3n", "gemma4"), _TO_MODEL),
+    **dict.fromkeys(("idefics3", "smolvlm"), _TO_IDEFICS),
+    **dict.fromkeys(("gemma3", "llava", "paligemma"), ()),
+    "mistral3": ((r"^vision_tower\.vision_model\.", "vision_tower."),),
 }
 """The same for models that have kept their towers, as mlx-vlm's do."""
 _TO_TEXT: _Renames = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
@@ -151,10 +157,11 @@ def as_transformers(files: StoredFiles, manifest: Manifest) -> Manifest:
     if manifest.model_config is None or manifest.model_config.library != "transformers":
         return manifest
     config = manifest.model_config.config
-    if (kind := str(config.get("model_type"))) in _REWORKED:
+    kind, has_towers = str(config.get("model_type")), any(map(_TOWER.match, manifest.floats or ()))
+    if kind in _REWORKED or (has_towers and kind not in _WITH_TOWERS):
         warn(
-            f"{files.checkpoint.path} is a {kind!r} model, which mlx-lm rearranges in a way that "
-            "is not undone. Its tensors keep MLX's names and layout, and transformers needs others."
+            f"{files.checkpoint.path} is a {kind!r} model, which MLX may rearrange in a way that "
+            "is not undone. Its tensors keep MLX's names and layout, and transformers may need others."
         )
         return manifest
     model = _Model(files, {}, dict(manifest.tensors))
@@ -164,8 +171,8 @@ def as_transformers(files: StoredFiles, manifest: Manifest) -> Manifest:
         key.endswith("conv1d.weight") and x.shape[-1:] == (1,) for key, x in model.weights.items()
     )
 
-    if any(map(_TOWER.match, model.weights)):
-        model.rename(_WITH_TOWERS.get(kind, ()))
+    if has_towers:
+        model.rename(_WITH_TOWERS[kind])
     elif any(key.startswith(("language_model.", "model.language_model.")) for key in model.weights):
         model.rename(_TO_TEXT)
         config = _of_the_language_model(config, tied="lm_head.weight" not in model.weights)
