@@ -161,7 +161,8 @@ def as_transformers(files: StoredFiles, manifest: Manifest) -> Manifest:
     if kind in _REWORKED or (has_towers and kind not in _WITH_TOWERS):
         warn(
             f"{files.checkpoint.path} is a {kind!r} model, which MLX may rearrange in a way that "
-            "is not undone. Its tensors keep MLX's names and layout, and transformers may need others."
+            "is not undone. Its tensors keep MLX's names and layout, and transformers may need "
+            "others."
         )
         return manifest
     model = _Model(files, {}, dict(manifest.tensors))
