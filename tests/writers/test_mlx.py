@@ -46,6 +46,14 @@ def test_layers_keep_settings_of_their_own_and_the_folder_generates():
     assert gap_from(model) < 0.01
 
 
+def test_its_own_folder_keeps_its_tensors():
+    convert(language_model("qwen3_moe"))
+    mlx_lm.convert("mlx", "theirs", quantize=True, q_group_size=32)
+    assert not qk.convert("theirs", "ours", to="mlx").errors
+    theirs, ours = (mx.load(f"{name}/model.safetensors") for name in ("theirs", "ours"))
+    assert [key for key in theirs if not mx.array_equal(theirs[key], ours[key])] == []
+
+
 def test_a_float_mixture_loads_in_transformers_too():
     convert(model := language_model("qwen3_moe", torch.float32))
     assert gap_from(model) < 1e-4

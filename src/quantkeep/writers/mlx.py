@@ -18,6 +18,7 @@ from quantkeep.runtimes.mlx import LONG_FACTORS, MODELS, WINDOW
 from quantkeep.tensors.memory import dtype_name
 from quantkeep.weights.bits import pack_bits
 from quantkeep.weights.description import Affine, Codes
+from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.schemes import SCHEMES
 from quantkeep.weights.source import Source
 from quantkeep.weights.weight import Weight, float_runs
@@ -52,6 +53,9 @@ def plan(source: Source, options: Options) -> Plan:
             own = weights[0].dtype_for(options.dtype)
             blobs.append(made_blob(key, own, shape, partial(_floats, source, weights, own)))
     report = chooser.report(options.allow_lossy)
+    # MLX rounds its own layers twice, as it did in the source.
+    same = {key for key, x in source.weights.items() if _is_its_own(x, dtype)} - {*report.losses}
+    report = replace(report, errors={k: x for k, x in report.errors.items() if k not in same})
     if wider := {x.dtype for x in layers.values() if x.table is None} - {dtype}:
         names = " and ".join(sorted(map(dtype_name, wider)))
         note = f"some scales need {names}, so MLX will compute in float32, and more slowly"
@@ -77,6 +81,11 @@ def _tensors(source: Source, config: dict[str, Any]) -> dict[str, list[Weight]]:
         stack = f"{found[1]}.switch_mlp.{_MATRICES.get(found[3], found[3])}.weight"
         tensors.setdefault(stack, []).append(weights[key])
     return tensors
+
+
+def _is_its_own(weight: Weight, dtype: torch.dtype) -> bool:
+    is_affine = isinstance(weight.base, Encoded) and weight.base.encoding == "mlx.affine"
+    return is_affine and weight.dtype == dtype
 
 
 def _choose(chooser: Chooser, weights: Sequence[Weight], dtype: torch.dtype) -> Choice | None:
