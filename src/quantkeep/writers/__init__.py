@@ -21,5 +21,5 @@ TARGETS = {
 
 def planner_for(target: str) -> Any:
     if target not in TARGETS:
-        raise UsageError(f"Cannot convert to {target!r}. The targets are {listing(TARGETS)}.")
+        raise UsageError(f"Cannot convert to {target!r}. The targets are {listing(TARGETS, 20)}.")
     return importlib.import_module(f"{__name__}.{TARGETS[target]}").plan
