@@ -51,8 +51,7 @@ def usual(source, root):
 
 
 def convert_cost(source, destination):
-    """Above the imports, of which transformers' config classes are some."""
-    convert, _ = qk.convert, transformers.LlamaConfig
+    convert = qk.convert
     return cost(lambda: convert(source, destination))
 
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, GPT2Config
 
 import quantkeep as qk
 from quantkeep.cli.main import main
+from quantkeep.models import language
 from tests.support import files_of
 from tests.writers.models import ARCHITECTURES, TEMPLATE, language_model, tokenizer
 from tests.writers.readers import by_gguf
@@ -80,6 +81,36 @@ def test_a_copy_over_an_earlier_result(name, scheme):
     first, copy = (gguf.GGUFReader(path).tensors for path in ("model.gguf", "copy.gguf"))
     assert [(x.name, x.data.tobytes()) for x in first] == [(x.name, x.data.tobytes()) for x in copy]
     qk.convert("source", "model.gguf")
+
+
+@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2", "qwen3"])
+def test_a_config_gives_the_same_file_with_and_without_transformers(name, monkeypatch):
+    """In the forms of transformers 5 and 4, and with each setting left out in turn."""
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}}
+    model = language_model(name, num_hidden_layers=1, **rope if name == "qwen2" else {})
+    model.save_pretrained("source")
+    tokenizer().save_pretrained("source")
+    new = json.loads(Path("source/config.json").read_text())
+    scaling = dict(new["rope_parameters"])
+    old = {key: new[key] for key in new.keys() - {"rope_parameters", "layer_types"}}
+    old |= {
+        "rope_theta": scaling.pop("rope_theta"),
+        "rope_scaling": scaling if scaling.keys() > {"rope_type"} else None,
+    }
+
+    def exported(config):
+        Path("source/config.json").write_text(json.dumps(config))
+        qk.convert("source", "model.gguf")
+        return Path("model.gguf").read_bytes()
+
+    partial = [{key: old[key] for key in old if key != absent} for absent in old]
+    for config in [new, old, *filter(language._as_stated, partial)]:
+        with monkeypatch.context() as patch:
+            patch.setattr(language, "_by_transformers", None)
+            alone = exported(config)
+        with monkeypatch.context() as patch:
+            patch.setattr(language, "_OTHER_SETTINGS", {})
+            assert alone == exported(config), old.keys() - config.keys()
 
 
 def test_one_command_quantizes_and_exports(capsys):

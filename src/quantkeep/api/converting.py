@@ -158,7 +158,9 @@ def _destination(to: str | None, dst: Path, usual: str | None) -> tuple[str, Pat
     """Return the target, and the file or the folder that it makes."""
     with reporting("save", dst):
         if (to := to or ("gguf" if names_gguf(dst) else usual)) is None:
-            raise UsageError(f"Say what to convert to (--to). The targets are {listing(TARGETS, 20)}.")
+            raise UsageError(
+                f"Say what to convert to (--to). The targets are {listing(TARGETS, 20)}."
+            )
         if to != "gguf":
             require_writable_format(dst)
             if to == _COMFY and not is_single_file(dst):

@@ -19,6 +19,21 @@ _WRAPPED = {"gemma3": ("gemma3_text", "Gemma3ForCausalLM")}
 """The vision-language models whose text part is a model of its own, with its type and class."""
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$")
 """Old files hold these, and every runtime computes them."""
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+)
+_OTHER_SETTINGS = {
+    "llama": (),
+    "mistral": ("sliding_window",),
+    "qwen2": ("use_sliding_window",),
+    "qwen3": ("use_sliding_window", "head_dim"),
+}
+"""For the simplest types, all else that has a default which matters."""
+_LLAMA_3 = {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
+_ROPE_SETTINGS: dict[str, set[Any]] = {"default": set(), "llama3": _LLAMA_3}
+_WORKED_OUT = ("use_sliding_window", "original_max_position_embeddings", "partial_rotary_factor")
+"""Transformers derives other settings from these."""
 
 
 class LanguageModel(NamedTuple):
@@ -72,7 +87,39 @@ def language_model(source: Source, types: Collection[str], target: str) -> Langu
 
 
 def _complete(source: Source) -> dict[str, Any]:
-    """A file leaves out its class's defaults, and other runtimes have other ones."""
+    """A file may leave out its class's defaults, and other runtimes have other ones."""
+    assert source.model_config is not None
+    config = plain_config(_as_stated(safe_config(source.model_config)) or _by_transformers(source))
+    heads = config["num_attention_heads"]
+    return config | {
+        "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
+        "num_key_value_heads": config.get("num_key_value_heads") or heads,
+    }
+
+
+def _as_stated(config: dict[str, Any]) -> dict[str, Any] | None:
+    """Most files leave nothing out, and transformers takes longer to import than 1B to convert."""
+    others = _OTHER_SETTINGS.get(str(config.get("model_type")))
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if others is None or not isinstance(scaling, dict):
+        return None
+    rope = {"rope_type": scaling.get("type", "default"), "rope_theta": config.get("rope_theta")}
+    rope |= scaling
+    numbers = [rope["rope_theta"], config.get("rms_norm_eps")]
+    numbers += [value for key, value in scaling.items() if not key.endswith("type")]
+    is_whole = (
+        all(type(config.get(key)) is int and config[key] > 0 for key in _SIZES)
+        and all(type(number) in (int, float) and number > 0 for number in numbers)
+        and all(type(config.get(key) or 0) is int for key in ("head_dim", "sliding_window"))
+        and config.keys() >= {"hidden_act", "tie_word_embeddings", *others}
+        and rope.keys() >= _ROPE_SETTINGS.get(str(rope["rope_type"]), {None})
+        and not any(config.get(key) for key in _WORKED_OUT)
+    )
+    kept = {key: config[key] for key in config if key not in ("rope_scaling", "rope_theta")}
+    return kept | {"rope_parameters": rope} if is_whole else None
+
+
+def _by_transformers(source: Source) -> dict[str, Any]:
     assert source.model_config is not None
     try:
         from transformers import CONFIG_MAPPING
@@ -100,9 +147,4 @@ def _complete(source: Source) -> dict[str, Any]:
         ) from error
     if not built.get("rope_parameters"):
         raise LibraryError(f"Converting {source.path} so needs transformers 5. Upgrade it.")
-    config = plain_config(built)
-    heads = config["num_attention_heads"]
-    return config | {
-        "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
-        "num_key_value_heads": config.get("num_key_value_heads") or heads,
-    }
+    return built
