@@ -105,7 +105,7 @@ def _as_stated(config: dict[str, Any]) -> dict[str, Any] | None:
         return None
     rope = {"rope_type": scaling.get("type", "default"), "rope_theta": config.get("rope_theta")}
     rope |= scaling
-    numbers = [rope["rope_theta"], config.get("rms_norm_eps")]
+    numbers: list[Any] = [rope["rope_theta"], config.get("rms_norm_eps")]
     numbers += [value for key, value in scaling.items() if not key.endswith("type")]
     is_whole = (
         all(type(config.get(key)) is int and config[key] > 0 for key in _SIZES)
