@@ -55,10 +55,11 @@ def test_a_layer_that_is_not_quantized_yet_is_refused(tmp_path):
         qk.save(nn.Sequential(layer), tmp_path)
 
 
-def test_a_forward_of_the_users_own_is_refused(saved, tmp_path):
+def test_a_forward_of_the_users_own_is_named(saved, tmp_path):
     saved[0][0].forward = lambda x: x
-    with pytest.raises(UnsupportedError, match="forward"):
-        qk.save(saved[0], tmp_path / "other")
+    qk.save(saved[0], tmp_path / "other")
+    with pytest.raises(qk.ModelMismatchError, match="forward"):
+        qk.load(tmp_path / "other", MLP.build(seed=1))
 
 
 @pytest.mark.parametrize(
