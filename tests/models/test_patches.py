@@ -281,6 +281,21 @@ def test_layerwise_casting_comes_back_and_exports_what_it_computes(prepare):
         torch.testing.assert_close(FLUX.run(other), expected)
 
 
+@pytest.mark.parametrize("hook", [by_leaves, by_blocks, cast])
+def test_a_lora_trains_over_packed_weights_under_hooks(hook):
+    def gradients(hook):
+        with_lora(model := qk.quantize(FLUX.build(), "int4"))
+        hook(model)
+        FLUX.run(model).square().sum().backward()
+        return [x.grad for x in model.parameters() if x.requires_grad]
+
+    found, expected = gradients(hook), gradients(lambda model: None)
+    assert len(found) == len(expected) > 0
+    assert all(x.abs().sum() > 0 for x in found)
+    if hook is not cast:
+        assert all(map(torch.equal, found, expected))
+
+
 def test_a_fake_quantized_layer_rounds_what_the_hook_has_cast():
     qk.save(model := cast(unfrozen(FLUX.build())), "floats", dequantize=True)
     torch.testing.assert_close(FLUX.run(qk.load("floats")), FLUX.run(model))

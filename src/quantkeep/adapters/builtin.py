@@ -13,7 +13,7 @@ from quantkeep.formats.activation import OTHER, Activation, input_attributes
 from quantkeep.quant import fake
 from quantkeep.quant.casts import add_casts, casts_of
 from quantkeep.quant.fake import FakeQuantized
-from quantkeep.quant.packed import QuantizedTensor, SwitchedTensor, parts_of, recipe_of
+from quantkeep.quant.packed import QuantizedTensor, parts_of, recipe_of
 from quantkeep.quant.packing import label
 from quantkeep.quant.quantizer import (
     SETTINGS,
@@ -191,17 +191,14 @@ def _check_casts(state: Any) -> None:
 ADAPTER = Adapter(
     "quantkeep",
     [
-        *(
-            TensorType(
-                TENSOR_TAG,
-                cls,
-                describe=_describe,
-                flatten=_flatten,
-                unflatten=_unflatten,
-                cut=_cut,
-                requantize=repack,
-            )
-            for cls in (SwitchedTensor, QuantizedTensor)
+        TensorType(
+            TENSOR_TAG,
+            QuantizedTensor,
+            describe=_describe,
+            flatten=_flatten,
+            unflatten=_unflatten,
+            cut=_cut,
+            requantize=repack,
         ),
         ModuleType(
             "quantkeep.quantizer",

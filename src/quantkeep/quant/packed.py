@@ -23,6 +23,7 @@ from quantkeep.weights.weight import chunks, fill
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.linear.default}
+_LAYERS = (nn.functional.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.conv3d)
 Window = tuple[tuple[int, ...], tuple[int, ...], int]
 """The shape, strides and offset of a view of the float values."""
 
@@ -55,17 +56,19 @@ class QuantizedTensor(torch.Tensor):
     _text: str
     _window: Window | None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @_also_as_a_parameter
     def __new__(
         cls, parts: Sequence[torch.Tensor], recipe: str, window: Window | None = None
     ) -> "QuantizedTensor":
         parsed = parse(recipe)
         shape, strides, offset = window or (parsed.shape, None, None)
-        kind = SwitchedTensor if parsed.kernels and not window else QuantizedTensor
         self: QuantizedTensor = torch.Tensor._make_wrapper_subclass(
-            kind, shape, strides, offset, dtype=DTYPE_BY_NAME[parsed.dtype], device=parts[0].device
+            QuantizedTensor,
+            shape,
+            strides,
+            offset,
+            dtype=DTYPE_BY_NAME[parsed.dtype],
+            device=parts[0].device,
         )
         # Torch finds inner tensors by attribute. Roles come from files, so they name none.
         vars(self).update(zip(_names(recipe), parts, strict=True))
@@ -137,6 +140,24 @@ class QuantizedTensor(torch.Tensor):
         return QuantizedTensor(parts_of(whole), parse(whole._text).composed(dtype).text), []
 
     @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in _LAYERS and torch.is_grad_enabled():
+                args = args if torch.jit.is_tracing() else [_let_go(item) for item in args]
+            # Autograd splits this into two operations, which for one token take as long again.
+            elif (
+                func is nn.functional.linear
+                and not kwargs
+                and is_ordinary(args[0])
+                and not torch.is_autocast_enabled("cpu")
+                and (result := _by_kernel(aten.linear.default, *args)) is not None
+            ):
+                return result
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -157,29 +178,6 @@ class QuantizedTensor(torch.Tensor):
                 return result
             return _view(func, *args, **kwargs)
         return func(*map(_values, args), **{key: _values(value) for key, value in kwargs.items()})
-
-
-class SwitchedTensor(QuantizedTensor):
-    """A weight after ``use_packed_kernels``.
-
-    Autograd splits ``linear`` into two operations, which for one token take as long as the product.
-    Meeting the call before that slows every other use of a tensor, so only these do it.
-    """
-
-    @classmethod
-    def __torch_function__(  # type: ignore[override]
-        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if (
-                func is nn.functional.linear
-                and not kwargs
-                and is_ordinary(args[0])
-                and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-                and (result := _by_kernel(aten.linear.default, *args)) is not None
-            ):
-                return result
-            return func(*args, **(kwargs or {}))
 
 
 def _rebuild(
@@ -213,11 +211,21 @@ def recipe_of(tensor: QuantizedTensor) -> tuple[Recipe, Window | None]:
     return recipe.with_kernels(False) if recipe.kernels else recipe, tensor._window
 
 
+def is_switched(tensor: QuantizedTensor) -> bool:
+    return parse(tensor._text).kernels
+
+
 def use_kernels(tensor: QuantizedTensor) -> None:
     """Switch a weight to torch's packed products, in place, if one of them takes it."""
     text = parse(tensor._text).with_kernels(True).text
     if not tensor._window and products.operands_of(parts_of(tensor), text):
-        tensor._text, tensor.__class__ = text, SwitchedTensor
+        tensor._text = text
+
+
+def _let_go(item: Any) -> Any:
+    """Offloading hooks move a layer after its forward, which torch refuses if autograd holds it."""
+    is_frozen = isinstance(item, QuantizedTensor) and not item.requires_grad
+    return item.detach() if is_frozen else item
 
 
 def _by_kernel(func: Any, *args: Any) -> torch.Tensor | None:

@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 from quantkeep.errors import UnsupportedError
-from quantkeep.quant.packed import QuantizedTensor, SwitchedTensor, parts_of, recipe_of, use_kernels
+from quantkeep.quant.packed import QuantizedTensor, is_switched, parts_of, recipe_of, use_kernels
 from quantkeep.quant.packing import as_rows, joined_rows, pack
 from quantkeep.quant.recipe import Recipe
 from quantkeep.tensors.layer import Rewrite
@@ -45,7 +45,7 @@ def repack(old: QuantizedTensor, new: Rewrite) -> QuantizedTensor:
         recipe = Recipe(base.scheme, base.dtype, base.shape, ("weight",), "", {})
         parts = [values.contiguous()]
     result = QuantizedTensor(parts, recipe.composed(old.dtype, turned=turned).text)
-    if isinstance(old, SwitchedTensor):
+    if is_switched(old):
         use_kernels(result)
     return result
 
