@@ -140,12 +140,13 @@ class QuantizedTensor(torch.Tensor):
         return QuantizedTensor(parts_of(whole), parse(whole._text).composed(dtype).text), []
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if func in _LAYERS and torch.is_grad_enabled():
-                args = args if torch.jit.is_tracing() else [_let_go(item) for item in args]
+                is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
+                args = args if is_traced else [_let_go(item) for item in args]
             # Autograd splits this into two operations, which for one token take as long again.
             elif (
                 func is nn.functional.linear
