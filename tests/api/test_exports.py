@@ -1,5 +1,6 @@
 """The verbs around dequantizing. test_dequantize.py checks the values of every model state."""
 
+import copy
 import json
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ import bitsandbytes as bnb
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from optimum import quanto
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
@@ -207,3 +209,25 @@ def test_an_offloaded_model_exports_the_same_files():
     qk.save(model, "resident", dequantize=True)
     qk.save(qk.load("saved", device_map="disk"), "offloaded", dequantize=True)
     assert files_of("offloaded") == files_of("resident")
+
+
+@pytest.mark.parametrize("kind", ["t5", "longt5", "switch_transformers"])
+def test_a_head_of_its_own_keeps_t5s_scaling(kind):
+    """Their flag for a tie also scales the logits. Older configs have no other word for that."""
+    sizes = {"vocab_size": 64, "d_model": 32, "d_ff": 32, "d_kv": 8, "num_heads": 4}
+    layers = {"num_layers": 1, "num_decoder_layers": 1}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **layers)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    model.save_pretrained("float")
+    settings = json.loads(Path("float/config.json").read_text())
+    settings.pop("scale_decoder_outputs", None)
+    Path("float/config.json").write_text(json.dumps(settings))
+    assert main(["quantize", "float", "packed", "--scheme", "int8", "--include-head"]) == 0
+    qk.convert("packed", "exported", to="float")
+    ids = torch.arange(8)[None]
+    expected = model(ids, decoder_input_ids=ids).logits
+    qk.save(qk.quantize(model, "int8", include_head=True), "live", dequantize=True)
+    plain = map(transformers.AutoModelForSeq2SeqLM.from_pretrained, ("exported", "live"))
+    for other in (*plain, qk.load("packed"), copy.deepcopy(model), qk.dequantize(model)):
+        error = other(ids, decoder_input_ids=ids).logits - expected
+        assert error.norm() < 0.05 * expected.norm()

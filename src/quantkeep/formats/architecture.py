@@ -86,6 +86,27 @@ class Architecture:
         return self.modules.get(path, path)
 
 
+def scales_when_tied(config: Mapping[str, Any]) -> bool:
+    """In T5's family ``tie_word_embeddings`` also scales the logits, so it must never change."""
+    family = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers", "udop")
+    return config.get("model_type") in family
+
+
+def untied(config: dict[str, Any]) -> dict[str, Any]:
+    """For a head with values of its own. Transformers 5 keeps such a one in any case."""
+
+    def without_ties(item: Any) -> Any:
+        if not isinstance(item, dict) or scales_when_tied(item):
+            return item
+        return {
+            k: False if k == "tie_word_embeddings" else without_ties(x) for k, x in item.items()
+        }
+
+    return without_ties(
+        config | ({} if scales_when_tied(config) else {"tie_word_embeddings": False})
+    )
+
+
 def path_of(key: str) -> str:
     return key.removesuffix(".weight")
 

@@ -27,6 +27,7 @@ from quantkeep.errors import (
     listing,
     unforeseen,
 )
+from quantkeep.formats.architecture import untied
 from quantkeep.formats.checks import require_conventions, unsupported
 from quantkeep.formats.loose import LOOSE_REMEDY, Stored, find_loose
 from quantkeep.formats.mlx_models import as_transformers, is_mlx
@@ -195,7 +196,7 @@ def foreign_config(config: dict[str, Any], quantized: Collection[str] = ()) -> M
     if "_class_name" in config:
         return ModelConfig("diffusers", str(config["_class_name"]), config)
     if "lm_head.weight" in quantized:  # A head that was quantized is tied no longer.
-        config["tie_word_embeddings"] = False
+        config = untied(config)
     match config:
         case {"architectures": [str(name), *_]}:
             return ModelConfig("transformers", name, config)

@@ -19,7 +19,7 @@ from quantkeep.errors import (
     QuantkeepError,
     UnsupportedError,
 )
-from quantkeep.formats.architecture import Architecture, is_embedding, path_of
+from quantkeep.formats.architecture import Architecture, is_embedding, path_of, untied
 from quantkeep.formats.patterns import Patterns
 from quantkeep.models.architecture import architecture_of, model_for
 from quantkeep.models.experts import is_turned
@@ -138,7 +138,7 @@ class _Merging:
         for module, parts in factors.items():
             self._add(module, parts)
         if ends and self.weights[ends[0]].identity != self.weights[ends[1]].identity:
-            config = _with(config, tie_word_embeddings=False) | {"tie_word_embeddings": False}
+            config = untied(config)
         elif ends and ends[1] not in self.base.weights:
             del self.weights[ends[1]]
         for key in filter(_is_tokens, self.base.weights):

@@ -19,6 +19,7 @@ from quantkeep.container.local_paths import without_local_paths
 from quantkeep.container.manifest import ModelConfig
 from quantkeep.container.reader import Checkpoint
 from quantkeep.errors import LibraryError, UnsupportedError
+from quantkeep.formats.architecture import scales_when_tied
 from quantkeep.formats.detect import foreign_config
 from quantkeep.models.confine import Refused, build_confined
 from quantkeep.models.pipelines import Models
@@ -138,7 +139,8 @@ def update_config(model: Any) -> None:
         model.config.dtype = dtype
     named = dict(model.named_parameters(remove_duplicate=False))
     if any(named.get(target) is not named.get(source) for target, source in declared_ties(model)):
-        model.config.tie_word_embeddings = False
+        if not scales_when_tied({"model_type": model.config.model_type}):
+            model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = {}
 
 

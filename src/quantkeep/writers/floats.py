@@ -13,6 +13,7 @@ from quantkeep.adapters.registry import Registry
 from quantkeep.container.manifest import Manifest, ModelConfig, StateRecord
 from quantkeep.container.writer import Blob
 from quantkeep.errors import UnsupportedError, UsageError
+from quantkeep.formats.architecture import untied
 from quantkeep.models.code import warn_of_patches
 from quantkeep.models.config import config_files
 from quantkeep.models.published import published
@@ -87,8 +88,7 @@ def true_ties(
     ties = {target: source for target, source in recorded.ties.items() if target in weights}
     if all(identities[target] == identities.get(source) for target, source in ties.items()):
         return recorded, ties
-    config = _with(recorded.config, "tie_word_embeddings", False) | {"tie_word_embeddings": False}
-    return msgspec.structs.replace(recorded, config=config, ties={}), {}
+    return msgspec.structs.replace(recorded, config=untied(recorded.config), ties={}), {}
 
 
 def _with(config: Any, key: str, value: object) -> Any:
