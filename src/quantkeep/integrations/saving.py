@@ -156,7 +156,7 @@ def save_with_adapter(call: Call) -> Any:
         with writing.staging(folder) as stage:
             if (folder / _CARD).is_file() and is_peft:  # PEFT updates the card that it finds.
                 (stage / _CARD).write_bytes((folder / _CARD).read_bytes())
-            call.again(save_directory=str(stage), push_to_hub=False)
+            _stage_adapter(call, stage)
             written.update(names := writing.staged_names(stage))
             # Whoever downloads the adapter can have the base that it names quantized again.
             is_named = "hf_quantizer" in vars(model_inside(model))
@@ -179,6 +179,21 @@ def save_with_adapter(call: Call) -> Any:
         elif not pushes:
             writing.note_saved(model, folder)
     return None
+
+
+def _stage_adapter(call: Call, stage: Path) -> None:
+    """Transformers has its quantizer flatten the base too, which not every torchao can."""
+    held = vars(call.receiver)
+    try:
+        call.again(save_directory=str(stage), push_to_hub=False)
+    except ValueError:
+        if (quantizer := held.get("hf_quantizer")) is None:
+            raise
+        held["hf_quantizer"] = None
+        try:
+            call.again(save_directory=str(stage), push_to_hub=False)
+        finally:
+            held["hf_quantizer"] = quantizer
 
 
 def _plan_beside(model: Any, options: dict[str, Any]) -> Plan | None:
