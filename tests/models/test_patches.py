@@ -14,6 +14,7 @@ from diffusers.training_utils import cast_training_params
 from optimum import quanto
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
+from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
 import quantkeep as qk
 from tests.support import files_of, fingerprint
@@ -242,8 +243,8 @@ def test_a_skeletons_offloading_hooks_stay_on_rebuilt_layers():
     assert torch.equal(FLUX.run(skeleton), FLUX.run(saved))
 
 
-def cast(model):
-    model.enable_layerwise_casting(FP8, torch.float32)
+def cast(model, storage=FP8):
+    model.enable_layerwise_casting(storage, torch.float32)
     return model
 
 
@@ -296,6 +297,60 @@ def test_a_lora_trains_over_packed_weights_under_hooks(hook):
         assert all(map(torch.equal, found, expected))
 
 
-def test_a_fake_quantized_layer_rounds_what_the_hook_has_cast():
-    qk.save(model := cast(unfrozen(FLUX.build())), "floats", dequantize=True)
-    torch.testing.assert_close(FLUX.run(qk.load("floats")), FLUX.run(model))
+@torch.no_grad()
+def assert_every_float_route_agrees(model):
+    expected = FLUX.run(model)
+    qk.save(model, "saved")
+    qk.save(model, "floats", dequantize=True)
+    qk.convert("saved", "converted", to="float")
+    qk.save(portable := qk.load("saved", portable=True), "again")
+    for other in (portable, *map(qk.load, ("floats", "converted", "again")), qk.dequantize(model)):
+        torch.testing.assert_close(FLUX.run(other), expected)
+
+
+STORAGE = pytest.mark.parametrize("storage", [FP8, torch.bfloat16], ids=str)
+
+
+@STORAGE
+@pytest.mark.parametrize("scheme", ["quanto", "int8", "int4", "nvfp4"])
+def test_a_fake_quantized_layer_rounds_what_the_hook_has_cast(scheme, storage):
+    prepare = unfrozen if scheme == "quanto" else functools.partial(qk.fake_quantize, scheme=scheme)
+    assert_every_float_route_agrees(cast(prepare(FLUX.build()), storage))
+
+
+@pytest.mark.parametrize("cast_first", [False, True])
+def test_packed_weights_that_rest_in_bfloat16(cast_first):
+    steps = functools.partial(qk.quantize, scheme="nf4"), lambda x: cast(x, torch.bfloat16)
+    first, second = steps[::-1] if cast_first else steps
+    assert_every_float_route_agrees(second(first(FLUX.build())))
+
+
+@STORAGE
+@torch.no_grad()
+def test_freezing_under_casting_keeps_the_outputs(storage):
+    expected = FLUX.run(model := cast(qk.fake_quantize(FLUX.build(), "int4"), storage))
+    assert torch.equal(FLUX.run(qk.freeze(model)), expected)
+
+
+def with_torchao_qat(model):
+    weights = IntxFakeQuantizeConfig(torch.int4, "per_channel")
+    quantize_(model, QATConfig(weight_config=weights, step="prepare"))
+    return model
+
+
+def with_modelopt_weights(model):
+    return mtq.quantize(model, copy.deepcopy(mtq.INT8_WEIGHT_ONLY_CFG), FLUX.run)
+
+
+@STORAGE
+@pytest.mark.parametrize("prepare", [with_torchao_qat, with_modelopt_weights])
+@torch.no_grad()
+def test_other_fake_quantizers_export_once_the_model_is_wide(prepare, storage):
+    expected = FLUX.run(model := cast(prepare(FLUX.build()), storage))
+    qk.save(model, "saved")
+    with pytest.raises(qk.UnsupportedError, match=f"rests in {storage}. Cast the model"):
+        qk.save(model, "floats", dequantize=True)
+    with pytest.raises(qk.UnsupportedError, match=r"linear_1\.weight"):
+        qk.load("saved", portable=True)
+    qk.save(qk.load("saved").to(torch.float32), "floats", dequantize=True)
+    torch.testing.assert_close(FLUX.run(qk.load("floats")), expected)

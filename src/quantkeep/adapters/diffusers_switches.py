@@ -86,8 +86,9 @@ def _casting_dtypes(name: str) -> list[torch.dtype]:
     return floats if len(floats) == 2 and floats[0].itemsize > 1 else []
 
 
-def compute_dtype(hooks: Iterable[str]) -> torch.dtype | None:
-    return next((dtypes[0] for dtypes in map(_casting_dtypes, hooks) if dtypes), None)
+def cast_dtypes(hooks: Iterable[str]) -> list[torch.dtype]:
+    """The dtype that a layer with these hooks computes in and the one that it rests in, or none."""
+    return next(filter(None, map(_casting_dtypes, hooks)), [])
 
 
 def is_casting(hook: str) -> bool:

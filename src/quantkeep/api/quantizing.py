@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantkeep.adapters.diffusers_switches import cast_dtypes
 from quantkeep.adapters.libraries import class_libraries
 from quantkeep.container.manifest import join
 from quantkeep.container.pipelines import is_delicate, naming
@@ -16,6 +17,7 @@ from quantkeep.errors import UnsupportedError, UsageError, listing
 from quantkeep.formats.architecture import fused_groups
 from quantkeep.models import attachments, patches
 from quantkeep.models.architecture import of_model
+from quantkeep.models.code import diffusers_hooks
 from quantkeep.models.config import update_config
 from quantkeep.models.groups import require_own_weights
 from quantkeep.models.offloaded import bring_back, fetch_weight, find_deferred
@@ -163,6 +165,8 @@ def freeze(model: nn.Module) -> nn.Module:
         if quantizer.enabled:
             fake.require_packable(layer, key)
             weight = fetch_weight(layer, deferred, path)
+            if dtypes := cast_dtypes(diffusers_hooks(layer)):
+                weight = weight.to(dtypes[0])  # As its forward would, before it rounds.
             scheme, grids = scheme_of(quantizer), next_grids(quantizer, weight)
             tensor = pack(weight, scheme, fake.is_transposed(layer), key, grids)
             packed[path] = nn.Parameter(tensor, requires_grad=False)

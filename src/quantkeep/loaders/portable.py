@@ -22,6 +22,7 @@ from quantkeep.errors import listing, warn
 from quantkeep.loaders.source import float_names, from_checkpoint
 from quantkeep.quant.recipe import Recipe
 from quantkeep.tensors.memory import dtype_name
+from quantkeep.weights.encodings import Encoded
 from quantkeep.weights.weight import Weight
 
 
@@ -54,6 +55,9 @@ def as_portable(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
 def _wrapper(manifest: Manifest, weight: Weight, name: str | None, dtype: torch.dtype) -> Wrapper:
     plain = LayerRecord("float", dtype_name(weight.dtype), weight.shape, {"weight": name or ""})
     layers = [plain if name else manifest.layers[weight.key], *manifest.updates.get(weight.key, [])]
+    if isinstance(found := weight.base, Encoded):  # Under layerwise casting, it has changed.
+        fields = {"encoding": found.encoding, "attributes": dict(found.attributes)}
+        layers[0] = msgspec.structs.replace(layers[0], dtype=dtype_name(found.dtype), **fields)
     parts = [leaf_parts(manifest, layer) for layer in layers]
     base, *updates = (
         Recipe(x.scheme, x.dtype, x.shape, (*own,), x.encoding or "", _for_weights(x))

@@ -5,10 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from quantkeep.adapters.diffusers_switches import compute_dtype
-from quantkeep.weights.description import FLOAT8
-from quantkeep.weights.encodings import Encoded, FetchedParts
+from quantkeep.adapters.diffusers_switches import cast_dtypes
+from quantkeep.weights.composed import COMPOSED, cast_after
+from quantkeep.weights.encodings import WIDEN, Encoded
+from quantkeep.weights.encodings.quantkeep import FAKE, ROWS
+from quantkeep.weights.source import no_float_meaning
 from quantkeep.weights.weight import Weight
+
+_IN_ANY_DTYPE = (FAKE, "quanto.fake_absmax", "quanto.fake_minmax")
+"""Other fake quantizers' descriptions hold only for the dtype in which they found the weight."""
 
 
 def as_computed(
@@ -18,23 +23,32 @@ def as_computed(
 
     A LoRA that is merged in the resting dtype would be rounded away.
     """
-    dtypes = {path: dtype for path, names in hooks if (dtype := compute_dtype(names))}
-    for key, weight in weights.items() if dtypes else ():
+    casts = {path: dtypes for path, names in hooks if (dtypes := cast_dtypes(names))}
+    for key, weight in weights.items() if casts else ():
         path = key
-        while path and path not in dtypes:
+        while path and path not in casts:
             path = path.rpartition(".")[0]
-        if path in dtypes and (weight.is_plain or weight.dtype in FLOAT8):
-            weights[key] = _widened(weight, weight.dtype_for(dtypes[path]))
+        if path in casts:
+            compute, resting = casts[path]
+            if weight.dtype != compute and (weight.is_plain or weight.dtype == resting):
+                weights[key] = _widened(weight, weight.dtype_for(compute))
     return weights
 
 
+def only_when_wide(key: str, scheme: str, resting: torch.dtype) -> Exception:
+    remedy = "Cast the model to the dtype that it computes in, just before you save"
+    return no_float_meaning(key, f"{scheme} that rests in {resting}", remedy)
+
+
 def _widened(weight: Weight, dtype: torch.dtype) -> Weight:
-    if not isinstance(base := weight.base, Encoded):
-        return replace(weight, dtype=dtype)
-
-    def fetch(role: str) -> torch.Tensor:
-        """A fake-quantized layer rounds its float weight, after the hook has cast that."""
-        return base.parts[role].to(dtype) if role == "weight" else base.parts[role]
-
-    parts = FetchedParts({role: role for role in base.parts}, fetch)
-    return replace(weight, dtype=dtype, base=replace(base, dtype=dtype, parts=parts))
+    """A fake-quantized layer rounds its float weight after the hook has cast that."""
+    base = weight.base
+    encoding = base.encoding if isinstance(base, Encoded) else None
+    if weight.scheme.startswith("fake") and encoding not in (*_IN_ANY_DTYPE, COMPOSED):
+        raise only_when_wide(weight.key, weight.scheme, weight.dtype)
+    if isinstance(base, Encoded) and encoding == ROWS:  # It decodes first, and is cast then.
+        base = cast_after(base, dtype)
+    elif isinstance(base, Encoded):
+        widen = {WIDEN: True} if encoding in _IN_ANY_DTYPE else {}
+        base = replace(base, dtype=dtype, attributes={**base.attributes, **widen})
+    return replace(weight, dtype=dtype, base=base)

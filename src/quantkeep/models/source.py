@@ -11,7 +11,7 @@ from torch import nn
 from quantkeep.adapters.registry import Registry
 from quantkeep.errors import UnsupportedError, listing
 from quantkeep.models import code
-from quantkeep.models.casting import as_computed
+from quantkeep.models.casting import as_computed, only_when_wide
 from quantkeep.models.config import config_of
 from quantkeep.models.floats import FloatView, float_view
 from quantkeep.models.offloaded import find_deferred
@@ -20,6 +20,7 @@ from quantkeep.tensors.layer import Layer
 from quantkeep.tensors.saver import Deferred, TensorSaver
 from quantkeep.tensors.storage import leaves, storage_id
 from quantkeep.versions import blaming_old_libraries
+from quantkeep.weights.description import FLOAT8
 from quantkeep.weights.encodings import Encoded, FetchedParts
 from quantkeep.weights.source import (
     Source,
@@ -92,6 +93,8 @@ class _Live:
             deferred = any(leaf.is_meta for part in entry.parts.values() for leaf in leaves(part))
             if not entry.encoding and deferred:
                 raise no_float_meaning(key, f"{entry.scheme} that is offloaded", "Load it whole")
+            if base is None and entry.dtype in FLOAT8:
+                raise only_when_wide(key, entry.scheme, entry.dtype)
             if base is None:
                 raise no_float_meaning(key, f"its scheme, {entry.scheme}")
             parts = [self._identity(part) for part in entry.parts.values()]

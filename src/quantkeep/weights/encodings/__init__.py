@@ -19,6 +19,9 @@ from quantkeep.errors import listing
 from quantkeep.formats.checks import is_count, positive
 from quantkeep.weights.description import Description
 
+WIDEN = "widen"
+"""With this attribute, the part ``weight`` is cast to the layer's dtype before it is rounded."""
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -45,6 +48,8 @@ class Encoded:
         """Fetch a part that has this shape, or as a vector one that has this many values."""
         if (part := self.parts.get(role)) is None:
             raise ValueError(f"{role} is missing")
+        if role == "weight" and self.attributes.get(WIDEN):
+            part = part.to(self.dtype)
         if dtypes and part.dtype not in dtypes:
             raise ValueError(f"{role} is {part.dtype}, not {listing(dtypes)}")
         if isinstance(size, int):
