@@ -61,6 +61,10 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models import ModelRegistry
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+# Its kernel wants AVX-512 for an FP8 cache, and never runs here. Its base asks only the table.
+del CPUAttentionBackend.supports_kv_cache_dtype
 
 TOLERANCE = 2**-7
 """Of a weight's norm. The floats, and some scales, are rounded to bfloat16."""
