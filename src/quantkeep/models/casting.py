@@ -6,9 +6,12 @@ from dataclasses import replace
 import torch
 
 from quantkeep.adapters.diffusers_switches import cast_dtypes
-from quantkeep.weights.composed import COMPOSED, cast_after
+from quantkeep.quant.recipe import Recipe
+from quantkeep.tensors.memory import dtype_name
+from quantkeep.weights.composed import COMPOSED
 from quantkeep.weights.encodings import WIDEN, Encoded
 from quantkeep.weights.encodings.quantkeep import FAKE, ROWS
+from quantkeep.weights.labels import facts_of
 from quantkeep.weights.source import no_float_meaning
 from quantkeep.weights.weight import Weight
 
@@ -44,10 +47,12 @@ def _widened(weight: Weight, dtype: torch.dtype) -> Weight:
     """A fake-quantized layer rounds its float weight after the hook has cast that."""
     base = weight.base
     encoding = base.encoding if isinstance(base, Encoded) else None
-    if weight.scheme.startswith("fake") and encoding not in (*_IN_ANY_DTYPE, COMPOSED):
+    if facts_of(weight.scheme).fake and encoding not in (*_IN_ANY_DTYPE, COMPOSED):
         raise only_when_wide(weight.key, weight.scheme, weight.dtype)
     if isinstance(base, Encoded) and encoding == ROWS:  # It decodes first, and is cast then.
-        base = cast_after(base, dtype)
+        fields = dtype_name(base.dtype), base.shape, (*base.parts,), ROWS, dict(base.attributes)
+        cast = Recipe(weight.scheme, *fields).composed(dtype)
+        base = replace(base, encoding=cast.encoding, attributes=cast.attributes, dtype=dtype)
     elif isinstance(base, Encoded):
         widen = {WIDEN: True} if encoding in _IN_ANY_DTYPE else {}
         base = replace(base, dtype=dtype, attributes={**base.attributes, **widen})

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from quantkeep.tensors.memory import DTYPE_BY_NAME, dtype_name
+from quantkeep.tensors.memory import DTYPE_BY_NAME
 from quantkeep.weights.description import Affine, Description, unscaled
 from quantkeep.weights.encodings import Encoded, Encoding
 from quantkeep.weights.weight import Weight, describe, materialize
@@ -41,12 +41,6 @@ def composed(encoded: Encoded) -> Description:
         return unscaled(whole()[start:stop], base.dtype)
 
     return Description(count, columns, read, step=count, transposed=turned)
-
-
-def cast_after(base: Encoded, dtype: torch.dtype) -> Encoded:
-    fields = {"encoding": base.encoding, "attributes": base.attributes, "shape": base.shape}
-    found = {"base": fields | {"dtype": dtype_name(base.dtype)}, "updates": [], "turned": False}
-    return Encoded(COMPOSED, base.parts, found, base.shape, dtype)
 
 
 def base_of(encoded: Encoded) -> Encoded:

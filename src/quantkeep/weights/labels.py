@@ -14,9 +14,12 @@ class Facts(NamedTuple):
     """Whether a ``QuantizedTensor``'s rows share one scale. A shard of one row cannot show it."""
     transposed: bool
     """Whether a layer stands in for a ``Conv1D``. One without an encoding has no attributes."""
+    fake: bool
+    """Whether each forward rounds a float weight. Some such layers have no encoding either."""
 
 
 @lru_cache(maxsize=256)
 def facts_of(label: str) -> Facts:
     width = re.search(r"int([1-8])(?!\d)", label)
-    return Facts(int(width[1]) if width else None, "per-tensor" in label, "transposed" in label)
+    bits = int(width[1]) if width else None
+    return Facts(bits, "per-tensor" in label, "transposed" in label, label.startswith("fake"))
